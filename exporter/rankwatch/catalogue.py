@@ -1,0 +1,187 @@
+"""Every metric, declared once for the collectors, dashboards, rules and reference page."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+
+class State(str, Enum):
+    INITIALIZING = "initializing"
+    RUNNING = "running"
+    STUCK = "stuck"
+    IDLE = "idle"
+    GIL = "gil"
+    FROZEN = "frozen"
+    FAILED = "failed"
+    EXITED = "exited"
+
+
+class Reason(str, Enum):
+    """Why a worker is unhealthy."""
+
+    GIL = "gil"
+    FROZEN = "frozen"
+    BACKEND = "backend"
+    DEAD = "dead"
+    ABORTED = "aborted"
+    RESTARTING = "restarting"
+    VANISHED = "vanished"
+
+
+STATE_MEANINGS = {
+    State.INITIALIZING: "`init_process_group` has not returned yet.",
+    State.RUNNING: "None of the others.",
+    State.STUCK: (
+        "An operation is older than the threshold, and the rank has completed nothing in any "
+        "group for that long."
+    ),
+    State.IDLE: "Nothing is in flight, and nothing has completed for the threshold.",
+    State.GIL: "The process runs, but no other Python thread has had the GIL for 2.5 s.",
+    State.FROZEN: "The process is stopped, in uninterruptible sleep, or answers nothing at all.",
+    State.FAILED: "It ended abnormally, or a backend reports an error.",
+    State.EXITED: "It ended cleanly, or was told to stop.",
+}
+
+REASON_MEANINGS = {
+    Reason.GIL: "The state is `gil`.",
+    Reason.FROZEN: "The state is `frozen`.",
+    Reason.BACKEND: "torch's health check names one of the worker's backends.",
+    Reason.DEAD: "It was the first on its host to end abnormally, or left while peers needed it.",
+    Reason.ABORTED: "It ended on a timeout or a lost connection, or after another rank died.",
+    Reason.RESTARTING: "It failed, and torchrun has restarts left.",
+    Reason.VANISHED: "It is gone, and neither the kernel, the probe nor the launcher told how.",
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: Literal["gauge", "counter"]
+    labels: tuple[str, ...]
+    help: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+METRICS: list[Metric] = []
+
+
+def _metric(name: str, labels: str, help: str) -> Metric:
+    kind: Literal["gauge", "counter"] = "counter" if name.endswith("_total") else "gauge"
+    METRICS.append(Metric(name, kind, tuple(labels.split()), help))
+    return METRICS[-1]
+
+
+WORKER_INFO = _metric(
+    "torch_worker_info",
+    "run rank host local_rank torch_version attempt gpu_uuid",
+    "Always 1. A label is empty where its value is not known.",
+)
+WORKER_HEALTHY = _metric(
+    "torch_worker_healthy",
+    "run rank",
+    "The worker's own health, 1 or 0. One that only waits for another is healthy.",
+)
+WORKER_STATE = _metric(
+    "torch_worker_state",
+    "run rank state",
+    "1 for the worker's current state and 0 for the others.",
+)
+WORKER_UNHEALTHY = _metric(
+    "torch_worker_unhealthy_seconds",
+    "run rank reason",
+    "How long the worker has been unhealthy for this reason. Absent while it is healthy.",
+)
+LAST_PROGRESS = _metric(
+    "torch_worker_last_progress_seconds",
+    "run rank",
+    "Time since an operation completed in any group, or since the worker joined.",
+)
+WAIT_ACTIVE = _metric(
+    "torch_wait_active",
+    "run rank counter",
+    "Waits in progress on one of torch's wait counters.",
+)
+WAIT_CALLS = _metric(
+    "torch_wait_calls_total",
+    "run rank counter",
+    "Waits begun on the counter.",
+)
+WAIT_SECONDS = _metric(
+    "torch_wait_seconds_total",
+    "run rank counter",
+    "Time spent in waits that have ended.",
+)
+WAIT_MAX = _metric(
+    "torch_wait_max_seconds",
+    "run rank counter",
+    "The longest wait that has ended.",
+)
+IN_FLIGHT = _metric(
+    "torch_collectives_in_flight",
+    "run rank group",
+    "Operations enqueued and not finished: exact for a blocked rank, an estimate for a busy one.",
+)
+COMPLETED = _metric(
+    "torch_collectives_completed_total",
+    "run rank group",
+    "Operations finished, as torch numbers them: sends and receives advance the count too.",
+)
+OLDEST = _metric(
+    "torch_collective_oldest_in_flight_seconds",
+    "run rank group",
+    "Age of the oldest operation in flight, or 0 when there is none.",
+)
+TIMEOUT = _metric(
+    "torch_collective_timeout_seconds",
+    "run rank group",
+    "torch's timeout for the oldest operation in flight, or else for the group.",
+)
+GROUP_INFO = _metric(
+    "torch_process_group_info",
+    "run rank group desc backend size",
+    "Always 1, for each live group that the rank is a member of.",
+)
+COLLECTOR_SUPPORTED = _metric(
+    "rankwatch_collector_supported",
+    "run rank collector",
+    "Whether this worker's torch offers what the collector reads.",
+)
+COLLECTOR_SUCCESS = _metric(
+    "rankwatch_collector_success",
+    "run rank collector",
+    "Whether the collector's latest read worked. Absent where it is not supported.",
+)
+COLLECTOR_DURATION = _metric(
+    "rankwatch_collector_duration_seconds",
+    "run rank collector",
+    "How long the collector's latest read took.",
+)
+COLLECTOR_DROPPED = _metric(
+    "rankwatch_collector_dropped",
+    "run rank collector",
+    "Groups or wait counters left out to bound the number of series. Absent when none are.",
+)
+STUCK_AFTER = _metric(
+    "rankwatch_stuck_after_seconds",
+    "run",
+    "The job's threshold, which the alert rules read.",
+)
+GROUP_STUCK_AFTER = _metric(
+    "rankwatch_group_stuck_after_seconds",
+    "run group",
+    "The threshold of a group whose own timeout makes it differ from the job's.",
+)
+LIVE_WORKERS = _metric(
+    "rankwatch_live_workers",
+    "",
+    "Workers on this page that have not ended.",
+)
+BUILD_INFO = _metric(
+    "rankwatch_build_info",
+    "version",
+    "Always 1.",
+)

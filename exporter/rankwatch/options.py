@@ -1,0 +1,200 @@
+"""The options that the command line, ``RANKWATCH_*`` variables and ``start()`` share."""
+
+from __future__ import annotations
+
+import ipaddress
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+DEFAULT_PORT = 29310
+DEFAULT_STUCK_AFTER = 300.0
+DEFAULT_LINGER = 60.0
+
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d)"
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the agent listens. An empty host means all interfaces."""
+
+    host: str = ""
+    port: int = DEFAULT_PORT
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def overlaps(self, other: Address) -> bool:
+        """Whether two agents on these addresses would fight over the port."""
+        hosts = {self.host, other.host}
+        return self.port == other.port and (len(hosts) == 1 or bool(hosts & {"", "0.0.0.0", "::"}))
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means not given: the agent's own setting or the default applies."""
+
+    listen: Address = field(default_factory=Address)
+    run: str | None = None
+    stuck_after: float | None = None
+    linger: float | None = None
+    token_file: Path | None = None
+    incident_dir: Path | None = None
+    runtime_dir: Path | None = None
+    nccl_entries: str | None = None
+    spawn_agent: bool = True
+
+    def of_job(self) -> dict[str, Any]:
+        """Those that belong to a job rather than to the agent, which several jobs may share."""
+        return {
+            "run": self.run,
+            "stuck_after": self.stuck_after,
+            "linger": self.linger,
+            "token_file": str(self.token_file) if self.token_file else None,
+            "nccl_entries": self.nccl_entries,
+        }
+
+    def as_environment(self) -> dict[str, str]:
+        return {variable(k): str(v) for k, v in vars(self).items() if v is not None}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A value that was refused. ``message`` names the option and what it accepts."""
+
+    name: str
+    message: str
+
+
+def variable(name: str) -> str:
+    return f"RANKWATCH_{name.upper()}"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def parse_address(value: object) -> Address:
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{0,200})):(\d{1,5})", str(value).strip())
+    if not match or not 1 <= int(match[3]) <= 65535:
+        raise ValueError(
+            "expected HOST:PORT with a port from 1 to 65535, such as 127.0.0.1:29310, "
+            "[::1]:29310, or :29310 for all interfaces"
+        )
+    host = match[1] or match[2]
+    return Address("127.0.0.1" if host == "localhost" else host, int(match[3]))
+
+
+def parse_duration(value: object) -> float:
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip()
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        seconds = sum(float(n) * _UNITS[unit] for n, unit in re.findall(_DURATION_PART, text))
+    else:
+        try:
+            seconds = float(text)
+        except ValueError:
+            seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError("expected a duration such as 90s, 5m or 1h30m, or a number of seconds")
+    return seconds
+
+
+def read_token(path: Path) -> str:
+    """The token in a file, without the line end or byte order mark that an editor adds."""
+    try:
+        data = path.read_bytes()
+        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"expected a readable file with the token ({error.strerror})") from None
+    except UnicodeError:
+        token = ""
+    if not re.fullmatch(r"[ -~]+", token.strip()):
+        raise ValueError("expected a file that holds the token as one line of ASCII text")
+    return token.strip()
+
+
+def _threshold(value: object) -> float:
+    seconds = parse_duration(value)
+    if seconds == 0:
+        raise ValueError("expected a duration above zero, such as 90s or 5m")
+    return seconds
+
+
+def _name(value: object) -> str:
+    name = str(value)
+    if not name.strip() or len(name) > 256 or "\0" in name:
+        raise ValueError("expected a name of 1 to 256 characters")
+    return name
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("expected a path")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def _token_file(value: object) -> Path:
+    path = _path(value)
+    read_token(path)
+    return path
+
+
+def _nccl_entries(value: object) -> str:
+    if value not in ("stalled", "off"):
+        raise ValueError("expected stalled or off")
+    return str(value)
+
+
+def _switch(value: object) -> bool:
+    text = str(value).lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return text in ("1", "true", "yes", "on")
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "listen": parse_address,
+    "run": _name,
+    "stuck_after": _threshold,
+    "linger": parse_duration,
+    "token_file": _token_file,
+    "incident_dir": _path,
+    "runtime_dir": _path,
+    "nccl_entries": _nccl_entries,
+    "spawn_agent": _switch,
+}
+
+
+def resolve(
+    given: Mapping[str, object],
+    environ: Mapping[str, str],
+    spell: Callable[[str], str] = flag,
+) -> tuple[Options, list[Problem]]:
+    """Parse ``given``, falling back to the environment. A refused value is left at its default."""
+    values: dict[str, Any] = {}
+    problems = []
+    for name, parse in _PARSERS.items():
+        value, source = given.get(name), spell(name)
+        if value is None:
+            value, source = environ.get(variable(name)) or None, f"{variable(name)} ({source})"
+        if value is None:
+            continue
+        try:
+            values[name] = parse(value)
+        except ValueError as error:
+            problems.append(Problem(name, f"{source}: cannot use {str(value)!r}: {error}"))
+    return Options(**values), problems

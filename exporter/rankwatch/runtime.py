@@ -1,0 +1,194 @@
+"""The directory through which a user's workers and agent on one host find each other.
+
+::
+
+    /tmp/rankwatch-<uid>/<listen address>/
+        agent.json, agent.log
+        worker-<pid>-<random>/      journal, probe.sock, torch.sock
+        launcher-<pid>-<random>/    journal, lingering
+
+A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
+when the process ends, a forked child does not inherit it, and asking about it gives the holder's
+pid as the asker's pid namespace sees it. It is also dropped when the holder closes *any*
+descriptor of the file, so a holder never opens its own file twice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import socket
+import stat
+import struct
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwatch.options import Address, Options, parse_address
+
+AGENT_FILE = "agent.json"
+AGENT_LOG = "agent.log"
+JOURNAL = "journal"
+PROBE_SOCKET = "probe.sock"
+TORCH_SOCKET = "torch.sock"
+LINGERING = "lingering"
+
+# TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.
+_SHARED_PARENTS = ("/tmp", "/dev/shm")
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class SetupError(Exception):
+    """Something on this host is in the way. The message names the fix."""
+
+
+@dataclass(frozen=True)
+class AgentState:
+    """What ``agent.json`` says about the running agent, or about the last one."""
+
+    alive: bool = False
+    standalone: bool = False
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    """The directory that belongs to the agent on one address."""
+
+    path: Path
+    listen: Address
+
+    def agent(self) -> AgentState:
+        try:
+            with open(self.path / AGENT_FILE, "rb") as file:
+                alive = lock_holder(file.fileno()) is not None
+                text = file.read()
+        except OSError:
+            return AgentState()
+        try:
+            said = json.loads(text)
+        except ValueError:  # caught in the middle of a write, or the disk is full
+            said = {}
+        return AgentState(alive, bool(said.get("standalone")), bool(said.get("finished")))
+
+
+def open_place(options: Options, *, join: bool = True) -> Place:
+    """Create the directory for ``options.listen``.
+
+    With ``join``, a running agent that already has the port is used, however its host is spelled.
+    """
+    if options.runtime_dir:
+        roots = [options.runtime_dir]
+    else:
+        roots = [Path(parent, f"rankwatch-{os.getuid()}") for parent in _SHARED_PARENTS]
+    failures = []
+    for root in roots:
+        try:
+            # A directory that the user names may be a volume that someone else owns.
+            _make_directory(root, private=not options.runtime_dir)
+            place = Place(root / str(options.listen), options.listen)
+            if join:
+                place = _running_agent(root, options.listen) or place
+            _make_directory(place.path, private=True)
+        except OSError as error:
+            failures.append(f"{root} ({error.strerror})")
+        else:
+            return place
+    raise unwritable(" or ".join(failures))
+
+
+def unwritable(where: str) -> SetupError:
+    return SetupError(
+        f"cannot write to {where}; "
+        "set --runtime-dir or RANKWATCH_RUNTIME_DIR to a writable local directory"
+    )
+
+
+def incident_dir_problem(options: Options) -> str | None:
+    """Why the incident directory that the user named is unusable, if it is."""
+    if options.incident_dir is None:
+        return None
+    try:
+        _make_directory(options.incident_dir, private=False)
+        tempfile.TemporaryFile(dir=options.incident_dir).close()
+    except OSError as error:
+        return (
+            f"cannot write to {options.incident_dir} ({error.strerror}); "
+            "set --incident-dir or RANKWATCH_INCIDENT_DIR to a writable directory"
+        )
+    return None
+
+
+def bind(address: Address) -> socket.socket:
+    """A TCP socket on the address, not yet listening."""
+    everywhere = not address.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if everywhere or ":" in address.host else socket.AF_INET
+    sock = None
+    try:
+        sock = socket.socket(family)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if everywhere:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.bind((address.host, address.port))
+    except (OSError, TypeError, UnicodeError) as error:  # the last two: a malformed host name
+        if sock:
+            sock.close()
+        in_use = getattr(error, "errno", None) == errno.EADDRINUSE
+        why = "the port is in use" if in_use else getattr(error, "strerror", error)
+        raise SetupError(
+            f"cannot listen on {address} ({why}); "
+            "choose another address with --listen or RANKWATCH_LISTEN"
+        ) from None
+    return sock
+
+
+def take_lock(fd: int) -> bool:
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def lock_holder(fd: int) -> int | None:
+    """The pid of the other process that holds the lock: 0 if out of our sight, None if free."""
+    answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    kind, _, _, _, pid = _FLOCK.unpack(answer)
+    return None if kind == fcntl.F_UNLCK else max(pid, 0)
+
+
+def journal_holder(directory: Path) -> int | None:
+    """``lock_holder`` for another process's journal."""
+    try:
+        with open(directory / JOURNAL, "rb") as file:
+            return lock_holder(file.fileno())
+    except OSError:
+        return None
+
+
+def socket_path(directory_fd: int, name: str) -> str:
+    """A path to a socket that stays under the limit of 107 bytes, however deep the directory."""
+    return f"/proc/self/fd/{directory_fd}/{name}"
+
+
+def _running_agent(root: Path, listen: Address) -> Place | None:
+    for path in root.glob(f"*:{listen.port}"):
+        with contextlib.suppress(ValueError):
+            place = Place(path, parse_address(path.name))
+            if place.listen.overlaps(listen) and place.agent().alive:
+                return place
+    return None
+
+
+def _make_directory(path: Path, *, private: bool) -> None:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not private:
+        return
+    info = path.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o007:
+        raise PermissionError(errno.EACCES, f"{path} is not private to this user")
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "not writable")
