@@ -1,0 +1,26 @@
+"""The variables that bring the probe into the Python processes that a command starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from rankwatch.options import Options
+
+BOOT_DIR = str(Path(__file__).with_name("boot"))
+LAUNCHER = "RANKWATCH_LAUNCHER"
+
+
+def for_children(options: Options, launcher: str | None, base: Mapping[str, str]) -> dict[str, str]:
+    """What to add to ``base``. ``launcher`` is the journal of whoever looks after the agent."""
+    added = options.as_environment()
+    added["PYTHONPATH"] = os.pathsep.join([BOOT_DIR, *user_python_path(base)])
+    if launcher:
+        added[LAUNCHER] = launcher
+    return added
+
+
+def user_python_path(environ: Mapping[str, str]) -> list[str]:
+    value = environ.get("PYTHONPATH")
+    return [entry for entry in value.split(os.pathsep) if entry != BOOT_DIR] if value else []

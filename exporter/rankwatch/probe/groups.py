@@ -1,0 +1,99 @@
+"""This rank's process groups, and the recorders that they write to."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import weakref
+from dataclasses import asdict
+from typing import Any
+
+from rankwatch.probe import torch_api
+from rankwatch.probe.journal import Journal
+from rankwatch.probe.keeper import Warn
+
+
+class GroupWatch:
+    """Holds groups only weakly, so that torch destroys them exactly when it would without us."""
+
+    def __init__(self, journal: Journal, warn: Warn) -> None:
+        self._journal = journal
+        self._warn = warn
+        self._serials = itertools.count()
+        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._kinds: dict[str, str] = {}
+        self._looked_ns = 0
+        self._recording: dict[str, str] = {}
+
+    def read_status(self) -> dict[str, bytes]:
+        return {name: torch_api.dump_status(name, kind) for name, kind in self._recording.items()}
+
+    def read_entries(self, backend: str, *, frames: bool) -> bytes:
+        return torch_api.dump_entries(backend, self._recording[backend], frames=frames)
+
+    def poll(self) -> None:
+        """Notice what has no hook: a group that was destroyed, or made by ``split_group``."""
+        now_ns = time.time_ns()
+        if set(map(id, torch_api.live_groups())) != self._known.keys():
+            self.scan()
+        else:
+            self._looked_ns = now_ns
+
+    def scan(self, *, world_is_new: bool = False) -> None:
+        now_ns = time.time_ns()
+        live = {id(group): (group, name) for group, name in torch_api.live_groups().copy().items()}
+        for key, (reference, serial) in list(self._known.items()):
+            if key not in live or reference() is not live[key][0]:
+                del self._known[key]
+                self._journal.write("destroyed", serial=serial)
+        for key, (group, name) in live.items():
+            if key not in self._known and (ranks := torch_api.members(group)) is not None:
+                self._announce(group, name, ranks, now_ns if world_is_new else self._looked_ns)
+        self._looked_ns = now_ns
+
+    def _announce(self, group: Any, name: str, ranks: list[int], since_ns: int) -> None:
+        backends = torch_api.backends(group)
+        for backend in backends:
+            if backend.name not in self._kinds:
+                self._announce_recorder(backend.name)
+        serial = next(self._serials)
+        self._known[id(group)] = (weakref.ref(group), serial)
+        self._journal.write(
+            "group",
+            serial=serial,
+            name=name,
+            desc=str(getattr(group, "group_desc", "")),
+            is_default=group is torch_api.default_group(),
+            spans=spans(ranks),
+            backends=[asdict(backend) for backend in backends],
+            since_ns=since_ns,
+        )
+
+    def _announce_recorder(self, backend: str) -> None:
+        kind = self._kinds[backend] = torch_api.recorder_kind(backend)
+        on = torch_api.recorder_is_on()
+        self._journal.write("recorder", backend=backend, kind=kind, on=on)
+        if kind == "none":
+            return
+        if on:
+            self._recording[backend] = kind
+        else:
+            self._warn(
+                "recorder",
+                "torch's Flight Recorder is off, so a stuck collective cannot be seen; "
+                + torch_api.recorder_fix(),
+            )
+
+
+def spans(ranks: list[int]) -> list[tuple[int, int, int]]:
+    """Ranks as ``range`` arguments. Groups are evenly spaced, so 100,000 ranks take one span."""
+    found = []
+    first = 0
+    while first < len(ranks):
+        last = min(first + 1, len(ranks) - 1)
+        step = ranks[last] - ranks[first] or 1
+        while last + 1 < len(ranks) and ranks[last + 1] - ranks[last] == step:
+            last += 1
+        found.append((ranks[first], ranks[last] + step, step))
+        first = last + 1
+    return found

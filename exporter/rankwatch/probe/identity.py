@@ -1,0 +1,98 @@
+"""What the launcher's variables say about a process: its rank, its job and its attempt."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from rankwatch.options import is_loopback
+
+# Rank, local rank and world size. The inner launcher comes first: srun often starts torchrun.
+_LAUNCHERS = (
+    ("RANK", "LOCAL_RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
+)
+
+
+@dataclass(frozen=True)
+class Position:
+    rank: int
+    local_rank: int | None = None
+    world_size: int | None = None
+
+
+def launched_as(environ: Mapping[str, str]) -> Position | None:
+    """The position that a launcher gave this process or one of its ancestors."""
+    for rank, local_rank, world_size in _LAUNCHERS:
+        if (number := _number(environ, rank)) is not None:
+            return Position(number, _number(environ, local_rank), _number(environ, world_size))
+    return None
+
+
+def is_launched_worker(environ: Mapping[str, str]) -> bool:
+    """Whether the variables were set for a worker.
+
+    RANK alone proves nothing, and neither do Slurm's variables: PyTorchJob and srun set them for
+    a process that may be torchrun itself, or the parent of ``mp.spawn``.
+    """
+    return _number(environ, "RANK") is not None and _number(environ, "LOCAL_RANK") is not None
+
+
+def position(environ: Mapping[str, str], rank: int, world_size: int | None) -> Position:
+    """Complete a rank that torch gave us, from the variables that are really about it."""
+    launched = launched_as(environ)
+    local_rank = _number(environ, "LOCAL_RANK")
+    if launched and launched.rank == rank and launched.world_size in (world_size, None):
+        local_rank = launched.local_rank if local_rank is None else local_rank
+    return Position(rank, local_rank, world_size)
+
+
+def fingerprint(environ: Mapping[str, str]) -> str:
+    """Equal for a rank and the helpers that inherit its variables; empty without a launcher."""
+    names = [name for launcher in _LAUNCHERS for name in launcher[:2]]
+    return " ".join(f"{name}={environ[name]}" for name in names if name in environ)
+
+
+def run_name(environ: Mapping[str, str], rendezvous: str | None = None) -> str | None:
+    """The job's default name. ``rendezvous`` is the URL through which its ranks meet."""
+    if job_id := environ.get("SLURM_JOB_ID"):
+        return job_id
+    if environ.get("TORCHELASTIC_RUN_ID", "none") not in ("none", ""):
+        return environ["TORCHELASTIC_RUN_ID"]
+    if environ.get("MASTER_ADDR") and environ.get("MASTER_PORT"):
+        return _endpoint(environ["MASTER_ADDR"], environ["MASTER_PORT"])
+    url = urlsplit(rendezvous or "")
+    if url.scheme == "tcp" and url.hostname:
+        return _endpoint(url.hostname, url.netloc.rpartition(":")[2])
+    if url.scheme == "file":
+        return url.path
+    return None
+
+
+def last_resort_name() -> str:
+    """For ranks that meet in a way we cannot see. Those of one host usually share a parent."""
+    return f"{socket.gethostname()}:pid{os.getppid()}"
+
+
+def attempt(environ: Mapping[str, str]) -> int:
+    counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    return sum(_number(environ, name) or 0 for name in counts)
+
+
+def has_restarts_left(environ: Mapping[str, str]) -> bool:
+    used = _number(environ, "TORCHELASTIC_RESTART_COUNT") or 0
+    return used < (_number(environ, "TORCHELASTIC_MAX_RESTARTS") or 0)
+
+
+def _endpoint(host: str, port: str) -> str:
+    local = is_loopback(host) or host == "0.0.0.0"
+    return f"{socket.gethostname() if local else host}:{port}"
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    value = environ.get(name, "").strip()
+    return int(value) if value.isdecimal() else None

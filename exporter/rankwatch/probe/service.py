@@ -1,0 +1,113 @@
+"""The probe thread: it sleeps until the agent asks something that needs Python.
+
+A request is a line of words. A reply is a JSON line, then the parts whose sizes that line gives.
+An answer proves that Python can run, so the agent's regular request is also the heartbeat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+
+Reply = tuple[dict[str, object], dict[str, bytes]]
+
+_MAX_REQUEST = 1024
+_IDLE_INTERVAL = 1.0
+_PR_SET_PTRACER = 0x59616D61
+_FAULT_SIGNALS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Threads started in here never take a signal that was meant for the script."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULT_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_thread(target: Callable[[], None]) -> None:
+    with signals_blocked():
+        threading.Thread(target=target, name="rankwatch", daemon=True).start()
+
+
+class Service:
+    def __init__(
+        self,
+        path: str,
+        answer: Callable[[list[str]], Reply],
+        while_alone: Callable[[], None],
+    ) -> None:
+        self._answer = answer
+        self._while_alone = while_alone
+        self._connection: socket.socket | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(path)
+        self._listener.listen()
+        self._listener.settimeout(_IDLE_INTERVAL)
+
+    def serve_forever(self) -> None:
+        while True:
+            self._while_alone()
+            try:
+                self._connection, _ = self._listener.accept()
+            except TimeoutError:
+                continue
+            with self._connection, contextlib.suppress(ConnectionError):
+                self._converse(self._connection)
+
+    def close(self) -> None:
+        for sock in (self._listener, self._connection):
+            if sock and (fd := sock.detach()) >= 0:
+                with contextlib.suppress(OSError):
+                    os.close(fd)
+
+    def _converse(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        _let_peer_read_stacks(connection)
+        # The agent waits for each reply before it asks again, so one read is one request.
+        while request := connection.recv(_MAX_REQUEST):
+            try:
+                header, parts = self._answer(request.decode().split())
+            except Exception as error:
+                header, parts = {"error": f"{type(error).__name__}: {error}"[:500]}, {}
+            header["parts"] = {name: len(part) for name, part in parts.items()}
+            reply = b"".join([json.dumps(header).encode(), b"\n", *parts.values()])
+            connection.sendall(reply, socket.MSG_NOSIGNAL)
+
+
+def python_stacks() -> bytes:
+    """Every thread's stack in py-spy's JSON shape, for hosts where ptrace is denied."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    threads = [
+        {
+            "thread_id": ident,
+            "thread_name": names.get(ident),
+            "frames": [
+                {"name": frame.f_code.co_name, "filename": frame.f_code.co_filename, "line": line}
+                for frame, line in traceback.walk_stack(innermost)
+            ],
+        }
+        for ident, innermost in sys._current_frames().items()
+        if ident != threading.get_ident()
+    ]
+    return json.dumps(threads, ensure_ascii=False).encode(errors="replace")
+
+
+def _let_peer_read_stacks(connection: socket.socket) -> None:
+    """Under Yama's default, only an ancestor or a process named here may run py-spy on us."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid = struct.unpack("3i", credentials)[0]
+        if scope.read().strip() == "1" and pid > 0:
+            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

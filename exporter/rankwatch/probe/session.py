@@ -1,0 +1,249 @@
+"""Deciding whether this process is a rank, and keeping our failures away from it.
+
+A process becomes a rank when torchrun's variables say so, when it calls ``start()`` with any
+launcher's variables, or when it initialises torch.distributed. Until then it gets no probe.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+from rankwatch import log, options, runtime
+from rankwatch.probe import environment, identity, imports, journal, service
+from rankwatch.probe.keeper import Keeper
+from rankwatch.probe.worker import Worker
+
+_P = ParamSpec("_P")
+
+
+def _harmless(step: Callable[_P, None]) -> Callable[_P, None]:
+    """For whatever the script or torch calls: an error of ours ends exporting, not training."""
+
+    @functools.wraps(step)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        if _session.off:
+            return
+        try:
+            step(*args, **kwargs)
+        except runtime.SetupError as error:
+            _session.give_up(str(error))
+        except OSError as error:
+            _session.give_up(f"{error}; free space or descriptors, or change --runtime-dir")
+        except Exception as error:
+            version = getattr(sys.modules.get("torch.version"), "__version__", "")
+            _session.give_up(
+                f"cannot follow torch {version} ({error!r}); "
+                "use torch 2.6 to 2.16 or a newer rankwatch"
+            )
+
+    return guarded
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.off = False
+        self._options = options.Options()
+        self._place: runtime.Place | None = None
+        self._keeper: Keeper | None = None
+        self._worker: Worker | None = None
+        self._parent_journal: journal.Journal | None = None
+        self._started = False
+        self._attached = False
+
+    @_harmless
+    def start(self, keywords: Mapping[str, object]) -> None:
+        if self._started:
+            return
+        self._started = True
+        self._configure(keywords)
+        if problem := runtime.incident_dir_problem(self._options):
+            self._warn("incident-dir", problem)
+        if self._worker:
+            self._worker.journal.write_settings(self._options)
+        elif launched := identity.launched_as(os.environ):
+            self._claim(launched, None, initialising=False)
+        imports.after_torch(self.attach)
+        if not self.off and not identity.is_launched_worker(os.environ) and not self._has_group():
+            self._become_parent()
+
+    @_harmless
+    def attach(self) -> None:
+        """torch.distributed is loaded."""
+        from rankwatch.probe import torch_api
+
+        if not self._attached:
+            self._attached = True
+            torch_api.enable_recorder()
+            torch_api.on_rendezvous(self._on_rendezvous)
+            torch_api.on_group_created(self._on_group_created)
+        if self._worker:
+            self._worker.attach()
+        elif identity.is_launched_worker(os.environ):
+            launched = identity.launched_as(os.environ)
+            assert launched
+            self._claim(launched, None, initialising=False)
+        if self._has_group():
+            self._on_group_created(just_now=False)
+
+    def give_up(self, why: str) -> None:
+        self.off = True
+        if self._worker:
+            self._worker.abandon()
+        self._stop_being_parent()
+        self._warn("off", f"{why}. Training goes on, but is not exported")
+
+    @_harmless
+    def end(self) -> None:
+        self.off = True
+        if self._worker:
+            self._worker.end()
+        if self._parent_journal:
+            self._parent_journal.tidy()
+
+    def forget_parent_process(self) -> None:
+        """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
+        worker, self._worker, self._keeper = self._worker, None, None
+        self._stop_being_parent()
+        if worker:
+            with contextlib.suppress(OSError):
+                worker.release_descriptors()
+
+    @_harmless
+    def _on_rendezvous(self, url: str, rank: int | None, world_size: int | None) -> None:
+        launched = identity.launched_as(os.environ)
+        if rank is not None:
+            self._claim(identity.position(os.environ, rank, world_size), url, initialising=True)
+        elif launched and url.startswith("env://"):
+            self._claim(launched, url, initialising=True)
+
+    @_harmless
+    def _on_group_created(self, *, just_now: bool = True) -> None:
+        from rankwatch.probe import torch_api
+
+        if not self._worker:
+            world = torch_api.default_group()
+            position = identity.position(os.environ, world.rank(), world.size())
+            self._claim(position, torch_api.store_url(), initialising=True)
+        if self._worker:
+            self._worker.group_created(just_now=just_now)
+
+    def _has_group(self) -> bool:
+        if not self._attached:
+            return False
+        from rankwatch.probe import torch_api
+
+        return torch_api.default_group() is not None
+
+    def _configure(self, keywords: Mapping[str, object]) -> runtime.Place:
+        if sys.platform != "linux":
+            raise runtime.SetupError("rankwatch needs Linux")
+        if environment.LAUNCHER in os.environ:  # the operator's flags win over the script
+            keywords = {k: v for k, v in keywords.items() if options.variable(k) not in os.environ}
+        self._options, problems = options.resolve(keywords, os.environ, spell="start({}=)".format)
+        for problem in problems:
+            if problem.name in ("listen", "token_file"):  # their defaults would expose more
+                raise runtime.SetupError(problem.message)
+            self._warn(problem.name, f"{problem.message}. Using the default")
+        self._place = self._place or runtime.open_place(self._options)
+        return self._place
+
+    def _claim(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
+        if self._worker:
+            self._worker.identify(position, url, joined=False)
+            return
+        place = self._place or self._configure({})
+        ancestors = journal.of_ancestors(place)
+        if any(_is_helper_of(events, position, initialising) for events in ancestors.values()):
+            return
+        self._worker = Worker(
+            place,
+            self._options,
+            launcher=os.environ.get(environment.LAUNCHER),
+            ancestors=list(ancestors),
+            keep_agent=self._keep_agent,
+            warn=self._warn,
+        )
+        self._worker.identify(position, url, joined=False)
+        self._stop_being_parent()
+        if self._attached:
+            self._worker.attach()
+        self._worker.serve()
+        # A forked multiprocessing child leaves through os._exit, past atexit.
+        if os.getpid() != _LOADED_IN and (util := sys.modules.get("multiprocessing.util")):
+            util.Finalize(None, self.end, exitpriority=-100)
+
+    def _become_parent(self) -> None:
+        """This process may be about to spawn the ranks: hand on the probe, and hold the agent."""
+        assert self._place
+        if environment.LAUNCHER in os.environ:
+            return
+        if not self._worker and not journal.of_ancestors(self._place):
+            self._parent_journal = journal.Journal(self._place, "launcher")
+            self._parent_journal.write_settings(self._options)
+            service.start_thread(self._keep_agent_for_children)
+        name = self._parent_journal.name if self._parent_journal else None
+        settled = dataclasses.replace(self._options, listen=self._place.listen)
+        os.environ.update(environment.for_children(settled, name, os.environ))
+
+    def _stop_being_parent(self) -> None:
+        if self._parent_journal:
+            self._parent_journal.close()
+            self._parent_journal = None
+
+    @_harmless
+    def _keep_agent_for_children(self) -> None:
+        while self._parent_journal and not self.off:
+            self._check_agent()
+            time.sleep(1)
+
+    def _keep_agent(self) -> None:
+        """A rank looks after the agent only when its launcher is not here to do so."""
+        assert self._place
+        launcher = os.environ.get(environment.LAUNCHER)
+        if launcher is None or runtime.journal_holder(self._place.path / launcher) is None:
+            self._check_agent()
+
+    def _check_agent(self) -> None:
+        assert self._place
+        if not self._keeper:
+            self._keeper = Keeper(self._place, may_spawn=self._options.spawn_agent, warn=self._warn)
+        self._keeper.check()
+
+    def _warn(self, topic: str, message: str) -> None:
+        worker = self._worker
+        run = self._options.run or (worker and worker.run) or identity.run_name(os.environ)
+        position = (worker and worker.position) or identity.launched_as(os.environ)
+        log.warn_once(topic, message, run, position.rank if position else None)
+
+
+def _is_helper_of(events: dict[str, Any], position: identity.Position, initialising: bool) -> bool:
+    """Whether this process only works for an ancestor that is the real rank.
+
+    DataLoader and compile workers inherit a rank's variables, and torch's asynchronous checkpoint
+    process even initialises a group under its parent's rank. Lightning's rank 0, on the other
+    hand, starts the other ranks itself.
+    """
+    if "identity" not in events:
+        return False
+    ours = identity.fingerprint(os.environ)
+    inherited = bool(ours) and ours == events["hello"]["fingerprint"]
+    if not initialising:
+        return inherited
+    ancestor = events["identity"]
+    return bool(ancestor["joined"] and (inherited or ancestor["rank"] == position.rank))
+
+
+_LOADED_IN = os.getpid()
+_session = _Session()
+start = _session.start
+boot = _session.attach
+atexit.register(_session.end)
+os.register_at_fork(after_in_child=_session.forget_parent_process)

@@ -1,0 +1,265 @@
+"""Every private torch API that rankwatch touches.
+
+Import this only once the script has loaded torch.distributed. Features are found by asking, since
+they came and went at different versions in different builds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+
+_BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_BUFFER_SIZE = 2000
+_LOG_LEVEL_ERROR = 2
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One backend of a process group. ``pg_id`` is its key in the recorder, where torch tells."""
+
+    name: str
+    timeout: float | None
+    pg_id: int | None
+
+
+def version() -> str:
+    return str(sys.modules["torch.version"].__version__)
+
+
+def _native() -> Any:
+    return torch._C._distributed_c10d
+
+
+# Following the job
+
+
+def on_group_created(callback: Callable[[], None]) -> None:
+    """Call back at the end of ``init_process_group`` and ``new_group``, on the caller's thread.
+
+    Both ask this small function once the group is complete. Wrapping it, instead of them, keeps
+    our frames out of the user's tracebacks and warnings.
+    """
+    original = c10d._is_barrier_after_init
+
+    @functools.wraps(original)
+    def hooked(*args: object, **kwargs: object) -> object:
+        callback()
+        return original(*args, **kwargs)
+
+    c10d._is_barrier_after_init = hooked
+
+
+def on_rendezvous(callback: Callable[[str, int | None, int | None], None]) -> None:
+    """Call back with the URL, rank and world size before ``init_process_group`` blocks."""
+    original = c10d.rendezvous
+
+    def known(number: object) -> int | None:
+        return number if isinstance(number, int) and number >= 0 else None
+
+    @functools.wraps(original)
+    def hooked(url: str, rank: int = -1, world_size: int = -1, **kwargs: object) -> object:
+        callback(url, known(rank), known(world_size))
+        return original(url, rank, world_size, **kwargs)
+
+    c10d.rendezvous = hooked
+
+
+def default_group() -> Any:
+    return c10d._world.default_pg
+
+
+def live_groups() -> dict[Any, str]:
+    """The groups that this rank is a member of, with their names. This is torch's own dict."""
+    groups: dict[Any, str] = c10d._world.pg_names
+    return groups
+
+
+def members(group: Any) -> list[int] | None:
+    """Global ranks in the group's own order; None while torch is still creating the group."""
+    ranks = c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+
+
+def backends(group: Any) -> list[Backend]:
+    found = {}
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+        try:
+            timeout = backend.options._timeout.total_seconds()
+        except (AttributeError, RuntimeError, TypeError):
+            timeout = None
+        name = str(backend.name()).lower()
+        found[name] = Backend(name, timeout, backend.uid if name in ("nccl", "xccl") else None)
+    return list(found.values())
+
+
+def store_url() -> str | None:
+    """Where the ranks met, for a job that passed its own store."""
+    store = c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if hasattr(store, "host"):
+        return f"tcp://{f'[{store.host}]' if ':' in store.host else store.host}:{store.port}"
+    return f"file://{store.path}" if hasattr(store, "path") else None
+
+
+def gpu_uuid() -> str | None:
+    """The calling thread's GPU, if the script already uses one. This never creates a context."""
+    if not torch.cuda.is_initialized():
+        return None
+    with contextlib.suppress(AttributeError, RuntimeError):
+        bound = default_group().bound_device_id
+        index = torch.cuda.current_device() if bound is None else bound.index
+        if torch._C._cuda_hasPrimaryContext(index):
+            return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+    return None
+
+
+# The Flight Recorder
+
+
+def enable_recorder() -> None:
+    """Turn the recorder on where it is off by default, unless the user has chosen a size.
+
+    torch reads the variable once, for the first group. After that, setting it would only mislead.
+    """
+    if _is_on_by_default() or default_group() or any(map(os.environ.get, _buffer_variables())):
+        return
+    os.environ[_buffer_variables()[0]] = str(_BUFFER_SIZE)
+
+
+def recorder_is_on() -> bool:
+    for name in _buffer_variables():
+        if value := os.environ.get(name):
+            return bool(re.match(r"\s*\+?0*[1-9]", value))
+    return _is_on_by_default()
+
+
+def recorder_fix() -> str:
+    return f"set {_buffer_variables()[0]}={_BUFFER_SIZE} before the job starts"
+
+
+def _release() -> tuple[int, ...]:
+    """Defaults and variable names are the two things that torch cannot be asked about."""
+    return tuple(int(part) for part in re.findall(r"\d+", version())[:2])
+
+
+def _is_on_by_default() -> bool:
+    return _release() >= (2, 10)
+
+
+def _buffer_variables() -> tuple[str, ...]:
+    return _BUFFER_VARIABLES if _release() >= (2, 8) else _BUFFER_VARIABLES[1:]
+
+
+def recorder_kind(backend: str) -> str:
+    """Which recorder holds a backend's operations. ``records.journal.Recorder`` has the kinds."""
+    self_recording = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None)
+    if hasattr(_native(), f"_dump_{backend}_trace"):
+        return "device"
+    if self_recording is not None and backend not in self_recording:
+        return "hook"
+    if backend == "gloo" and hasattr(_native(), "_dump_fr_trace_json"):
+        return "gloo"
+    return "none"
+
+
+def dump_status(backend: str, kind: str) -> bytes:
+    """A recorder's counters, without entries. This makes no call to the device."""
+    as_json = _dump_function(backend, kind, "_json")
+    if as_json:
+        return bytes(as_json(False, False))
+    return bytes(_dump_function(backend, kind)(False, False, False))
+
+
+def dump_entries(backend: str, kind: str, *, frames: bool) -> bytes:
+    """A recorder's whole ring, as a pickle: that holds the GIL a third as long as JSON does."""
+    with _without_lazy_imports():
+        return bytes(_dump_function(backend, kind)(True, frames, False))
+
+
+def _dump_function(backend: str, kind: str, suffix: str = "") -> Any:
+    name = f"_dump_{backend if kind == 'device' else 'fr'}_trace{suffix}"
+    function = getattr(_native(), name, None)
+    return functools.partial(function, backend=backend) if function and kind == "hook" else function
+
+
+def dump_file(rank: int) -> str | None:
+    """Where torch's ``fr_dump_file`` handler will write, if that is settled."""
+    if os.environ.get("TORCH_FR_DUMP_DYNAMIC_FILE_NAME"):
+        return None
+    cache = os.environ.get("XDG_CACHE_HOME", os.environ.get("HOME", "/tmp") + "/.cache")
+    prefix = (
+        os.environ.get("TORCH_FR_DUMP_TEMP_FILE")
+        or os.environ.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+        or f"{cache}/torch/comm_lib_trace_rank_"
+    )
+    return f"{prefix}{rank}"
+
+
+@contextlib.contextmanager
+def _without_lazy_imports() -> Iterator[None]:
+    """Keep this thread from importing ``torch._inductor``.
+
+    To name frames, torch asks ``hasattr(torch, "_inductor")``, which imports some 800 modules:
+    seconds of fighting for the GIL, and a race with the script's own imports.
+    """
+    original = vars(torch).get("__getattr__")
+    if original is None:
+        yield
+        return
+    reader = threading.get_ident()
+
+    def guarded(name: str) -> object:
+        if threading.get_ident() == reader:
+            raise AttributeError(name)
+        return original(name)
+
+    vars(torch)["__getattr__"] = guarded
+    try:
+        yield
+    finally:
+        vars(torch)["__getattr__"] = original
+
+
+# The C++ worker server
+
+
+def start_worker_server(path: str) -> None:
+    """Start torch's server on a Unix socket, for the life of the process.
+
+    It must never be destroyed: ``shutdown()`` can hang, and the destructor in a forked child
+    aborts the parent. So one reference is leaked.
+    """
+    with _without_warnings():
+        server = _native()._WorkerServer(path)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """The server announces itself with a warning, which would be one per rank in the job's log."""
+    try:
+        library = ctypes.CDLL("libc10.so", mode=os.RTLD_NOLOAD)
+        level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        level = ctypes.c_int()
+    before = level.value
+    level.value = max(before, _LOG_LEVEL_ERROR)
+    try:
+        yield
+    finally:
+        level.value = before

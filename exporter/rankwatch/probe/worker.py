@@ -1,0 +1,211 @@
+"""A process that has turned out to be a rank."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rankwatch import runtime
+from rankwatch.options import Options
+from rankwatch.probe import identity, service
+from rankwatch.probe.journal import Journal
+from rankwatch.probe.keeper import Warn
+
+if TYPE_CHECKING:
+    from rankwatch.probe.groups import GroupWatch
+
+_LOCK_WAIT = 1.0
+
+
+class Worker:
+    """The training thread tells it about groups, and the probe thread answers the agent."""
+
+    def __init__(
+        self,
+        place: runtime.Place,
+        options: Options,
+        *,
+        launcher: str | None,
+        ancestors: list[str],
+        keep_agent: Callable[[], None],
+        warn: Warn,
+    ) -> None:
+        self.run: str | None = None
+        self.position: identity.Position | None = None
+        self._warn = warn
+        self._keep_agent = keep_agent
+        self._groups: GroupWatch | None = None
+        self._world: weakref.ref[Any] | None = None
+        self._gpu: str | None = None
+        self._status: dict[str, bytes] = {}
+        self._status_since = time.monotonic()
+        self._closing = False
+        self._reading = threading.Lock()  # held while the probe thread is inside torch
+        self._scanning = threading.RLock()
+        self.journal = Journal(
+            place,
+            "worker",
+            host=socket.gethostname(),
+            launcher=launcher,
+            ancestors=ancestors,
+            fingerprint=identity.fingerprint(os.environ),
+            attempt=identity.attempt(os.environ),
+            restarts_left=identity.has_restarts_left(os.environ),
+        )
+        self.journal.write_settings(options)
+        self._directory_fd = os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY)
+        path = runtime.socket_path(self._directory_fd, runtime.PROBE_SOCKET)
+        self._service = service.Service(path, self._answer, self._while_alone)
+
+    def serve(self) -> None:
+        service.start_thread(self._serve)
+
+    def identify(self, position: identity.Position, url: str | None, *, joined: bool) -> None:
+        # A job keeps its name when it initialises again on another port.
+        self.run = self.run or identity.run_name(os.environ, url)
+        self.position = position
+        run = self.run or identity.last_resort_name()
+        self.journal.write("identity", run=run, joined=joined, **asdict(position))
+
+    def attach(self) -> None:
+        """torch.distributed is loaded."""
+        from rankwatch.probe import groups, torch_api
+
+        if self._groups:
+            return
+        self._groups = groups.GroupWatch(self.journal, self._warn)
+        try:
+            with service.signals_blocked():
+                path = runtime.socket_path(self._directory_fd, runtime.TORCH_SOCKET)
+                torch_api.start_worker_server(path)
+            has_server = True
+        except Exception as error:
+            has_server = False
+            self._warn(
+                "torch",
+                f"torch {torch_api.version()} has no usable worker server ({error}), so wait "
+                "counters and traces under a held GIL are missing; use torch 2.6 to 2.16",
+            )
+        self.journal.write("torch", version=torch_api.version(), has_server=has_server)
+
+    def group_created(self, *, just_now: bool) -> None:
+        """Runs on the training thread, so that a rank which hangs or dies at once is known."""
+        from rankwatch.probe import torch_api
+
+        world = torch_api.default_group()
+        assert self._groups
+        # The probe thread holds this only for a scan of its own, which waits for nothing.
+        with self._scanning:
+            is_new = self._world is None or self._world() is not world
+            if is_new:
+                self._world = weakref.ref(world)
+                position = identity.position(os.environ, world.rank(), world.size())
+                self.identify(position, torch_api.store_url(), joined=True)
+                self.journal.write("dump_file", path=torch_api.dump_file(position.rank))
+            self._groups.scan(world_is_new=is_new and just_now)
+            if (gpu := torch_api.gpu_uuid()) != self._gpu:
+                self._gpu = gpu
+                self.journal.write("gpu", uuid=gpu)
+
+    def end(self) -> None:
+        """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
+        error = getattr(sys, "last_value", None)
+        self._closing = True
+        self._reading.acquire(timeout=_LOCK_WAIT)
+        with contextlib.suppress(OSError):
+            self.journal.write(
+                "farewell",
+                at=time.monotonic(),
+                error=type(error).__name__ if error is not None else None,
+                lost_peer=_is_communication_error(error),
+            )
+            os.unlink(runtime.TORCH_SOCKET, dir_fd=self._directory_fd)
+            self._wait_for_server()
+        self.journal.tidy()
+
+    def abandon(self) -> None:
+        """Stop exporting, after an error of ours."""
+        self._closing = True
+        self.journal.close()
+
+    def release_descriptors(self) -> None:
+        """In a forked child, which must not keep the parent's sockets open."""
+        self.journal.close()
+        self._service.close()
+        os.close(self._directory_fd)
+
+    def _wait_for_server(self) -> None:
+        """The agent holds a shared lock on our directory while the C++ server works for it."""
+        deadline = time.monotonic() + _LOCK_WAIT
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(self._directory_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.005)
+            else:
+                return
+
+    def _serve(self) -> None:
+        try:
+            self._service.serve_forever()
+        except Exception as error:
+            if not self._closing:
+                self.abandon()
+                self._warn(
+                    "probe",
+                    f"the probe stopped ({error!r}), so this rank is no longer exported; "
+                    "check that the script leaves open the descriptors that it does not own",
+                )
+
+    def _while_alone(self) -> None:
+        if not self._closing:
+            self._keep_agent()
+
+    def _answer(self, request: list[str]) -> service.Reply:
+        with self._reading:
+            if self._closing:
+                return {"error": "the worker is ending"}, {}
+            match request:
+                case ["status"]:
+                    return self._read_status()
+                case ["entries" | "frames" as detail, backend] if self._groups:
+                    dump = self._groups.read_entries(backend, frames=detail == "frames")
+                    return {}, {backend: dump}
+                case ["stacks"]:
+                    return {}, {"stacks": service.python_stacks()}
+            return {"error": f"unknown request {request}"}, {}
+
+    def _read_status(self) -> service.Reply:
+        status = {}
+        if self._groups and self._world:
+            with self._scanning:
+                self._groups.poll()
+                status = self._groups.read_status()
+        now = time.monotonic()
+        if status != self._status:
+            self._status, self._status_since = status, now
+        # With this, an agent that starts in the middle of a hang knows how long it has lasted.
+        return {"unchanged_for": now - self._status_since}, status
+
+
+def _is_communication_error(error: BaseException | None) -> bool:
+    """Whether the rank ended because a peer did not answer, rather than by its own fault."""
+    for _ in range(10):
+        if error is None:
+            break
+        if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
+            return True
+        # Gloo raises a plain RuntimeError that starts with its own source file.
+        if isinstance(error, RuntimeError) and "/gloo/" in str(error.args[:1])[:300]:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
