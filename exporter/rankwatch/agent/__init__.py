@@ -1,0 +1,1 @@
+"""The agent: one per host and user. It samples workers and serves what it knows."""

@@ -1,0 +1,122 @@
+"""Whether a worker's end was a failure, and whose.
+
+When one rank dies, its peers lose their connections and the launcher kills the rest, all within a
+second. When a job is cancelled, much the same happens. So the endings of a job's workers on this
+host are judged together.
+"""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from rankwatch.catalogue import Reason
+from rankwatch.records.journal import Farewell
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SAME_MOMENT = 1.0
+_PEER_NOTICES_WITHIN = 10.0
+_STOP_TAKES_AT_MOST = 600.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What is known of one worker's end. A negative status is a signal; None is unknown."""
+
+    at: float
+    status: int | None = None
+    farewell: Farewell | None = None
+    was_stuck: bool = False
+    left_groups: bool = False
+    restarts_left: bool = False
+    stop_requested_at: float | None = None
+    launcher_status: int | None = None
+
+    def describe(self) -> str:
+        if self.farewell and self.farewell.error and self.status != 0:
+            return f"raised {self.farewell.error}"
+        if self.status is None:
+            return "ended, with unknown status"
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"killed by {names.get(-self.status, f'signal {-self.status}')}"
+
+
+class _Kind(Enum):
+    CLEAN = auto()
+    STOPPED = auto()
+    LOST_PEER = auto()
+    ERROR_STATUS = auto()  # with no exception to go by: mp.spawn catches them all
+    CRASHED = auto()
+    UNKNOWN = auto()
+
+
+def judge(endings: Sequence[Ending]) -> list[Reason | None]:
+    """A reason for each ending that is a failure, and None for each that is clean."""
+    kinds = [_kind(ending) for ending in endings]
+    order = sorted(range(len(endings)), key=lambda i: _causal_time(endings[i], kinds[i]))
+    reasons: list[Reason | None] = [None] * len(endings)
+    departed: int | None = None
+    stopped_at: float | None = None
+    failed = False
+    for i in order:
+        ending, kind = endings[i], kinds[i]
+        if _was_cancelled(ending, ending.stop_requested_at) or _was_cancelled(ending, stopped_at):
+            continue
+        if kind is _Kind.CLEAN:
+            departed = i
+        elif kind is _Kind.STOPPED:
+            # After a failure this is the launcher clearing up. Otherwise it is a cancellation.
+            stopped_at = None if failed else ending.at
+        elif kind is _Kind.UNKNOWN:
+            reasons[i] = Reason.VANISHED
+        elif failed:
+            reasons[i] = Reason.ABORTED
+        else:
+            failed = True
+            follows = (
+                departed is not None and ending.at - endings[departed].at < _PEER_NOTICES_WITHIN
+            )
+            unclear = kind is _Kind.LOST_PEER or (kind is _Kind.ERROR_STATUS and follows)
+            reasons[i] = Reason.ABORTED if unclear else Reason.DEAD
+            if kind is _Kind.LOST_PEER and follows and departed is not None:
+                reasons[departed] = Reason.DEAD
+    return [
+        Reason.RESTARTING if reason and e.restarts_left and e.launcher_status is None else reason
+        for e, reason in zip(endings, reasons, strict=True)
+    ]
+
+
+def _kind(ending: Ending) -> _Kind:
+    status, farewell = ending.status, ending.farewell
+    error = farewell.error if farewell else None
+    if status == 0:
+        return _Kind.CLEAN
+    if error == "KeyboardInterrupt":
+        return _Kind.STOPPED
+    if farewell and error:
+        return _Kind.LOST_PEER if farewell.lost_peer else _Kind.CRASHED
+    if status is None:
+        if farewell or ending.left_groups or ending.launcher_status == 0:
+            return _Kind.CLEAN
+        return _Kind.UNKNOWN if ending.launcher_status is None else _Kind.CRASHED
+    if -status in _STOP_SIGNALS:
+        return _Kind.CLEAN if farewell else _Kind.STOPPED  # it was already leaving by itself
+    if status - 128 in _STOP_SIGNALS:
+        return _Kind.STOPPED
+    if status == -signal.SIGABRT and ending.was_stuck:  # NCCL's watchdog
+        return _Kind.LOST_PEER
+    return _Kind.ERROR_STATUS if status > 0 else _Kind.CRASHED
+
+
+def _causal_time(ending: Ending, kind: _Kind) -> float:
+    """A farewell is timed by the worker, but a sudden end only when we notice, which is later."""
+    return ending.at if ending.farewell or kind is _Kind.LOST_PEER else ending.at - _SAME_MOMENT
+
+
+def _was_cancelled(ending: Ending, stop_at: float | None) -> bool:
+    """Schedulers signal all processes at once: a worker may end just before its launcher knows."""
+    return stop_at is not None and -_SAME_MOMENT <= ending.at - stop_at <= _STOP_TAKES_AT_MOST

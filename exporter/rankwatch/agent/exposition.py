@@ -1,0 +1,65 @@
+"""The ``/metrics`` page, built afresh from views at each scrape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.process_collector import ProcessCollector
+
+import rankwatch
+from rankwatch import catalogue
+from rankwatch.agent import logs
+from rankwatch.agent.collectors import Collector, collectives, readings, state, wait_counters
+from rankwatch.agent.view import WorkerView
+
+_COLLECTORS: tuple[Collector, ...] = (
+    state.collect,
+    collectives.collect,
+    wait_counters.collect,
+    readings.collect,
+)
+_agent_process = ProcessCollector(registry=None)
+
+
+class Page:
+    """A prometheus-client collector for some of this host's workers."""
+
+    def __init__(self, workers: Sequence[WorkerView]) -> None:
+        self._workers = workers
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for metric in catalogue.METRICS:
+            family = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+            families[metric.name] = family(metric.name, metric.help, labels=metric.labels)
+        for metric, labels, value in self._samples():
+            families[metric.name].add_metric(labels, value)
+        yield from (family for family in families.values() if family.samples)
+        yield from _agent_process.collect()
+
+    def _samples(self) -> Iterator[tuple[catalogue.Metric, tuple[str, ...], float]]:
+        for worker in self._workers:
+            identity = (worker.run, str(worker.rank))
+            for collect in _COLLECTORS:
+                try:
+                    for metric, labels, value in collect(worker):
+                        yield metric, identity + labels, value
+                except Exception as error:  # one collector's fault must not cost the scrape
+                    logs.warn_once(f"{collect.__module__}: {error!r}", worker.run, worker.rank)
+        yield from self._thresholds()
+        yield catalogue.LIVE_WORKERS, (), sum(not worker.has_ended for worker in self._workers)
+        yield catalogue.BUILD_INFO, (rankwatch.__version__,), 1
+
+    def _thresholds(self) -> Iterator[tuple[catalogue.Metric, tuple[str, ...], float]]:
+        # A worker that has no group yet, or no longer, does not know the default group's timeout.
+        informed_last = sorted(self._workers, key=lambda worker: bool(worker.groups))
+        of_run = {worker.run: worker.stuck_after for worker in informed_last}
+        of_group = {
+            (worker.run, view.group.name): view.stuck_after
+            for worker in self._workers
+            for view in collectives.exported(worker)
+            if view.stuck_after != of_run[worker.run]
+        }
+        yield from ((catalogue.STUCK_AFTER, (run,), value) for run, value in of_run.items())
+        yield from ((catalogue.GROUP_STUCK_AFTER, key, value) for key, value in of_group.items())

@@ -1,0 +1,257 @@
+"""What is in flight in one of a worker's recorders.
+
+Status is cheap and read all the time, but gives only estimates: sends and receives advance it,
+and operations finish out of order. Entries are exact and dear. So a group's count comes from its
+entries for as long as its status has not moved since they were read, and from status otherwise.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.records.dump import Dump, Entry, Status
+from rankwatch.records.journal import Group
+
+# A device's launch queue is about a thousand deep. A wider gap in the older NCCL backend's
+# status means that one number counts collectives and the other counts sends and receives.
+_PLAUSIBLE_BACKLOG = 2000
+# An operation ages only this long past the last read that could have shown it finished.
+_UNSEEN_AGEING = 4.0
+
+
+@dataclass(frozen=True)
+class Activity:
+    """One group on one rank. ``completed`` is None where it cannot be told."""
+
+    in_flight: int = 0
+    completed: int | None = 0
+    oldest: float = 0.0
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class _Operation:
+    started: float
+    timeout: float | None = None
+    is_p2p: bool = False
+
+
+@dataclass
+class _Line:
+    """One ``pg_id``. Counts start from 0, whatever the recorder's own numbering."""
+
+    changed_at: float
+    enqueued: int = 0
+    completed: int = 0
+    most_completed: int = 0
+    waiting_since: float | None = None
+    name: str | None = None
+    latest_ns: int = 0
+    examined: bool = False
+    pending: list[_Operation] | None = None
+    starts: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def looks_busy(self) -> bool:
+        return self.enqueued != self.completed if self.pending is None else bool(self.pending)
+
+
+class Ledger:
+    def __init__(self, backend: str, kind: str, now: float) -> None:
+        self.backend = backend
+        self.kind = kind
+        self.changed_at = now
+        self.progress_at = now
+        self.confirmed_at: float | None = None
+        self._lines: dict[int, _Line] = {}
+        self._groups: Mapping[str, Group] = {}
+        self._reused: frozenset[str] = frozenset()
+        self._links: dict[str, int] = {}
+        self._unnamed: list[_Line] = []
+        self._retired_ids: set[int] = set()
+
+    def observe_groups(self, groups: Mapping[str, Group], reused: frozenset[str]) -> None:
+        """``groups`` are the live ones by name, and ``reused`` those whose name was used before."""
+        for name, pg_id in self._links.items():
+            if groups.get(name) != self._groups[name]:
+                self._retired_ids.add(pg_id)
+        self._groups = {
+            name: group
+            for name, group in groups.items()
+            if any(backend.name == self.backend for backend in group.backends)
+        }
+        self._reused = reused
+        self._link()
+
+    def observe_status(self, status: Mapping[int, Status], now: float, age: float = 0.0) -> None:
+        """``age`` is how long the status is known to have stood still before we first saw it."""
+        at = now
+        if self.confirmed_at is None:
+            at = self.progress_at = self.changed_at = now - age
+        self.confirmed_at = now
+        known = len(self._lines)
+        for pg_id, counters in status.items():
+            line = self._lines.setdefault(pg_id, _Line(at))
+            enqueued = self._count(counters.last_enqueued_collective)
+            completed = self._count(counters.last_completed_collective)
+            if (enqueued, completed) == (line.enqueued, line.completed):
+                continue
+            if completed != line.completed:
+                self.progress_at, line.waiting_since = at, None
+            if enqueued != completed and line.waiting_since is None:
+                line.waiting_since = at
+            line.enqueued, line.completed, line.pending = enqueued, completed, None
+            line.most_completed = max(line.most_completed, completed)
+            line.changed_at = self.changed_at = at
+        if len(self._lines) != known:
+            self._link()
+
+    def observe_entries(self, dump: Dump, now: float, wall_ns: int, *, complete: bool) -> None:
+        """Without ``complete``, the dump lists only unfinished entries."""
+        self.observe_status(dump.status, now)
+        by_id = defaultdict(list)
+        for entry in dump.operations():
+            by_id[entry.pg_id].append(entry)
+        for pg_id in dump.status:
+            line, entries = self._lines[pg_id], by_id[pg_id]
+            line.examined |= complete or bool(entries)
+            if entries:
+                line.name = entries[-1].group
+                line.latest_ns = max(line.latest_ns, entries[-1].time_created_ns)
+            if entries or line.pending is None or line.starts:
+                self._settle(line, entries, now, wall_ns)
+        self._link()
+
+    def activity(self, name: str, now: float, progress_at: float) -> Activity | None:
+        """None where it cannot be told. ``progress_at`` is the rank's, over all its recorders."""
+        if self.confirmed_at is None:
+            return None
+        if name not in self._links:
+            if any(line.looks_busy for line in self._unnamed):
+                return None
+            return Activity(completed=None if self._unnamed else 0)
+        line = self._lines.get(self._links[name])
+        if line is None:
+            return Activity()
+        seen = min(now, self.confirmed_at + _UNSEEN_AGEING)
+        if line.pending is None:
+            age = 0.0 if line.waiting_since is None else seen - line.waiting_since
+            return Activity(self._estimate(line), line.most_completed, age)
+        pending = [op for op in line.pending if not _has_failed(op, progress_at)]
+        if not pending:
+            return Activity(0, line.most_completed)
+        oldest = min(pending, key=lambda op: op.started)
+        return Activity(len(pending), line.most_completed, seen - oldest.started, oldest.timeout)
+
+    @property
+    def has_new_ids(self) -> bool:
+        """Status shows a group that only entries can name."""
+        return any(not line.examined for line in self._unnamed)
+
+    @property
+    def has_pending(self) -> bool:
+        return any(line.pending for line in self._current())
+
+    def unverified_since(self, *, busy: bool) -> float | None:
+        """When the longest-standing status that entries have not confirmed came about."""
+        return min(
+            (
+                line.changed_at
+                for line in self._current()
+                if line.pending is None and (line.looks_busy or not busy)
+            ),
+            default=None,
+        )
+
+    def _current(self) -> list[_Line]:
+        linked = [self._lines[i] for i in self._links.values() if i in self._lines]
+        return linked + self._unnamed
+
+    def _count(self, number: int) -> int:
+        return number + 1 if self.kind == "hook" else max(number, 0)
+
+    def _estimate(self, line: _Line) -> int:
+        backlog = line.enqueued - line.completed
+        if self.kind == "device" and not 0 <= backlog <= _PLAUSIBLE_BACKLOG:
+            return 1
+        return max(backlog, 0)
+
+    def _settle(self, line: _Line, entries: Sequence[Entry], now: float, wall_ns: int) -> None:
+        unfinished = [entry for entry in entries if not entry.is_finished]
+        # Wall-clock times are converted once, so a later step of that clock changes no age.
+        starts = {
+            e.record_id: line.starts.get(
+                e.record_id, now - max(wall_ns - e.time_created_ns, 0) / 1e9
+            )
+            for e in unfinished
+        }
+        if line.pending is not None and line.starts.keys() - starts.keys():
+            self.progress_at = now  # a receive can finish without moving the status
+        pending = [
+            _Operation(starts[e.record_id], e.timeout_ms / 1000 if e.timeout_ms else None, e.is_p2p)
+            for e in unfinished
+        ]
+        if len(unfinished) == len(entries):
+            since = now if line.waiting_since is None else line.waiting_since
+            oldest = _Operation(min([since, *starts.values()]))
+            pending += [oldest] * self._overwritten(line, unfinished)
+        line.pending, line.starts = pending, starts
+        line.waiting_since = min((op.started for op in pending), default=None)
+
+    def _overwritten(self, line: _Line, unfinished: Sequence[Entry]) -> int:
+        """Operations that status calls unfinished, but that the ring has already dropped."""
+        if not unfinished:
+            return self._estimate(line)
+        first = unfinished[0]
+        if self.kind == "device" and first.p2p_seq_id:
+            return 0  # its status mixes two numberings
+        return max(first.collective_seq_id + first.p2p_seq_id - 1 - line.completed, 0)
+
+    def _link(self) -> None:
+        """Work out which ``pg_id`` is which live group."""
+        told = {
+            name: backend.pg_id
+            for name, group in self._groups.items()
+            for backend in group.backends
+            if backend.name == self.backend and backend.pg_id is not None
+        }
+        links: dict[str, int] = {}
+        unnamed = []
+        for pg_id, line in sorted(self._lines.items()):  # a later id wins a reused name
+            if pg_id in self._retired_ids:
+                continue
+            if line.name is None:
+                unnamed.append(pg_id)
+            elif (group := self._groups.get(line.name)) and (
+                line.name not in self._reused or line.latest_ns >= group.since_ns
+            ):
+                links[line.name] = pg_id
+        self._links = {**links, **told}
+        all_told = len(told) == len(self._groups)
+        self._unnamed = [] if all_told else [self._lines[pg_id] for pg_id in unnamed]
+        self._guess_by_order(unnamed)
+
+    def _guess_by_order(self, unnamed: list[int]) -> None:
+        """Name groups whose entries left the ring before we read it, where only one way fits.
+
+        Ids rise in the order in which groups are created.
+        """
+        names = [name for name in self._groups if name not in self._links]
+        if not names or len(names) != len(unnamed) or self.has_new_ids:
+            return
+        guess = {**self._links, **dict(zip(names, unnamed, strict=True))}
+        in_order = [guess[name] for name in self._groups]
+        if in_order == sorted(in_order):
+            self._links, self._unnamed = guess, []
+
+
+def _has_failed(operation: _Operation, progress_at: float) -> bool:
+    """Newer torch never retires a collective that timed out, even if the script carries on.
+
+    A receive is different: its timeout starts only when the script waits for it.
+    """
+    if operation.is_p2p or operation.timeout is None:
+        return False
+    return progress_at > operation.started + operation.timeout

@@ -1,0 +1,104 @@
+"""A process that has a journal in the agent's directory: a worker or a launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from rankwatch import runtime
+from rankwatch.agent.process import Process, Sighting
+from rankwatch.records import RecordError, journal
+
+
+class Member:
+    """Follows the journal, and notices how the process ends."""
+
+    def __init__(self, directory: Path) -> None:
+        self.name = directory.name
+        self.directory = directory
+        self.process: Process | None = None
+        self.sighting: Sighting | None = None
+        self.gone_at: float | None = None
+        self.status: int | None = None
+        self.let_go = False
+        """It closed its journal and lives on, as after an exec. That is no ending."""
+        self._file = open(directory / runtime.JOURNAL, "rb", buffering=0)  # noqa: SIM115
+        self._unread, self._partial = journal.read_events(self._file.read())
+        if not self._unread or not isinstance(self._unread[0], journal.Hello):
+            self._file.close()
+            raise RecordError("its journal does not start with a greeting")
+        self.hello = self._unread[0]
+        if pid := self._holder():
+            with contextlib.suppress(OSError):
+                self.process = Process(pid)
+            if self.process and self._holder() != pid:  # the pid may be another's by now
+                self.process.close()
+                self.process = None
+
+    def is_alive(self) -> bool:
+        return self._holder() is not None
+
+    def poll(self) -> list[journal.Event]:
+        """Look at the process, and return what it has written since the last look."""
+        if self._file.closed:
+            return []
+        if self.gone_at is None:
+            held = self.is_alive()
+            self.sighting = self.process.look() if self.process else None
+            if not held:
+                self._note_end()
+        events, self._partial = journal.read_events(self._partial + self._file.read())
+        events, self._unread = self._unread + events, []
+        return events
+
+    def remove(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def close(self) -> None:
+        self._file.close()
+        if self.process:
+            self.process.close()
+            self.process = None
+
+    def _holder(self) -> int | None:
+        return runtime.lock_holder(self._file.fileno())
+
+    def _note_end(self) -> None:
+        self.gone_at = time.monotonic()
+        if self.sighting:
+            self.status = self.sighting.status
+            self.let_go = self.status is None
+        elif self.process:
+            self.status = self.process.collected_status()
+
+
+class Launcher:
+    """``rankwatch run``, or a script that called ``start()`` and is not itself a rank."""
+
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.settings = journal.Settings()
+        self.stop_requested_at: float | None = None
+        self.finished: journal.Finished | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.finished is None and self.member.gone_at is None
+
+    def poll(self) -> None:
+        for event in self.member.poll():
+            match event:
+                case journal.Settings():
+                    self.settings = event
+                case journal.StopRequested():
+                    self.stop_requested_at = event.at
+                case journal.Finished():
+                    self.finished = event
+
+    def ask_to_wait(self) -> None:
+        """Without this sign, the launcher takes a silent agent for a broken one and leaves."""
+        with contextlib.suppress(OSError):
+            os.close(os.open(self.member.directory / runtime.LINGERING, os.O_CREAT, 0o600))

@@ -1,0 +1,97 @@
+"""When a recorder's entries are worth reading without being asked."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum, auto
+
+from rankwatch.agent.ledger import Ledger
+
+# What a read costs the worker, in CPU seconds: 60 ms for a full ring of 940 KB as JSON.
+_COST_PER_READ = 0.0006
+_COST_PER_ENTRY = 0.00003
+_CHEAP = 0.002
+_SAVINGS = 0.6
+_INCOME = 0.0002  # of a core
+
+_QUIET = 2.0
+_DEVICE_QUIET = 5.0
+_RECHECK = 3.0
+
+
+class Read(Enum):
+    STATUS = auto()
+    """Counters alone, because the probe cannot run."""
+    UNFINISHED = auto()
+    """Enough to count what is in flight."""
+    EVERYTHING = auto()
+    """Finished entries too, to name a group."""
+
+
+class Pacing:
+    """A budget that a busy job hardly touches, and that a blocked rank may overdraw."""
+
+    def __init__(self, ledger: Ledger, now: float) -> None:
+        self._ledger = ledger
+        self._credit = _SAVINGS
+        self._read_at = -math.inf
+        self._credited_at = now
+        self._is_cheap = False
+
+    def charge(self, read: Read, entries: int, now: float) -> None:
+        """Call after every attempt, whether it worked or not."""
+        cost = _COST_PER_READ + entries * _COST_PER_ENTRY
+        if read is Read.UNFINISHED:
+            self._is_cheap = cost < _CHEAP
+        if cost >= _CHEAP:
+            self._credit -= cost
+        if read is not Read.STATUS:
+            self._read_at = now
+
+    def due(
+        self, now: float, *, threshold: float, probe_is_late: bool, device_reads: bool
+    ) -> Read | None:
+        self._credit = min(self._credit + (now - self._credited_at) * _INCOME, _SAVINGS)
+        self._credit = max(self._credit, -_SAVINGS)
+        self._credited_at = now
+        ledger = self._ledger
+        unconfirmed = math.inf if ledger.confirmed_at is None else now - ledger.confirmed_at
+        if ledger.kind == "device":
+            if device_reads and unconfirmed <= _RECHECK and self._has_stalled(now):
+                return Read.UNFINISHED
+            return Read.STATUS if probe_is_late and unconfirmed >= _QUIET else None
+        if now - self._read_at < 1.0:
+            return None
+        if ledger.has_new_ids and not probe_is_late and self._credit > _SAVINGS / 2:
+            return Read.EVERYTHING
+        if now - self._read_at < _QUIET:
+            return None
+        # However poor we are, the count is exact well before it can raise an alert.
+        overdue = now - max(ledger.changed_at, self._read_at) >= threshold / 2
+        urgent = self._is_cheap or overdue or self._credit > 0
+        optional = self._is_cheap or overdue or self._credit > _SAVINGS * 0.75
+        quiet = now - ledger.changed_at >= _QUIET
+        busy_since = ledger.unverified_since(busy=True)
+        if busy_since is not None and now - busy_since >= _QUIET:
+            return Read.UNFINISHED if (urgent if quiet else optional) else None
+        if quiet and optional and ledger.unverified_since(busy=False) is not None:
+            return Read.UNFINISHED
+        if probe_is_late and urgent and self._read_at < now - unconfirmed - 1.0:
+            return Read.UNFINISHED  # nothing can be enqueued without the GIL, so once is enough
+        # A hooked receive finishes without a trace in the status; a late probe sends no status.
+        if ledger.has_pending and (ledger.kind == "hook" or probe_is_late):
+            return Read.UNFINISHED if optional and now - self._read_at >= _RECHECK else None
+        return None
+
+    def _has_stalled(self, now: float) -> bool:
+        """Reading a device's entries can block, and can break a CUDA graph capture.
+
+        A capture looks quiet but has no unfinished work. So read only when unfinished work has
+        stood still, and only once for that stall.
+        """
+        ledger = self._ledger
+        return (
+            now - ledger.changed_at >= _DEVICE_QUIET
+            and self._read_at < ledger.changed_at
+            and ledger.unverified_since(busy=True) is not None
+        )

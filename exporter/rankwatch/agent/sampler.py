@@ -1,0 +1,231 @@
+"""Reading one worker in the background, so that a scrape never has to."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+from rankwatch.agent import logs
+from rankwatch.agent.channels import ProbeChannel, ServerChannel, Unavailable
+from rankwatch.agent.ledger import Ledger
+from rankwatch.agent.pacing import Pacing, Read
+from rankwatch.agent.profile import Profile
+from rankwatch.agent.view import Reading
+from rankwatch.records import RecordError, replies
+from rankwatch.records.dump import Dump, read_dump
+
+COLLECTIVES = "collectives"
+WAIT_COUNTERS = "wait_counters"
+BACKEND_HEALTH = "backend_health"
+
+_HANDLERS = {WAIT_COUNTERS: "wait_counter_values", BACKEND_HEALTH: "c10d_health_check"}
+# Each request to the C++ server costs the worker about as much as the heartbeat does.
+_INTERVALS = {WAIT_COUNTERS: 2.0, BACKEND_HEALTH: 4.0}
+_HEARTBEAT = 1.0
+_TICK = 0.5
+_LATE = 1.0
+
+
+class Sampler:
+    def __init__(
+        self,
+        directory: Path,
+        profile: Profile,
+        clock: Callable[[], float],
+        catch_up: Callable[[], None],
+    ) -> None:
+        self.probe = ProbeChannel(directory, clock)
+        self.server = ServerChannel(directory, clock)
+        self.handlers: frozenset[str] | None = None
+        self.ledgers: dict[str, Ledger] = {}
+        self.wait_counters: dict[str, replies.WaitCounter] = {}
+        self.health = replies.BackendHealth(healthy=True)
+        self.reading_device = False
+        self._readings: dict[str, Reading] = {}
+        self._profile = profile
+        self._clock = clock
+        self._catch_up = catch_up
+        self._pacing: dict[str, Pacing] = {}
+        self._next_read = dict.fromkeys(_HANDLERS, 0.0)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        # Three loops, so that a line which blocks holds up only its own reads.
+        steps = [(self._beat, _HEARTBEAT), (self._poll_server, _TICK), (self._poll_entries, _TICK)]
+        self._tasks = [asyncio.create_task(self._repeat(*step)) for step in steps]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(self.probe.close(), self.server.close())
+
+    @property
+    def probe_is_late(self) -> bool:
+        return self.probe.silence() > _LATE
+
+    def groups_changed(self) -> None:
+        profile, now = self._profile, self._clock()
+        for backend, recorder in profile.recorders.items():
+            if recorder.on and recorder.kind != "none" and backend not in self.ledgers:
+                self.ledgers[backend] = Ledger(backend, recorder.kind, now)
+                self._pacing[backend] = Pacing(self.ledgers[backend], now)
+        reused = frozenset(profile.groups.keys() & profile.destroyed.keys())
+        for ledger in self.ledgers.values():
+            ledger.observe_groups(profile.groups, reused)
+
+    def readings(self) -> dict[str, Reading]:
+        """A source is left out until we know whether this torch has it."""
+        readings = dict(self._readings)
+        silent = self.server.silence() > _INTERVALS[WAIT_COUNTERS]
+        for source, handler in _HANDLERS.items():
+            if self.handlers is not None:
+                reading = readings.get(source, Reading(handler in self.handlers))
+                readings[source] = (
+                    Reading(success=False) if silent and reading.supported else reading
+                )
+        kinds = {recorder.kind for recorder in self._profile.recorders.values()}
+        if not kinds:
+            readings.pop(COLLECTIVES, None)
+        elif not self.ledgers:
+            supported = kinds != {"none"}  # and so switched off
+            readings[COLLECTIVES] = Reading(supported, False if supported else None)
+        elif self.probe.silence() > _INTERVALS[WAIT_COUNTERS] and (
+            silent or not all(map(self.server_handler, self.ledgers.values()))
+        ):
+            readings[COLLECTIVES] = Reading(success=False)
+        return readings
+
+    def server_handler(self, ledger: Ledger) -> str | None:
+        """The handler that reads a recorder without the GIL, where this torch has one."""
+        name = f"dump_{ledger.backend}_trace_json" if ledger.kind == "device" else "fr_trace_json"
+        return name if name in (self.handlers or ()) else None
+
+    async def read_wait_counters(self) -> dict[str, replies.WaitCounter]:
+        with self._measured(WAIT_COUNTERS):
+            counters = replies.read_wait_counters(await self.server.call(_HANDLERS[WAIT_COUNTERS]))
+        changed = {k: v for k, v in counters.items() if self.wait_counters.get(k) != v}
+        still = {k: v for k, v in self.wait_counters.items() if k not in changed}
+        self.wait_counters = {**still, **changed}
+        return counters
+
+    async def read_through_server(self, ledger: Ledger) -> Dump:
+        """Entries without frames. A hooked recorder gives only the unfinished ones this way."""
+        handler = self.server_handler(ledger)
+        if handler is None:
+            raise Unavailable(f"this torch cannot read {ledger.backend}'s trace without the GIL")
+        # Older torch ignores `backend`, but there Gloo is the only recorder behind this handler.
+        parameters = {"backend": ledger.backend} if ledger.kind == "hook" else {}
+        self.reading_device = ledger.kind == "device"
+        try:
+            dump = await asyncio.to_thread(read_dump, await self.server.call(handler, **parameters))
+        finally:
+            self.reading_device = False
+        self._observe(ledger, dump, complete=ledger.kind != "hook")
+        return dump
+
+    async def read_through_probe(self, ledger: Ledger, *, frames: bool) -> Dump:
+        _, parts = await self.probe.ask(f"{'frames' if frames else 'entries'} {ledger.backend}")
+        dump = await asyncio.to_thread(read_dump, parts.get(ledger.backend, b""))
+        self._observe(ledger, dump, complete=True)
+        return dump
+
+    def _observe(self, ledger: Ledger, dump: Dump, *, complete: bool) -> None:
+        self._catch_up()
+        ledger.observe_entries(dump, self._clock(), time.time_ns(), complete=complete)
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
+        while self._profile.farewell is None:
+            try:
+                await step()
+            except Unavailable:
+                pass  # the readings and the worker's state show it
+            except Exception as error:
+                logs.warn_once(f"a read failed: {error!r}", self._profile.run, self._profile.rank)
+            await asyncio.sleep(interval)
+
+    async def _beat(self) -> None:
+        with self._measured(COLLECTIVES):
+            header, parts = await self.probe.ask("status")
+            self._catch_up()  # the probe writes its journal before it answers
+            for backend, data in parts.items():
+                if ledger := self.ledgers.get(backend):
+                    status = read_dump(data).status
+                    ledger.observe_status(status, self._clock(), header.unchanged_for)
+
+    async def _poll_server(self) -> None:
+        torch = self._profile.torch
+        if torch is None:
+            return
+        if self.handlers is None:
+            listed = await self.server.handlers() if torch.has_server else b"[]"
+            self.handlers = replies.read_handlers(listed)
+        if self._is_due(WAIT_COUNTERS):
+            await self.read_wait_counters()
+        elif self._is_due(BACKEND_HEALTH):
+            with self._measured(BACKEND_HEALTH):
+                reply = await self.server.call(_HANDLERS[BACKEND_HEALTH])
+                self.health = replies.read_backend_health(reply)
+        elif self.probe_is_late and "ping" in self.handlers:
+            await self.server.call("ping")  # tells a held GIL from a frozen process
+
+    def _is_due(self, source: str) -> bool:
+        now = self._clock()
+        if _HANDLERS[source] not in (self.handlers or ()) or now < self._next_read[source]:
+            return False
+        self._next_read[source] = now + _INTERVALS[source]
+        return True
+
+    async def _poll_entries(self) -> None:
+        profile = self._profile
+        if self.handlers is None or not profile.groups:
+            return
+        for backend, ledger in list(self.ledgers.items()):
+            pacing = self._pacing[backend]
+            read = pacing.due(
+                self._clock(),
+                threshold=min(map(profile.stuck_after, profile.groups.values()), default=0.0),
+                probe_is_late=self.probe_is_late,
+                device_reads=profile.settings.nccl_entries != "off",
+            )
+            if read is None:
+                continue
+            entries = 0
+            try:
+                with self._measured(COLLECTIVES):
+                    entries = await self._read(ledger, read)
+            finally:
+                pacing.charge(read, entries, self._clock())
+
+    async def _read(self, ledger: Ledger, read: Read) -> int:
+        handler = self.server_handler(ledger)
+        if handler and read is Read.STATUS:
+            dump = read_dump(await self.server.call(handler, includecollectives="false"))
+            ledger.observe_status(dump.status, self._clock())
+        elif handler and not (read is Read.EVERYTHING and ledger.kind == "hook"):
+            dump = await self.read_through_server(ledger)
+        elif self.probe_is_late:
+            raise Unavailable("Python cannot run")
+        else:
+            dump = await self.read_through_probe(ledger, frames=False)
+        return len(dump.entries)
+
+    @contextlib.contextmanager
+    def _measured(self, source: str) -> Iterator[None]:
+        began, success = self._clock(), False
+        try:
+            yield
+            success = True
+        except RecordError as error:
+            torch = self._profile.torch
+            logs.warn_once(
+                f"cannot read {source} from torch {torch.version if torch else ''} ({error}); "
+                "use torch 2.6 to 2.16 or a newer rankwatch",
+                self._profile.run,
+                self._profile.rank,
+            )
+            raise Unavailable(str(error)) from None
+        finally:
+            self._readings[source] = Reading(True, success, self._clock() - began)

@@ -1,0 +1,51 @@
+"""Who scrapes this agent, so that an ended job's last state can be held until they have seen it."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+_FORGET_AFTER = 300.0
+_MOST = 256
+
+
+@dataclass(frozen=True)
+class Scraper:
+    address: str
+    agent: str
+    is_periodic: bool
+    """A monitoring system, which will come again, rather than a person with curl."""
+    run: str | None = None
+    rank: int | None = None
+
+
+class Scrapers:
+    def __init__(self) -> None:
+        self._times: dict[Scraper, deque[float]] = {}
+
+    def record(self, scraper: Scraper, now: float) -> None:
+        times = self._times.pop(scraper, None) or deque(maxlen=2)
+        times.append(now)
+        self._times[scraper] = times
+        if len(self._times) > _MOST:
+            del self._times[next(iter(self._times))]
+
+    def have_seen(
+        self, run: str, rank: int, *, since: float, times: int, now: float, periodic_only: bool
+    ) -> bool:
+        """Whether those who follow a worker have scraped it often enough since a moment.
+
+        Each Prometheus of a pair must see an ending, or it takes the agent for lost. Where there
+        is none, any client's scrapes count.
+        """
+        following = {
+            scraper: [at for at in seen if at >= since]
+            for scraper, seen in self._times.items()
+            if scraper.run in (None, run)
+            and scraper.rank in (None, rank)
+            and now - seen[-1] < _FORGET_AFTER
+        }
+        periodic = [seen for scraper, seen in following.items() if scraper.is_periodic]
+        if periodic or periodic_only or not following:
+            return all(len(seen) >= times for seen in periodic)
+        return sum(map(len, following.values())) >= times

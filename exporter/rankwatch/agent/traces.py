@@ -1,0 +1,100 @@
+"""Taking a worker's whole trace, by the best way that is open."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from rankwatch.agent.channels import Unavailable
+from rankwatch.agent.ledger import Ledger
+from rankwatch.agent.worker import Worker
+from rankwatch.records import RecordError
+from rankwatch.records.dump import Dump, read_dump
+from rankwatch.records.trace import Part, Trace
+
+_PROBE_PATIENCE = 1.5
+_FILE_PATIENCE = 1.0
+
+
+async def take(worker: Worker) -> Trace:
+    profile, parts, missing = worker.profile, [], {}
+    version = profile.torch.version if profile.torch else ""
+    for backend, recorder in list(profile.recorders.items()):
+        try:
+            if recorder.kind == "none":
+                raise Unavailable(f"torch {version} does not record {backend}")
+            if not recorder.on:
+                raise Unavailable("the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
+            parts.append(await _take_part(worker, worker.sampler.ledgers[backend]))
+        except (Unavailable, RecordError) as error:
+            missing[backend] = str(error)
+    if not parts:
+        raise Unavailable("; ".join(missing.values()) or "it has no process group yet")
+    groups = {**profile.destroyed, **profile.groups}
+    return Trace(profile.run, profile.rank, tuple(parts), groups, missing)
+
+
+async def _take_part(worker: Worker, ledger: Ledger) -> Part:
+    sampler, backend = worker.sampler, ledger.backend
+    has_fallback = sampler.server_handler(ledger) is not None
+    plain = None
+    if ledger.kind == "device" and has_fallback:
+        # If the device's driver hangs, let it hang a C++ thread and not one that holds the GIL.
+        plain = await sampler.read_through_server(ledger)
+    if not sampler.probe_is_late:
+        with contextlib.suppress(asyncio.TimeoutError, Unavailable):
+            patience = _PROBE_PATIENCE if has_fallback else 2 * _PROBE_PATIENCE
+            dump = await asyncio.wait_for(sampler.read_through_probe(ledger, frames=True), patience)
+            return Part(backend, dump, frames=True)
+    if ledger.kind == "hook" and (whole := await _through_dump_file(worker, backend)):
+        return Part(backend, whole, frames=False)
+    plain = plain or await sampler.read_through_server(ledger)
+    return Part(backend, plain, frames=False, complete=ledger.kind != "hook")
+
+
+async def _through_dump_file(worker: Worker, backend: str) -> Dump | None:
+    """Without the GIL, a hooked recorder gives up its finished entries only into torch's file."""
+    process, name = worker.member.process, worker.profile.dump_file
+    if not process or not name or "fr_dump_file" not in (worker.sampler.handlers or ()):
+        return None
+    # Through /proc, because the worker may have other mounts and another working directory.
+    path = Path(f"/proc/{process.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}")
+    try:
+        async with _set_aside(path):
+            await worker.sampler.server.call("fr_dump_file", backend=backend)
+            deadline = asyncio.get_running_loop().time() + _FILE_PATIENCE
+            while asyncio.get_running_loop().time() < deadline:
+                await asyncio.sleep(0.05)
+                with contextlib.suppress(FileNotFoundError, RecordError):  # not yet written
+                    return await asyncio.to_thread(lambda: read_dump(path.read_bytes()))
+    except (OSError, Unavailable):
+        pass
+    return None
+
+
+@contextlib.asynccontextmanager
+async def _set_aside(path: Path) -> AsyncIterator[None]:
+    """The file may hold the dump of an earlier timeout, which is the user's evidence.
+
+    It may also be on a network file system that hangs, so it is touched only from threads.
+    """
+    saved = path.with_name(f".rankwatch-saved-{os.urandom(4).hex()}")
+
+    def move_away() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(saved)
+
+    def move_back() -> None:
+        try:
+            saved.replace(path)
+        except FileNotFoundError:
+            path.unlink(missing_ok=True)
+
+    await asyncio.to_thread(move_away)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(move_back)
