@@ -1,0 +1,3 @@
+from rankwatch.cli.app import main
+
+main()

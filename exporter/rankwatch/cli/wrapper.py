@@ -1,0 +1,99 @@
+"""``rankwatch run``: the probe in every worker, an agent beside them, and nothing else changed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rankwatch import log, runtime
+from rankwatch.cli.child import STOP_SIGNALS, Child, exit_like, replace_us
+from rankwatch.options import DEFAULT_LINGER, Options
+from rankwatch.probe import environment, identity
+from rankwatch.probe.journal import Journal
+from rankwatch.probe.keeper import Keeper
+
+_AGENT_ANSWERS_WITHIN = 3.0
+_SAY_WHY_AFTER = 5.0
+_STOPPING_TAKES = 60.0
+
+
+def run(command: Sequence[str], options: Options) -> NoReturn:
+    launched = identity.launched_as(os.environ)
+    who = options.run or identity.run_name(os.environ), launched.rank if launched else None
+    try:
+        try:
+            wrapper = _Wrapper(options, who)
+        except (runtime.SetupError, OSError) as error:
+            log.warn_once("off", f"{error}. Training goes on, but is not exported", *who)
+            replace_us(command)
+        status = wrapper.run(command)
+    except OSError as error:
+        log.write("error", f"cannot run {command[0]!r}: {error.strerror}", *who)
+        sys.exit(127 if error.errno == errno.ENOENT else 126)
+    exit_like(status)
+
+
+class _Wrapper:
+    def __init__(self, options: Options, who: tuple[str | None, int | None]) -> None:
+        self._who = who
+        self._place = runtime.open_place(options)
+        self._options = dataclasses.replace(options, listen=self._place.listen)
+        self._journal = Journal(self._place, "launcher")
+        self._journal.write_settings(options)
+        self._keeper = Keeper(self._place, may_spawn=options.spawn_agent, warn=self._warn)
+        self._stop_requested_at = -_STOPPING_TAKES
+
+    def run(self, command: Sequence[str]) -> int:
+        if problem := runtime.incident_dir_problem(self._options):
+            self._warn("incident-dir", problem)
+        self._keeper.check()
+        added = environment.for_children(self._options, self._journal.name, os.environ)
+        try:
+            child = Child(command, {**os.environ, **added})
+            while child.status is None:
+                self._note(child.wait(1.0))
+                # A scheduler that cancels the job signals the agent too. That is no crash.
+                if child.status is None and not self._is_stopping():
+                    self._keeper.check()
+            self._write("finished", pid=child.pid, status=child.status)
+            self._linger(child)
+        finally:
+            self._journal.tidy()
+        return child.status
+
+    def _linger(self, child: Child) -> None:
+        """Stay until the agent has served the last state: our exit may take it down with us."""
+        began, directory = time.monotonic(), self._journal.directory
+        limit = DEFAULT_LINGER if self._options.linger is None else self._options.linger
+        has_said_why = False
+        while directory.exists() and self._place.agent().alive and not self._is_stopping():
+            waited = time.monotonic() - began
+            is_wanted = (directory / runtime.LINGERING).exists()
+            if waited >= (limit if is_wanted else min(limit, _AGENT_ANSWERS_WITHIN)):
+                return
+            if waited >= _SAY_WHY_AFTER and not has_said_why:
+                has_said_why = True
+                message = f"waiting up to {limit:g} s for a last scrape; see --linger"
+                log.write("info", message, *self._who)
+            self._note(child.wait(0.05))
+
+    def _note(self, received: int | None) -> None:
+        if received in STOP_SIGNALS:
+            self._stop_requested_at = time.monotonic()
+            self._write("stop_requested", at=self._stop_requested_at)
+
+    def _is_stopping(self) -> bool:
+        return time.monotonic() - self._stop_requested_at < _STOPPING_TAKES
+
+    def _write(self, event: str, **fields: object) -> None:
+        with contextlib.suppress(OSError):
+            self._journal.write(event, **fields)
+
+    def _warn(self, topic: str, message: str) -> None:
+        log.warn_once(topic, message, *self._who)
