@@ -1,0 +1,1 @@
+"""Dashboards, alert rules and reference pages, all built from the metric catalogue."""
