@@ -151,6 +151,7 @@ def demo(
 ) -> None:
     """Run a real four-rank CPU job that goes wrong, through to the page."""
     from rankwatch.demo import show
+    from rankwatch.demo.processes import DemoError
 
     if fault not in show.FAULTS:
         _fail(f"--fault: cannot use {fault!r}: expected one of {', '.join(show.FAULTS)}")
@@ -160,7 +161,7 @@ def demo(
         _fail(f"--hold: cannot use {hold!r}: {error}")
     try:
         show.run(fault, seconds)
-    except show.DemoError as error:
+    except DemoError as error:
         _fail(str(error), status=1)
 
 

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+# The torch that goes into .venv. Any version from 2.6 on works.
+TORCH ?= torch==2.13.0
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint generate bench setup
+
+demo: setup
+	@$(BIN)/rankwatch demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: .venv/installed
+	$(BIN)/rankwatch generate --out .
+	$(BIN)/python -m rankwatch.mixin.reference > docs/metrics.md
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Without Prometheus the demo shows the agent's own view, and tests that need it skip outside CI.
+setup: .venv/installed
+	-@scripts/get-tools.sh
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

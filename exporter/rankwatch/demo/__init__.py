@@ -1,0 +1,1 @@
+"""``rankwatch demo``: a real job that goes wrong, followed through to the page."""

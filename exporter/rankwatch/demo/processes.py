@@ -1,0 +1,105 @@
+"""Starting programs on loopback, waiting for them, and ending them again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+# A proxy in the environment has no business with loopback.
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class DemoError(Exception):
+    pass
+
+
+def free_port(preferred: int = 0) -> int:
+    with socket.socket() as sock:
+        try:
+            sock.bind(("127.0.0.1", preferred))
+        except OSError:
+            sock.bind(("127.0.0.1", 0))
+        port: int = sock.getsockname()[1]
+        return port
+
+
+def fetch(url: str) -> str | None:
+    """The body of a successful reply."""
+    try:
+        with _direct.open(url, timeout=15) as reply:
+            return str(reply.read().decode())
+    except OSError:
+        return None
+
+
+class Program:
+    """Its output goes to a log, which an error quotes."""
+
+    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
+        self.process = process
+        self.log = log
+
+    def wait_for(self, what: str, check: Callable[[], _T | None], patience: float) -> _T:
+        """Until ``check`` gives something, for as long as the program runs."""
+        deadline = time.monotonic() + patience
+        while True:
+            status = self.process.poll()
+            if found := check():
+                return found
+            if status is not None or time.monotonic() > deadline:
+                why = f"not within {patience:g} s" if status is None else f"exit status {status}"
+                tail = self.log.read_text(errors="replace")[-1500:]
+                raise DemoError(f"waited for {what}: {why}. The end of {self.log.name}: {tail}")
+            time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def running(
+    command: Sequence[str], log: Path, env: Mapping[str, str] | None = None
+) -> Iterator[Program]:
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=env,
+            start_new_session=True,
+        )
+    try:
+        yield Program(process, log)
+    finally:
+        kill_tree(process)
+
+
+def kill_tree(process: subprocess.Popen[bytes]) -> None:
+    """torchrun gives each worker a session of its own, and a stopped one ignores SIGTERM."""
+    if process.poll() is None:
+        process.send_signal(signal.SIGSTOP)
+        for pid in [*descendants(process.pid), process.pid]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    process.wait()
+
+
+def descendants(ancestor: int) -> list[int]:
+    children = defaultdict(list)
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            children[int(parent)].append(int(path.name))
+    found = list(children[ancestor])
+    for pid in found:
+        found += children[pid]
+    return found

@@ -1,0 +1,164 @@
+"""Running the demo, and telling the person at the terminal what happens."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from rankwatch.demo import stack
+from rankwatch.demo.processes import DemoError, Program, fetch, free_port, running
+from rankwatch.options import DEFAULT_PORT
+
+_CULPRIT = 2
+_THRESHOLD = 10
+_STARTS_WITHIN = 300.0
+_PAGED_WITHIN = 120.0
+
+FAULTS = {
+    "sleep": "rank 2 hangs while it loads a batch",
+    "gil": "rank 2 hangs in C code with the GIL held",
+    "sigstop": "rank 2 is stopped",
+    "crash": "rank 2 is killed, as when memory runs out",
+    "early-exit": "rank 2 runs out of input and exits with status 0",
+    "op-mismatch": "rank 2 broadcasts while the others all-reduce",
+    "size-mismatch": "rank 2 all-reduces a longer tensor than the others",
+    "subgroup-cascade": "rank 2 holds up one peer, who holds up the rest",
+    "order-deadlock": "ranks 2 and 3 enter two groups in opposite order",
+    "p2p-recv": "rank 2 waits for a message that rank 3 never sends",
+    "store-wait": "rank 2 waits for a store key that nobody sets",
+    "checkpoint-pause": "rank 2 keeps the others waiting for less than the threshold",
+    "none": "nothing goes wrong",
+}
+_HARMLESS = {"none", "checkpoint-pause"}
+
+_HOW_TO_GET = """\
+Prometheus or Alertmanager is not on PATH, so this run stops short of the page. To get them:
+  Debian, Ubuntu   sudo apt-get install prometheus prometheus-alertmanager
+  anywhere else    https://prometheus.io/download/
+"""
+
+
+def run(fault: str, hold: float | None) -> None:
+    """``hold`` is how long everything stays up afterwards; None asks, if there is a terminal."""
+    if importlib.util.find_spec("torch") is None:
+        raise DemoError("the demo's job needs torch; run: pip install torch")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.ExitStack() as cleanup:
+        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rankwatch-")))
+        address = f"127.0.0.1:{free_port(DEFAULT_PORT)}"
+        agent = cleanup.enter_context(_rankwatch(directory, address, "agent"))
+        agent.wait_for("the agent", lambda: fetch(f"http://{address}/-/healthy"), _STARTS_WITHIN)
+        monitoring = None
+        if programs := stack.programs():
+            monitoring = cleanup.enter_context(stack.monitoring(programs, directory, [address]))
+            _say("Prometheus and Alertmanager are up, with the shipped rules.")
+        else:
+            _say(_HOW_TO_GET)
+
+        _say(f"Starting a four-rank Gloo job in which {FAULTS[fault]}.")
+        job = cleanup.enter_context(_rankwatch(directory, address, *_job_arguments(fault)))
+        if fault in _HARMLESS:
+            _report_quiet_end(job, monitoring)
+        else:
+            _report_fault(job, agent, f"http://{address}", monitoring)
+        _suggest(f"http://{address}", monitoring)
+        _hold(hold)
+
+
+def _rankwatch(
+    directory: Path, address: str, *arguments: str
+) -> contextlib.AbstractContextManager[Program]:
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("RANKWATCH_", "SLURM_"))}
+    env |= {
+        "RANKWATCH_LISTEN": address,
+        "RANKWATCH_RUNTIME_DIR": str(directory / "runtime"),
+        "RANKWATCH_INCIDENT_DIR": str(directory / "incidents"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-m", "rankwatch", *arguments]
+    return running(command, directory / f"{arguments[0]}.log", env)
+
+
+def _job_arguments(fault: str) -> list[str]:
+    ours = ["run", "--run=demo", f"--stuck-after={_THRESHOLD}s", "--no-spawn-agent", "--"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = [str(Path(__file__).with_name("job.py")), f"--fault={fault}", f"--rank={_CULPRIT}"]
+    return [*ours, *torchrun, *script, "--at-step=20", "--steps=60", "--timeout=1800"]
+
+
+def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
+    job.wait_for("the job's end", lambda: job.process.poll() == 0, _STARTS_WITHIN)
+    _say("The job ended cleanly.")
+    if monitoring:
+        _say(f"Alertmanager delivered {len(monitoring.notifications)} notifications.")
+        for notification in monitoring.notifications:
+            _print_alerts(notification)
+
+
+def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stack | None) -> None:
+    job.wait_for("the fault", lambda: "FAULT" in job.log.read_text(), _STARTS_WITHIN)
+    began = time.monotonic()
+    _say(f"It has gone wrong. Here a rank is stuck after {_THRESHOLD} s; the default is 5 minutes.")
+    if monitoring:
+        first = agent.wait_for("the page", lambda: monitoring.notifications, _PAGED_WITHIN)[0]
+        _say(f"\nAlertmanager delivered this after {time.monotonic() - began:.0f} s:\n")
+        _print_alerts(first)
+    else:
+        view = agent.wait_for("the agent's verdict", lambda: _trouble(url), _PAGED_WITHIN)
+        _say(f"\nThe agent's own view:\n\n{textwrap.indent(view, '  ')}")
+
+
+def _trouble(url: str) -> str | None:
+    """The agent's overview, once a rank is stuck or has failed."""
+    page = fetch(f"{url}/metrics") or ""
+    states = (f'state="{state}"}} 1' for state in ("stuck", "failed"))
+    return fetch(url) if any(state in page for state in states) else None
+
+
+def _print_alerts(notification: stack.Notification) -> None:
+    for alert in notification["alerts"]:
+        labels, notes = dict(alert["labels"]), dict(alert["annotations"])
+        name = labels.pop("alertname")
+        _say(f"  [{alert['status'].upper()}] {name} {json.dumps(labels)}")
+        for key in ("summary", "description"):
+            _say(textwrap.indent(textwrap.fill(notes.pop(key, ""), 94), "    "))
+        for key, value in notes.items():
+            _say(f"    {key}: {value}")
+        _say("")
+
+
+def _suggest(url: str, monitoring: stack.Stack | None) -> None:
+    _say(f"Open:\n  agent         {url}/")
+    if monitoring:
+        _say(f"  Prometheus    {monitoring.prometheus}/alerts")
+        _say(f"  Alertmanager  {monitoring.alertmanager}/api/v2/alerts")
+    _say(
+        f"\nTry:\n  curl '{url}/stacks?rank={_CULPRIT}'\n  curl '{url}/trace?rank=0'\n"
+        f"  curl {url}/health\n  curl -s {url}/metrics | grep in_flight\n"
+    )
+
+
+def _hold(seconds: float | None) -> None:
+    with contextlib.suppress(KeyboardInterrupt, EOFError):
+        if seconds is not None:
+            _say(f"Everything stays up for {seconds:g} s.")
+            time.sleep(seconds)
+        elif sys.stdin and sys.stdin.isatty():
+            input("Everything stays up until you press Enter. ")
+        else:
+            _say("Stopping. To keep everything up, run this at a terminal or add --hold 10m.")
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
