@@ -7,6 +7,7 @@ host are judged together.
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,11 +28,13 @@ class Ending:
 
     at: float
     status: int | None = None
+    gone_at: float | None = None
     farewell: Farewell | None = None
     was_stuck: bool = False
     left_groups: bool = False
     restarts_left: bool = False
     stop_requested_at: float | None = None
+    launcher_gave_up: bool = False
     launcher_status: int | None = None
 
     def describe(self) -> str:
@@ -54,10 +57,19 @@ class _Kind(Enum):
     UNKNOWN = auto()
 
 
+_FAILURES = (_Kind.LOST_PEER, _Kind.ERROR_STATUS, _Kind.CRASHED)
+
+
 def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     """A reason for each ending that is a failure, and None for each that is clean."""
     kinds = [_kind(ending) for ending in endings]
-    order = sorted(range(len(endings)), key=lambda i: _causal_time(endings[i], kinds[i]))
+    cleared_up_from = min(
+        (e.gone_at for e, k in zip(endings, kinds, strict=True) if e.gone_at and k in _FAILURES),
+        default=math.inf,
+    )
+    order = sorted(
+        range(len(endings)), key=lambda i: _causal_time(endings[i], kinds[i], cleared_up_from)
+    )
     reasons: list[Reason | None] = [None] * len(endings)
     departed: int | None = None
     stopped_at: float | None = None
@@ -68,7 +80,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
             continue
         if kind is _Kind.CLEAN:
             departed = i
-        elif kind is _Kind.STOPPED:
+        elif kind is _Kind.STOPPED and (failed or not ending.launcher_gave_up):
             # After a failure this is the launcher clearing up. Otherwise it is a cancellation.
             stopped_at = None if failed else ending.at
         elif kind is _Kind.UNKNOWN:
@@ -112,9 +124,16 @@ def _kind(ending: Ending) -> _Kind:
     return _Kind.ERROR_STATUS if status > 0 else _Kind.CRASHED
 
 
-def _causal_time(ending: Ending, kind: _Kind) -> float:
-    """A farewell is timed by the worker, but a sudden end only when we notice, which is later."""
-    return ending.at if ending.farewell or kind is _Kind.LOST_PEER else ending.at - _SAME_MOMENT
+def _causal_time(ending: Ending, kind: _Kind, cleared_up_from: float) -> float:
+    """A farewell is timed by the worker, but a sudden end only when we notice, which is later.
+
+    A launcher stops the others once a failed worker is gone, so such a stop came last.
+    """
+    if ending.farewell or kind is _Kind.LOST_PEER:
+        return ending.at
+    if kind is _Kind.STOPPED and ending.at >= cleared_up_from:
+        return ending.at
+    return ending.at - _SAME_MOMENT
 
 
 def _was_cancelled(ending: Ending, stop_at: float | None) -> bool:

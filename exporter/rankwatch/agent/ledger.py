@@ -121,7 +121,8 @@ class Ledger:
                 line.name = entries[-1].group
                 line.latest_ns = max(line.latest_ns, entries[-1].time_created_ns)
             if entries or line.pending is None or line.starts:
-                self._settle(line, entries, now, wall_ns)
+                lost = self._overwritten(line, entries, dump)
+                self._settle(line, entries, lost, now, wall_ns)
         self._link()
 
     def activity(self, name: str, now: float, progress_at: float) -> Activity | None:
@@ -178,7 +179,9 @@ class Ledger:
             return 1
         return max(backlog, 0)
 
-    def _settle(self, line: _Line, entries: Sequence[Entry], now: float, wall_ns: int) -> None:
+    def _settle(
+        self, line: _Line, entries: Sequence[Entry], lost: int, now: float, wall_ns: int
+    ) -> None:
         unfinished = [entry for entry in entries if not entry.is_finished]
         # Wall-clock times are converted once, so a later step of that clock changes no age.
         starts = {
@@ -193,21 +196,28 @@ class Ledger:
             _Operation(starts[e.record_id], e.timeout_ms / 1000 if e.timeout_ms else None, e.is_p2p)
             for e in unfinished
         ]
-        if len(unfinished) == len(entries):
-            since = now if line.waiting_since is None else line.waiting_since
-            oldest = _Operation(min([since, *starts.values()]))
-            pending += [oldest] * self._overwritten(line, unfinished)
+        since = now if line.waiting_since is None else line.waiting_since
+        pending += [_Operation(min([since, *starts.values()]))] * lost
         line.pending, line.starts = pending, starts
         line.waiting_since = min((op.started for op in pending), default=None)
 
-    def _overwritten(self, line: _Line, unfinished: Sequence[Entry]) -> int:
+    def _overwritten(self, line: _Line, entries: Sequence[Entry], dump: Dump) -> int:
         """Operations that status calls unfinished, but that the ring has already dropped."""
-        if not unfinished:
+        if not entries:
             return self._estimate(line)
-        first = unfinished[0]
+        if any(entry.is_finished for entry in entries):
+            return 0
+        first = entries[0]
         if self.kind == "device" and first.p2p_seq_id:
             return 0  # its status mixes two numberings
-        return max(first.collective_seq_id + first.p2p_seq_id - 1 - line.completed, 0)
+        number = first.collective_seq_id + first.p2p_seq_id
+        # Older Gloo numbers sends and receives too, and never reports them as completed. They
+        # explain a gap better than the ring does, unless the ring ends right at this entry.
+        if self.kind == "gloo" and first.op_id > number:
+            if first.record_id == 0 or first.record_id != dump.entries[0].record_id:
+                return 0
+            return max(min(first.op_id - 1 - line.completed, number - 1), 0)
+        return max(number - 1 - line.completed, 0)
 
     def _link(self) -> None:
         """Work out which ``pg_id`` is which live group."""

@@ -82,6 +82,7 @@ class Launcher:
         self.member = member
         self.settings = journal.Settings()
         self.stop_requested_at: float | None = None
+        self.gave_up: journal.GaveUp | None = None
         self.finished: journal.Finished | None = None
 
     @property
@@ -95,6 +96,8 @@ class Launcher:
                     self.settings = event
                 case journal.StopRequested():
                     self.stop_requested_at = event.at
+                case journal.GaveUp():
+                    self.gave_up = event
                 case journal.Finished():
                     self.finished = event
 

@@ -66,15 +66,20 @@ class Worker:
     def ending(self) -> Ending:
         member, farewell, launcher = self.member, self.profile.farewell, self.launcher
         finished = launcher.finished if launcher else None
-        is_command = finished is not None and finished.pid == member.hello.pid
+        gave_up = launcher.gave_up if launcher else None
+        told = dict(gave_up.statuses) if gave_up else {}
+        if finished:
+            told[finished.pid] = finished.status
         return Ending(
             at=farewell.at if farewell else member.gone_at or 0.0,
-            status=finished.status if finished and is_command else member.status,
+            status=told.get(member.hello.pid, member.status),
+            gone_at=member.gone_at,
             farewell=farewell,
             was_stuck=self._was_stuck,
             left_groups=self.profile.has_joined and not self.profile.groups,
             restarts_left=member.hello.restarts_left,
             stop_requested_at=launcher.stop_requested_at if launcher else None,
+            launcher_gave_up=gave_up is not None,
             launcher_status=finished.status if finished else None,
         )
 

@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 from rankwatch import runtime
@@ -42,8 +43,7 @@ class Journal:
     def write(self, event: str, **fields: object) -> None:
         if not self._is_ours():
             raise OSError(errno.EBADF, "the journal's descriptor was closed by the script")
-        text = json.dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
-        data = text.encode(errors="replace")
+        data = _line(event, fields)
         if os.write(self._fd, data) != len(data):
             raise OSError(errno.ENOSPC, f"no space left in {self._place.path}")
 
@@ -67,6 +67,17 @@ class Journal:
             return os.path.samestat(os.fstat(self._fd), self._file)
         except OSError:
             return False
+
+
+def tell_launcher(directory: Path, event: str, **fields: object) -> None:
+    """Add a line to the journal of the ``rankwatch run`` above this process."""
+    with contextlib.suppress(OSError), open(directory / runtime.JOURNAL, "ab") as file:
+        file.write(_line(event, fields))
+
+
+def _line(event: str, fields: dict[str, object]) -> bytes:
+    text = json.dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
+    return text.encode(errors="replace")
 
 
 def of_ancestors(place: runtime.Place) -> dict[str, dict[str, Any]]:

@@ -107,6 +107,13 @@ class _Session:
             self._worker.end()
         if self._parent_journal:
             self._parent_journal.tidy()
+        elif self._attached and (launcher := os.environ.get(environment.LAUNCHER)):
+            from rankwatch.probe import torch_api
+
+            # This is torchrun, which alone knows a stray SIGTERM from a cancellation.
+            if statuses := torch_api.failed_children(getattr(sys, "last_value", None)):
+                place = self._place or self._configure({})
+                journal.tell_launcher(place.path / launcher, "gave_up", statuses=statuses)
 
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""

@@ -116,6 +116,14 @@ def store_url() -> str | None:
     return f"file://{store.path}" if hasattr(store, "path") else None
 
 
+def failed_children(error: BaseException | None) -> dict[int, int]:
+    """Exit statuses by pid, if this is the error with which torchrun gives up."""
+    errors = sys.modules.get("torch.distributed.elastic.multiprocessing.errors")
+    if errors is None or not isinstance(error, errors.ChildFailedError):
+        return {}
+    return {failure.pid: failure.exitcode for failure in error.failures.values()}
+
+
 def gpu_uuid() -> str | None:
     """The calling thread's GPU, if the script already uses one. This never creates a context."""
     if not torch.cuda.is_initialized():

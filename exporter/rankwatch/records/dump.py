@@ -27,6 +27,7 @@ class Entry(msgspec.Struct, frozen=True):
     time_created_ns: int
     collective_seq_id: int = 0
     p2p_seq_id: int = 0
+    op_id: int = 0
     state: str = "scheduled"
     retired: bool = False
     is_p2p: bool = False

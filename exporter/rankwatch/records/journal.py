@@ -130,6 +130,12 @@ class StopRequested(_Event, frozen=True, tag="stop_requested"):
     at: float
 
 
+class GaveUp(_Event, frozen=True, tag="gave_up"):
+    """torchrun ended because workers failed, rather than on a signal. Statuses are by pid."""
+
+    statuses: dict[int, int]
+
+
 class Finished(_Event, frozen=True, tag="finished"):
     """The launcher's command ended. A negative status is a signal."""
 
@@ -149,6 +155,7 @@ Event = (
     | Destroyed
     | Farewell
     | StopRequested
+    | GaveUp
     | Finished
 )
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
