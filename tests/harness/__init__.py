@@ -1,0 +1,1 @@
+"""What the tests and benchmarks start, and how they talk to it."""

@@ -1,0 +1,94 @@
+"""An agent, as its users see it."""
+
+import http.client
+import json
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Metrics:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
+
+    def select(self, name, **labels):
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        return [s for s in self.samples if s.name == name and wanted <= s.labels.items()]
+
+    def value(self, name, **labels):
+        found = self.select(name, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+    def by(self, label, name, **labels):
+        return {_plain(label, s): s.value for s in self.select(name, **labels)}
+
+    def label_by_rank(self, label, name, **labels):
+        return {int(s.labels["rank"]): s.labels[label] for s in self.select(name, **labels)}
+
+    def states(self, **labels):
+        current = [s for s in self.select("torch_worker_state", **labels) if s.value]
+        return {int(s.labels["rank"]): s.labels["state"] for s in current}
+
+    def reasons(self):
+        return self.label_by_rank("reason", "torch_worker_unhealthy_seconds")
+
+    def in_flight(self, rank):
+        """Only the groups that have something in flight."""
+        counts = self.by("group", "torch_collectives_in_flight", rank=rank)
+        return {group: count for group, count in counts.items() if count}
+
+
+def _plain(label, sample):
+    return int(sample.labels[label]) if label == "rank" else sample.labels[label]
+
+
+class Client:
+    def __init__(self, address):
+        self.address = address
+        self.url = f"http://{address}"
+
+    def get(self, path, headers=None, method="GET"):
+        connection = http.client.HTTPConnection(self.address, timeout=60)
+        try:
+            connection.request(method, path, headers=headers or {})
+            reply = connection.getresponse()
+            return Reply(reply.status, dict(reply.headers), reply.read())
+        finally:
+            connection.close()
+
+    def is_up(self):
+        try:
+            return self.get("/-/healthy").status == 200
+        except OSError:
+            return False
+
+    def metrics(self, headers=None):
+        """Empty while the agent is down."""
+        try:
+            return Metrics(self.get("/metrics", headers).text)
+        except OSError:
+            return Metrics("")
+
+    def states(self):
+        """From /health, which does not count as a scrape."""
+        try:
+            workers = self.get("/health").json()["workers"]
+        except OSError:
+            return {}
+        return {worker["rank"]: worker["state"] for worker in workers}

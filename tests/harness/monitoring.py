@@ -1,0 +1,47 @@
+"""A real Prometheus and Alertmanager, as the demo starts them."""
+
+import contextlib
+import json
+from urllib.parse import urlencode
+
+from rankwatch.demo import stack
+from tests.harness import needs
+from tests.harness.client import Client
+from tests.harness.waiting import until
+
+
+class Monitoring:
+    def __init__(self, running):
+        self.notifications = running.notifications
+        self._prometheus = Client(running.prometheus.removeprefix("http://"))
+
+    def api(self, path, **parameters):
+        reply = self._prometheus.get(f"/api/v1/{path}?{urlencode(parameters)}")
+        assert reply.status == 200, reply.text
+        return json.loads(reply.body)["data"]
+
+    def query(self, expr):
+        found = self.api("query", query=expr)["result"]
+        return [(series["metric"], float(series["value"][1])) for series in found]
+
+    def pages(self, status="firing"):
+        return [
+            sent
+            for sent in self.notifications
+            if sent["receiver"] == "rankwatch-pages" and sent["status"] == status
+        ]
+
+    def first_page(self):
+        return until(self.pages)[0]
+
+    def rule_errors(self):
+        rules = [rule for group in self.api("rules")["groups"] for rule in group["rules"]]
+        return [rule["lastError"] for rule in rules if rule.get("lastError")]
+
+
+@contextlib.contextmanager
+def monitoring(*sites):
+    programs = needs.program("prometheus"), needs.program("alertmanager", "prometheus-alertmanager")
+    addresses = [site.address for site in sites]
+    with stack.monitoring(programs, sites[0].directory, addresses) as running:
+        yield Monitoring(running)

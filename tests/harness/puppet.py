@@ -1,0 +1,38 @@
+"""A worker that runs, on its main thread, whatever code the test sends it."""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def hold_gil():
+    """Until ``Rank.release_gil``."""
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    ctypes.PyDLL(None).sleep(3600)
+
+
+def obey(**names):
+    scope = {**globals(), "timedelta": timedelta, "torch": torch, "time": time, **names}
+    line = socket.socket(socket.AF_UNIX)
+    line.connect("\0" + os.environ["PUPPET_SOCKET"])
+    stream = line.makefile("rw")
+    rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
+    print(json.dumps([rank, os.getpid()]), file=stream, flush=True)
+    for request in stream:
+        scope["result"] = None
+        exec(compile(json.loads(request), "/jobs/train.py", "exec"), scope)
+        print(json.dumps(scope["result"]), file=stream, flush=True)
+
+
+if __name__ == "__main__":
+    if "--no-init" not in sys.argv:
+        dist.init_process_group("gloo")
+    obey()

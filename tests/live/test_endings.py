@@ -1,0 +1,116 @@
+"""How a job's end is told, and how long the agent stays to tell it."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.harness import needs
+from tests.harness.site import together
+from tests.harness.waiting import becomes, until
+
+PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
+
+
+def scraped_job(site, *options, **more):
+    ranks = site.puppets(2, *options, **more)
+    together(ranks, "dist.barrier()")
+    site.metrics(PROMETHEUS)
+    return ranks
+
+
+def reasons(site):
+    return {w["rank"]: w["reason"] for w in site.get("/health").json()["workers"] if w["reason"]}
+
+
+@pytest.mark.parametrize(
+    ("code", "detail"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", "killed by SIGTERM"),
+        ("raise ValueError('bad batch')", "raised ValueError"),
+    ],
+)
+def test_a_dead_rank_is_shown_for_two_scrapes(site, code, detail):
+    ranks = scraped_job(site)
+    ranks[0].begin("dist.barrier()")
+    ranks[1].begin(code)
+    until(lambda: reasons(site).get(1) == "dead" and site.states()[0] in ("failed", "exited"))
+    assert site.get("/health").json()["workers"][1]["detail"] == detail
+    until(lambda: "waiting up to 60 s for a last scrape" in site.job.output)
+    for _ in range(2):
+        assert site.job.process.poll() is None
+        page = site.metrics(PROMETHEUS)
+        assert page.states()[1] == "failed"
+        assert page.reasons()[1] == "dead"
+        assert page.reasons().get(0) != "dead"
+    assert site.job.wait() == 1
+    until(lambda: not site.is_up())
+
+
+def test_a_rank_that_exits_with_0_while_awaited_is_dead(site):
+    ranks = scraped_job(site)
+    ranks[0].begin("dist.barrier()")
+    ranks[1].close()
+    becomes(lambda: reasons(site), {0: "aborted", 1: "dead"})
+
+
+def test_a_rank_that_exits_while_another_saves_the_model_is_not(site):
+    ranks = scraped_job(site)
+    ranks[1].close()
+    becomes(site.states, {0: "running", 1: "exited"})
+    assert site.get("/health").status == 200
+    ranks[0].close()
+    until(lambda: "last scrape" in site.job.output)
+    page = site.metrics(PROMETHEUS)
+    assert (page.states(), page.reasons()) == ({0: "exited", 1: "exited"}, {})
+    assert site.job.wait() == 0
+
+
+def test_a_timeout_blames_nobody(site):
+    ranks = scraped_job(site)
+    together(ranks, "quick = dist.new_group(timeout=timedelta(seconds=3))")
+    ranks[0].begin("dist.barrier(quick)")
+    becomes(lambda: reasons(site), {0: "aborted"})
+
+
+def test_a_cancelled_job_ends_cleanly_and_at_once(site):
+    ranks = scraped_job(site, "--linger=1h")
+    ranks[0].begin("dist.barrier()")
+    site.job.process.send_signal(signal.SIGTERM)
+    site.job.wait()
+    becomes(site.states, {0: "exited", 1: "exited"})
+    assert site.metrics(PROMETHEUS).reasons() == {}
+    until(lambda: not site.is_up())
+
+
+def test_a_signal_to_torchrun_itself_is_a_cancellation_too(site):
+    ranks = scraped_job(site)
+    ranks[0].begin("dist.barrier()")
+    psutil.Process(ranks[0].pid).parent().terminate()
+    until(lambda: "last scrape" in site.job.output)
+    assert (site.states(), reasons(site)) == ({0: "exited", 1: "exited"}, {})
+
+
+def test_lingering_ends_at_its_limit(site):
+    ranks = scraped_job(site, "--linger=2s")
+    for rank in ranks:
+        rank.close()
+    assert site.job.wait() == 0
+    until(lambda: not site.is_up())
+
+
+def test_an_elastic_restart_is_no_death(site):
+    needs.torch_at_least(2, 8)
+    (rank,) = site.puppets(1, "--run=llm", launcher=["--max-restarts=1"])
+    site.metrics(PROMETHEUS)
+    rank.begin("os._exit(3)")
+    seen = set()
+
+    def restarted():
+        page = site.metrics()
+        seen.update(page.reasons().values())
+        return page.value("torch_worker_info", attempt=1) and page.states() == {0: "running"}
+
+    until(restarted)
+    assert seen <= {"restarting"}

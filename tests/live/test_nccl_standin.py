@@ -1,0 +1,76 @@
+"""NCCL, through stand-in workers that replay real 16-GPU hangs to the real probe and agent."""
+
+import collections
+import pickle
+import signal
+import sys
+
+import pytest
+
+from rankwatch.demo.processes import free_port
+from tests.harness import needs
+from tests.harness.site import ROOT, rank_variables
+from tests.harness.waiting import becomes, until
+
+
+def replay(site, case, backend, ranks, *options):
+    folder, port = needs.recordings(f"dumps/nccl/{case}"), free_port()
+    jobs = {}
+    for rank in ranks:
+        env = rank_variables(rank, 16, port) | {
+            "STANDIN_BACKEND": backend,
+            "STANDIN_DUMP": str(folder / f"_dump_{rank}"),
+            "STANDIN_READS": str(site.directory / "reads"),
+        }
+        command = [sys.executable, str(ROOT / "tests/standin/worker.py")]
+        jobs[rank] = site.run(command, "--run=llm", *options, env=env)
+    return folder, jobs
+
+
+def pending(folder, rank):
+    entries = pickle.loads((folder / f"_dump_{rank}").read_bytes()).get("entries", [])
+    return dict(collections.Counter(entry["process_group"][0] for entry in entries))
+
+
+def reads(site):
+    path = site.directory / "reads"
+    return sorted(map(int, path.read_text().split())) if path.exists() else []
+
+
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+@pytest.mark.parametrize("case", ["gpu_error_1st", "lock_gil_1st"])
+def test_in_flight_counts_are_those_of_the_dump(site, case, backend):
+    ranks = [0, 9, 12, 14]
+    folder, _ = replay(site, case, backend, ranks, "--stuck-after=6s")
+    expected = {rank: pending(folder, rank) for rank in ranks}
+    becomes(site.states, {rank: "stuck" if expected[rank] else "idle" for rank in ranks})
+    becomes(lambda: {rank: site.metrics().in_flight(rank) for rank in ranks}, expected)
+    page = site.metrics()
+    described = {"rank": 0, "group": 0, "desc": "default_pg", "size": 16, "backend": backend}
+    assert page.value("torch_process_group_info", **described) == 1
+    assert page.value("torch_collective_timeout_seconds", rank=0, group=35) == 180
+    trace = site.get("/trace?rank=0").json()
+    assert len(trace["entries"]) == sum(expected[0].values())
+    assert trace["nccl_version"] == "2.27.3"
+
+
+def test_the_older_backends_entries_are_read_once_per_stall_and_never_when_idle(site):
+    replay(site, "lock_gil_1st", "nccl", [0, 9], "--stuck-after=15s")
+    becomes(site.states, {0: "stuck", 9: "idle"})
+    assert reads(site) == [0]
+
+
+def test_those_reads_can_be_turned_off(site):
+    replay(site, "gpu_error_1st", "nccl", [0], "--stuck-after=8s", "--nccl-entries=off")
+    becomes(site.states, {0: "stuck"})
+    assert reads(site) == []
+    # Status says 11986 enqueued and 11983 completed, while send 11981 is pending too.
+    assert site.metrics().in_flight(0)["43"] == 3
+
+
+def test_a_backend_error_makes_the_worker_unhealthy(site):
+    _, jobs = replay(site, "lock_gil_1st", "nccl2", [9])
+    becomes(site.states, {9: "running"})
+    jobs[9].process.send_signal(signal.SIGUSR1)
+    until(lambda: site.metrics().reasons() == {9: "backend"})
+    assert site.get("/health").json()["workers"][0]["detail"] == "nccl2 reports an error"

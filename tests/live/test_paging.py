@@ -1,0 +1,103 @@
+"""From a real job to what a real Alertmanager delivers."""
+
+import json
+import subprocess
+
+import pytest
+
+from rankwatch.mixin import dashboards
+from tests.harness import needs
+from tests.harness.monitoring import monitoring
+from tests.harness.site import together
+from tests.harness.waiting import until
+
+ODD_NAME = 'it\'s "llm" & <co> ü'
+
+
+@pytest.fixture
+def watched(site):
+    with monitoring(site) as running:
+        yield running
+        assert running.rule_errors() == []
+
+
+def scraped_job(site, watched, count, *options):
+    ranks = site.puppets(count, *options)
+    together(ranks, "dist.barrier()")
+    until(lambda: len(watched.query('torch_worker_state{state="running"} == 1')) == count)
+    return ranks
+
+
+def panel_values(watched, run):
+    """Each panel's queries, as Grafana would fill them in."""
+    filled = {"$cluster": ".*", "$namespace": ".*", "$__rate_interval": "1m"}
+    found = {}
+    for panel in dashboards.job()["panels"]:
+        for target in panel["targets"]:
+            expr = target["expr"].replace('"$run"', json.dumps(run, ensure_ascii=False))
+            for name, value in filled.items():
+                expr = expr.replace(name, value)
+            found.setdefault(panel["title"], []).extend(watched.query(expr))
+    return found
+
+
+def test_a_hang_is_one_page_that_resolves(site, watched):
+    needs.torch_at_least(2, 10)
+    ranks = scraped_job(site, watched, 3, f"--run={ODD_NAME}", "--stuck-after=5s")
+    for rank in ranks[:2]:
+        rank.begin("dist.barrier()")
+    (alert,) = watched.first_page()["alerts"]
+    assert alert["labels"] == {
+        "alertname": "TorchCollectiveStuck",
+        "run": ODD_NAME,
+        "severity": "critical",
+    }
+    assert alert["annotations"]["description"].endswith("In no collective: rank 2.")
+    assert ODD_NAME in alert["annotations"]["description"]
+    needs.program("curl")
+    trace = subprocess.check_output(alert["annotations"]["trace"], shell=True, env={})
+    assert sorted(json.loads(trace)["ranks"]) == ["0", "1", "2"]
+
+    panels = panel_values(watched, ODD_NAME)
+    assert all(panels.values())
+    numbers = [panels[title][0][1] for title in ("Ranks", "Stuck ranks", "Unhealthy ranks")]
+    assert numbers == [3, 2, 0]
+    assert panels["Longest wait"][0][1] > 5
+    assert sorted(labels["rank"] for labels, _ in panels["Who is waiting"]) == ["0", "1"]
+    assert panels["Operations in flight"] == [({"group": "0"}, 2)]
+    timeline = next(p for p in dashboards.job()["panels"] if p["title"] == "Rank states")
+    names = timeline["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    shown = {labels["rank"]: names[f"{v:g}"]["text"] for labels, v in panels["Rank states"]}
+    assert shown == {"0": "stuck", "1": "stuck", "2": "idle"}
+
+    ranks[2].do("dist.barrier()")
+    for rank in ranks:
+        rank.begin("while True: dist.barrier(); time.sleep(0.1)")
+    until(lambda: watched.pages("resolved"))
+    assert len(watched.pages()) == 1
+
+
+def test_a_death_pages_although_the_job_is_gone(site, watched):
+    ranks = scraped_job(site, watched, 2, "--run=llm")
+    ranks[0].begin("dist.barrier()")
+    ranks[1].begin("os.kill(os.getpid(), signal.SIGKILL)")
+    assert site.job.wait() == 1
+    (alert,) = watched.first_page()["alerts"]
+    assert alert["labels"]["alertname"] == "TorchWorkerUnhealthy"
+    assert alert["annotations"]["description"] == f"Rank 1 of llm on {site.address} is dead."
+
+
+def test_a_clean_end_leaves_nothing_pending_once_the_target_is_gone(site, watched):
+    for rank in scraped_job(site, watched, 2, "--stuck-after=30s"):
+        rank.close()
+    assert site.job.wait() == 0
+    until(lambda: watched.query("max_over_time(up[6s]) == 0"))
+    assert watched.query("last_over_time(ALERTS[1h])") == []
+    assert watched.notifications == []
+
+
+def test_a_lost_host_sets_off_the_warning_about_its_agent(site, watched):
+    scraped_job(site, watched, 1, "--run=llm")
+    site.lose()
+    ((labels, _),) = until(lambda: watched.query("ALERTS"))
+    assert (labels["alertname"], labels["run"]) == ("RankwatchAgentDown", "llm")

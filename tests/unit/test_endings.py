@@ -1,0 +1,76 @@
+import pytest
+
+from rankwatch.agent.endings import Ending, judge
+from rankwatch.agent.scrapers import Scraper, Scrapers
+from rankwatch.records.journal import Farewell
+
+
+def sudden(at, status, **more):
+    return Ending(at=at, gone_at=at, status=status, **more)
+
+
+def python_exit(at, status, error=None, lost_peer=False, **more):
+    farewell = Farewell(at, error, lost_peer)
+    return Ending(at=at, gone_at=at + 0.5, status=status, farewell=farewell, **more)
+
+
+def lost_peer(at, **more):
+    return python_exit(at, 1, "RuntimeError", lost_peer=True, **more)
+
+
+CASES = {
+    "a clean end": ([python_exit(10, 0), python_exit(90, 0)], [None, None]),
+    "a kill that is noticed after its victim's error": (
+        [lost_peer(10), sudden(10.2, -9), sudden(10.7, -15)],
+        ["aborted", "dead", None],
+    ),
+    "a timeout, then the launcher clears up": (
+        [lost_peer(10), sudden(10.6, -15)],
+        ["aborted", None],
+    ),
+    "an exception, then the launcher clears up": (
+        [python_exit(10, 1, "ValueError"), sudden(10.55, -15)],
+        ["dead", None],
+    ),
+    "an early exit": ([python_exit(10, 0), lost_peer(11)], ["dead", "aborted"]),
+    "an exit long before a timeout": ([python_exit(10, 0), lost_peer(600)], [None, "aborted"]),
+    "a cancellation that one rank notices first": (
+        [sudden(10, -15), lost_peer(10.01)],
+        [None, None],
+    ),
+    "a stray SIGTERM": (
+        [sudden(10, -15, launcher_gave_up=True), sudden(10.2, -15, launcher_gave_up=True)],
+        ["dead", None],
+    ),
+    "a kill after the grace period of a cancellation": (
+        [sudden(40, -9, stop_requested_at=10)],
+        [None],
+    ),
+    "a crash with restarts left": ([sudden(10, -11, restarts_left=True)], ["restarting"]),
+    "NCCL's watchdog": ([sudden(10, -6, was_stuck=True)], ["aborted"]),
+    "an end that nothing explains": ([sudden(10, None)], ["vanished"]),
+    "the same, after leaving its groups": ([sudden(10, None, left_groups=True)], [None]),
+}
+
+
+@pytest.mark.parametrize(("endings", "reasons"), CASES.values(), ids=CASES)
+def test_who_failed(endings, reasons):
+    assert judge(endings) == reasons
+    assert judge(endings[::-1]) == reasons[::-1]
+
+
+def test_each_prometheus_of_a_pair_must_see_an_ending_and_curl_does_not_count():
+    scrapers = Scrapers()
+    first, second = Scraper("a", "Prometheus", True), Scraper("b", "Prometheus", True)
+
+    def served():
+        return scrapers.have_seen("llm", 0, since=10, times=1, now=20, periodic_only=False)
+
+    assert served()
+    scrapers.record(first, 5)
+    scrapers.record(second, 6)
+    scrapers.record(Scraper("c", "curl", False), 11)
+    scrapers.record(first, 12)
+    assert not served()
+    scrapers.record(second, 13)
+    assert served()
