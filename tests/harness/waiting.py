@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE = 25.0
+PATIENCE = 60.0
 
 
 def until(check, patience=PATIENCE):

@@ -126,7 +126,7 @@ def test_a_rank_that_makes_progress_is_not_stuck_however_old_its_operation(site,
     def keep_going():
         together(ranks, ALL_REDUCE)
         page = site.metrics()
-        if (age := page.value(oldest, rank=0, group="1")) > 4:
+        if (age := page.value(oldest, rank=0, group="1") or 0) > 4:
             seen.add(page.states()[0])
         return age > 7
 

@@ -1,0 +1,32 @@
+"""``python -m benchmarks [NAME...]``"""
+
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import scrape, states, worker_cpu
+from tests.harness.site import Site
+
+BENCHMARKS = {"worker-cpu": worker_cpu.run, "scrape": scrape.run, "states": states.run}
+
+
+def main(names):
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"no benchmark {', '.join(unknown)}; there are: {', '.join(BENCHMARKS)}")
+    missed = 0
+    for name in names or BENCHMARKS:
+        with tempfile.TemporaryDirectory() as directory:
+            site = Site(Path(directory))
+            try:
+                for figure in BENCHMARKS[name](site):
+                    print(figure, flush=True)
+                    missed += figure.is_missed
+            finally:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    site.close()
+    sys.exit(1 if missed else 0)
+
+
+main(sys.argv[1:])
