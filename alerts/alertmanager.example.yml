@@ -5,14 +5,34 @@ route:
   - cluster
   - namespace
   - run
-  group_wait: 30s
-  group_interval: 1m
+  group_wait: 2s
+  group_interval: 30s
   repeat_interval: 4h
   routes:
   - matchers:
     - severity="critical"
     receiver: rankwatch-pages
 inhibit_rules:
+- source_matchers:
+  - alertname=~"TorchRankCulprit"
+  - severity="critical"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
+  - alertname!="TorchRankCulprit"
+  equal:
+  - cluster
+  - namespace
+  - run
+- source_matchers:
+  - alertname=~"TorchCollectiveStuck"
+  - severity="critical"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
+  - alertname=~"TorchCollectiveNearTimeout|TorchWorkerUnhealthy"
+  equal:
+  - cluster
+  - namespace
+  - run
 - source_matchers:
   - alertname=~"Torch.*"
   - severity="critical"

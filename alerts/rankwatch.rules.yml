@@ -12,40 +12,122 @@ groups:
           torch_collective_oldest_in_flight_seconds > on (cluster, namespace, run, group) group_left ()
             min by (cluster, namespace, run, group) (rankwatch_group_stuck_after_seconds)
           and
-          torch_collective_oldest_in_flight_seconds * 0 + ignoring (group) group_left () torch_worker_last_progress_seconds
+          (torch_collective_oldest_in_flight_seconds > 0) * 0 + ignoring (group) group_left () torch_worker_last_progress_seconds
             > on (cluster, namespace, run, group) group_left () min by (cluster, namespace, run, group) (rankwatch_group_stuck_after_seconds)
         )
         or
         (
-          torch_collective_oldest_in_flight_seconds > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
+          (torch_collective_oldest_in_flight_seconds > 0) > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
           and ignoring (group)
           torch_worker_last_progress_seconds > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
           unless on (cluster, namespace, run, group) rankwatch_group_stuck_after_seconds
         )
       )
+  - record: rank:torch_worker_rendezvous_stuck_seconds:max
+    expr: |
+      max by (cluster, namespace, run, instance, rank) (torch_worker_rendezvous_seconds) > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
   - record: rank_reason:torch_worker_failed_seconds:last5m
     expr: |
       max by (cluster, namespace, run, instance, rank, reason) (
-        last_over_time(torch_worker_unhealthy_seconds{reason!~"gil|frozen"}[5m])
+        last_over_time(torch_worker_unhealthy_seconds{reason!~"gil|frozen|overdue"}[5m])
         and ignoring (reason, state)
         last_over_time(torch_worker_state{state="failed"}[5m]) == 1
       )
+  - record: rank_reason:torch_worker_unhealthy_too_long_seconds:max
+    expr: |
+      max by (cluster, namespace, run, instance, rank, reason) (torch_worker_unhealthy_seconds{reason="overdue"})
+      or
+      max by (cluster, namespace, run, instance, rank, reason) (torch_worker_unhealthy_seconds{reason="frozen"})
+        > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
+  - record: run:torch_collective_time_left_seconds:min
+    expr: |
+      min by (cluster, namespace, run) (torch_collective_timeout_seconds - (torch_collective_oldest_in_flight_seconds > 2) > 0)
+  - record: rank_cause:torch_job_culprit:max
+    expr: |
+      max by (cluster, namespace, run, rank, host, cause) (torch_job_culprit_info)
+      or
+      (
+        (
+          max by (cluster, namespace, run, rank, host, cause) (torch_job_suspect_info)
+          and on (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max or rank:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max)
+        )
+        unless on (cluster, namespace, run) torch_job_culprit_info
+      )
+      or
+      (
+        (rank_cause:torch_job_culprit:max and on (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max or rank:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m))
+        unless on (cluster, namespace, run) (torch_job_culprit_info or torch_job_suspect_info)
+      )
+  - record: run:torch_job_verdict:max
+    expr: |
+      max by (cluster, namespace, run, summary) (torch_job_verdict_info)
+      or
+      ((run:torch_job_verdict:max and on (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max or rank:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m)) unless on (cluster, namespace, run) torch_job_verdict_info)
+  - record: rank_cause:torch_job_culprit_unexcused:max
+    expr: |
+      rank_cause:torch_job_culprit:max{cause!~"absent|gil|frozen|init"}
+      or
+      (rank_cause:torch_job_culprit:max unless on (cluster, namespace, run, rank) torch_worker_paused)
+  - record: run:torch_job_paused:max
+    expr: |
+      max by (cluster, namespace, run) (torch_worker_paused) unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
+  - alert: TorchRankCulprit
+    expr: |
+      rank_cause:torch_job_culprit_unexcused:max
+    labels:
+      severity: critical
+    annotations:
+      summary: The job has stopped, and this rank is the cause.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%s}` $job | query
+        }}{{ with first . }}{{ .Labels.summary }}.{{ end }}{{ else }}the culprit is rank {{ $labels.rank
+        }}: {{ $labels.cause }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+        $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rank_group:torch_collective_stuck_seconds:max{%[1]s}
+        or on () torch_worker_state{%[1]s}` $job | query }}{{ $agent := sortByLabel "instance" . | first
+        | label "instance" }}http://{{ $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rank_group:torch_collective_stuck_seconds:max{%[1]s}
+        or on () torch_worker_state{%[1]s}` $job | query }}{{ $agent := sortByLabel "instance" . | first
+        | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rank_group:torch_collective_stuck_seconds:max{%[1]s}
+        or on () torch_worker_state{%[1]s}` $job | query }}{{ $agent := sortByLabel "instance" . | first
+        | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent)
+        "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent
+        }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rank_group:torch_collective_stuck_seconds:max{%[1]s}
+        or on () torch_worker_state{%[1]s}` $job | query }}{{ $agent := sortByLabel "instance" . | first
+        | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent)
+        "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }},
+        through ssh or kubectl exec{{ end }}'
   - alert: TorchCollectiveStuck
     expr: |
-      max by (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max)
+      max by (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
     labels:
       severity: critical
     annotations:
       summary: A collective is stuck.
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
-        }} for a collective. {{- with printf `topk(8, sum by (rank) (torch_collectives_in_flight{%s})
-        == 0)` $job | query }} In no collective: {{- range $i, $s := sortByLabel "rank" . }}{{ if $i }},{{
-        end }} rank {{ $s.Labels.rank }}{{ end }}.{{ end }}'
+        }} for a collective.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
+        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8, sum by (rank)
+        (torch_collectives_in_flight{%s}) == 0)` $job | query }} In no collective: {{ range $i, $s :=
+        sortByLabel "rank" . }}{{ if $i }}, {{ end }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with
+        printf `run:torch_collective_time_left_seconds:min{%s}` $job | query }}{{ with first . }} torch
+        times out in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `rank_group:torch_collective_stuck_seconds:max{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{
+        else }}alerts/runbooks/TorchCollectiveStuck.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `rank_group:torch_collective_stuck_seconds:max{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/{{ end
-        }}'
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
         }}{{ with printf `rank_group:torch_collective_stuck_seconds:max{%s}` $job | query }}{{ $agent
         := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
@@ -56,27 +138,100 @@ groups:
         := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
         "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
         ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchCollectiveNearTimeout
+    expr: |
+      min by (cluster, namespace, run) (
+        clamp_min(torch_collective_timeout_seconds - (torch_collective_oldest_in_flight_seconds > 0), 0) < torch_collective_timeout_seconds / 5
+        and
+        (
+          torch_collective_timeout_seconds * 0.8 < ignoring (group) group_left () torch_worker_last_progress_seconds
+          or ignoring (desc, backend, size)
+          max without (desc, backend, size) (torch_process_group_info{backend=~"nccl|xccl"})
+        )
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: torch's watchdog is about to end the job.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}An operation of {{ $labels.run }} times out in {{ printf "%.0f" $value | humanizeDuration
+        }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
+        {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `topk(1, torch_collective_oldest_in_flight_seconds{%s})` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchCollectiveNearTimeout{{
+        else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `topk(1, torch_collective_oldest_in_flight_seconds{%s})` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `topk(1, torch_collective_oldest_in_flight_seconds{%s})` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `topk(1, torch_collective_oldest_in_flight_seconds{%s})` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchInitStuck
+    expr: |
+      max by (cluster, namespace, run) (rank:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
+    labels:
+      severity: critical
+    annotations:
+      summary: The rendezvous does not finish.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}Ranks of {{ $labels.run }} have been in init_process_group for {{ printf "%.0f"
+        $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{
+        with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `rank:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchInitStuck{{
+        else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `rank:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `rank:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `rank:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
       or
-      max by (cluster, namespace, run, instance, rank, reason) (torch_worker_unhealthy_seconds{reason="frozen"})
-        > on (cluster, namespace, run) group_left () run:rankwatch_stuck_after_seconds:min
+      rank_reason:torch_worker_unhealthy_too_long_seconds:max
       or
       max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason="aborted"})
         unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
     labels:
       severity: critical
     annotations:
-      summary: A worker is dead, frozen or reports an error.
-      description: '{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost
-        connection, and no rank is known to have died first. {{- else }}Rank {{ $labels.rank }} of {{
-        $labels.run }} on {{ $labels.instance }} {{ if eq $labels.reason "dead" }}is dead. {{- else if
-        eq $labels.reason "backend" }}reports a backend error. {{- else }}has been frozen for {{ printf
-        "%.0f" $value | humanizeDuration }}. {{- end }}{{ end }}'
+      summary: A worker is dead, frozen, overdue or reports an error.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost
+        connection. {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on {{ $labels.instance }}
+        {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason "backend" }}reports a
+        backend error. {{- else if eq $labels.reason "overdue" }}is {{ printf "%.0f" $value | humanizeDuration
+        }} past the deadline of a phase. {{- else }}has been frozen for {{ printf "%.0f" $value | humanizeDuration
+        }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
+        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
+        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/{{ end }}'
+        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
+        end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
         }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel "instance" .
         | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
@@ -95,11 +250,86 @@ groups:
       severity: warning
     annotations:
       summary: A worker has ended, and the job may go on.
-      description: A worker of {{ $labels.run }} {{ if eq $labels.reason "restarting" }}failed, and the
-        launcher has restarts left. {{- else }}is gone, and nothing says how it ended.{{ end }}
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}A worker of {{ $labels.run }} {{ if eq $labels.reason "restarting" }}failed, and
+        the launcher has restarts left. {{- else }}is gone, and nothing says how it ended.{{ end }}{{
+        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
+        .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
+        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/{{ end }}'
+        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
+        end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel "instance" .
+        | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel "instance" .
+        | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchJobPaused
+    expr: |
+      max by (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max or rank:torch_worker_rendezvous_stuck_seconds:max) and on (cluster, namespace, run) run:torch_job_paused:max
+    labels:
+      severity: warning
+    annotations:
+      summary: Ranks are waiting on a known pause.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
+        }}.{{ with printf `topk(8, count by (phase) (torch_worker_phase{%s}))` $job | query }} In progress:
+        {{ range $i, $s := sortByLabel "phase" . }}{{ if $i }}, {{ end }}{{ $s.Labels.phase }}{{ end }}.{{
+        end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
+        {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+        $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
+        end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel "instance"
+        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel "instance"
+        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchJobIdle
+    expr: |
+      count by (cluster, namespace, run) (torch_worker_state{state="idle"} == 1)
+        unless on (cluster, namespace, run) (
+          torch_worker_state{state=~"initializing|running|stuck|failed"} == 1
+          or torch_collectives_in_flight > 0
+          or torch_worker_paused
+        )
+    labels:
+      severity: warning
+    annotations:
+      summary: Nobody is in a collective, and nothing moves.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}No rank of {{ $labels.run }} has made progress for its threshold.{{ with printf
+        `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{ .Labels.summary
+        }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobIdle{{ else }}alerts/runbooks/TorchJobIdle.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
+        end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
         }}{{ with printf `torch_worker_state{%s}` $job | query }}{{ $agent := sortByLabel "instance" .
         | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
@@ -124,3 +354,35 @@ groups:
       summary: An agent vanished while its workers were running.
       description: The agent on {{ $labels.instance }} no longer answers, and {{ $value }} of the ranks
         of {{ $labels.run }} were running there. The host may be lost, or the job was killed outright.
+      runbook_url: alerts/runbooks/RankwatchAgentDown.md
+  - alert: RankwatchBlind
+    expr: |
+      count by (cluster, namespace, run, collector) (
+        rankwatch_collector_success == 0
+        unless ignoring (collector, state) torch_worker_state{state=~"gil|frozen"} == 1
+      )
+    for: 1m
+    labels:
+      severity: warning
+    annotations:
+      summary: The recorder is off, or a collector keeps failing.
+      description: '{{ $labels.collector }} cannot be read on {{ $value }} of the ranks of {{ $labels.run
+        }}.'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent :=
+        sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/RankwatchBlind{{
+        else }}alerts/runbooks/RankwatchBlind.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent :=
+        sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run
+        }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'

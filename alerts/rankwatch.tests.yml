@@ -197,6 +197,11 @@ tests:
     values: 0+0x179 stale
   - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
     values: 0+0x179 stale
+  - series: torch_collective_timeout_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 600+0x179 stale
+  - series: torch_process_group_info{backend="gloo", desc="pp", group="0", instance="node:29310", rank="0",
+      run="llm", size="2"}
+    values: 1+0x179 stale
   promql_expr_test:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 900s
@@ -478,4 +483,445 @@ tests:
     exp_samples: []
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 1700s
+    exp_samples: []
+- name: the culprit pages with the first symptom and until the last
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x18 0+0x149 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x18 0+0x149 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x19 0+0x149 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_job_suspect_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x4 stale
+  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x9 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 160s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 170s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 290s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+- name: a suspect that arrives in time is no page
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x4 0+0x163 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x4 0+0x163 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x5 0+0x163 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_job_suspect_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 150s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 160s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 170s
+    exp_samples: []
+- name: a deadlock skips the threshold and no pause excuses it
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 300+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_paused{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x179 stale
+  - series: torch_job_culprit_info{cause="deadlock", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ 1+0x8 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 100s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 110s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="deadlock", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 200s
+    exp_samples: []
+- name: a checkpoint warns and pages only as the timeout nears
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x53 0+0x114 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x53 0+0x114 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x54 0+0x114 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_timeout_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 600+0x179 stale
+  - series: torch_worker_paused{instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ 1+0x60 stale
+  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x47 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 160s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 170s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 580s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 590s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 650s
+    exp_samples: []
+- name: without a verdict any ranks pause holds the page back
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x169 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_paused{instance="node:29310", rank="0", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ 1+0x19 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 290s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+- name: a victims pause does not excuse the culprit
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x169 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_paused{instance="node:29310", rank="0", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ 1+0x169 stale
+  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x162 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 170s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+- name: nccls watchdog does not spare a receive posted early
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+10x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_timeout_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 600+0x179 stale
+  - series: torch_process_group_info{backend="nccl", desc="pp", group="0", instance="node:29310", rank="0",
+      run="llm", size="2"}
+    values: 1+0x179 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 480s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 490s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+      value: 1
+- name: an overdue phase pages at once
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_unhealthy_seconds{instance="node:29310", rank="1", reason="overdue", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ 0+10x9 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 90s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 100s
+    exp_samples:
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="overdue", run="llm",
+        severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 200s
+    exp_samples: []
+- name: a rendezvous pages past the threshold and resolves
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_rendezvous_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+10x19 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 70s
+    exp_samples:
+    - labels: '{alertname="TorchInitStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 200s
+    exp_samples: []
+- name: a job is idle only while all its ranks are
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x9 0+0x29 1+0x139 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x19 0+0x9 1+0x149 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: 0+0x9 1+0x29 0+0x139 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: 0+0x19 1+0x9 0+0x149 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 190s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 200s
+    exp_samples:
+    - labels: '{alertname="TorchJobIdle", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+- name: a collector that keeps failing warns
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: rankwatch_collector_success{collector="collectives", instance="node:29310", rank="0", run="llm"}
+    values: 1+0x9 0+0x19 1+0x149 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 150s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 160s
+    exp_samples:
+    - labels: '{alertname="RankwatchBlind", collector="collectives", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
     exp_samples: []

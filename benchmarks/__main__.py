@@ -6,10 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import scrape, states, worker_cpu
+from benchmarks import fire_drill, scrape, states, worker_cpu
 from tests.harness.site import Site
 
-BENCHMARKS = {"worker-cpu": worker_cpu.run, "scrape": scrape.run, "states": states.run}
+BENCHMARKS = {
+    "worker-cpu": worker_cpu.run,
+    "scrape": scrape.run,
+    "states": states.run,
+    "fire-drill": fire_drill.run,
+}
 
 
 def main(names):

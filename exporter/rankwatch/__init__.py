@@ -8,8 +8,10 @@ from __future__ import annotations
 import os
 from datetime import timedelta
 
+from rankwatch.probe import progress as _progress
+
 __version__ = "0.1.0"
-__all__ = ["start"]
+__all__ = ["phase", "start", "step"]
 
 
 def start(
@@ -37,3 +39,17 @@ def start(
     from rankwatch.probe import session
 
     session.start(keywords)
+
+
+def step() -> None:
+    """Count one training step. It is exported as ``torch_worker_steps_total``."""
+    _progress.steps = (_progress.steps or 0) + 1
+
+
+def phase(name: str, timeout: str | float | timedelta | None = None) -> _progress.Phase:
+    """Declare a pause in which other ranks may wait for this one, as a context or a decorator.
+
+    While it lasts, a wait is a warning and no page. Past ``timeout`` the phase is overdue, which
+    pages. Without one, it holds the page back until torch's own timeout nears.
+    """
+    return _progress.Phase(name, timeout)

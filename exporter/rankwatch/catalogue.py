@@ -24,6 +24,7 @@ class Reason(str, Enum):
     GIL = "gil"
     FROZEN = "frozen"
     BACKEND = "backend"
+    OVERDUE = "overdue"
     DEAD = "dead"
     ABORTED = "aborted"
     RESTARTING = "restarting"
@@ -48,6 +49,7 @@ REASON_MEANINGS = {
     Reason.GIL: "The state is `gil`.",
     Reason.FROZEN: "The state is `frozen`.",
     Reason.BACKEND: "torch's health check names one of the worker's backends.",
+    Reason.OVERDUE: "A declared phase is past its deadline.",
     Reason.DEAD: "It was the first on its host to end abnormally, or left while peers needed it.",
     Reason.ABORTED: "It ended on a timeout or a lost connection, or after another rank died.",
     Reason.RESTARTING: "It failed, and torchrun has restarts left.",
@@ -100,6 +102,31 @@ LAST_PROGRESS = _metric(
     "run rank",
     "Time since an operation completed in any group, or since the worker joined.",
 )
+RENDEZVOUS = _metric(
+    "torch_worker_rendezvous_seconds",
+    "run rank",
+    "Time spent in init_process_group so far. Absent before and after.",
+)
+STEPS = _metric(
+    "torch_worker_steps_total",
+    "run rank",
+    "Calls of rankwatch.step(). Absent until the first.",
+)
+PHASE = _metric(
+    "torch_worker_phase",
+    "run rank phase source",
+    "1 during a phase. The source is declared, by rankwatch.phase(), or detected.",
+)
+PHASE_REMAINING = _metric(
+    "torch_worker_phase_remaining_seconds",
+    "run rank phase source",
+    "Time to a phase's deadline, if it has one. Negative once it is overdue.",
+)
+PAUSED = _metric(
+    "torch_worker_paused",
+    "run rank",
+    "1 during a phase that is not overdue, and after it for the threshold or 90 s if that is less.",
+)
 WAIT_ACTIVE = _metric(
     "torch_wait_active",
     "run rank counter",
@@ -144,6 +171,21 @@ GROUP_INFO = _metric(
     "torch_process_group_info",
     "run rank group desc backend size",
     "Always 1, for each live group that the rank is a member of.",
+)
+CULPRIT = _metric(
+    "torch_job_culprit_info",
+    "run rank host cause group op site",
+    "1 for each rank that the verdict names, up to 16. One agent of the job exports it.",
+)
+SUSPECT = _metric(
+    "torch_job_suspect_info",
+    "run rank host cause group op site",
+    "The same during a phase or from half the threshold on, so that the rules have the name early.",
+)
+VERDICT = _metric(
+    "torch_job_verdict_info",
+    "run status cause summary",
+    "1 while the verdict is not healthy, or has suspects. The summary is its sentence.",
 )
 COLLECTOR_SUPPORTED = _metric(
     "rankwatch_collector_supported",

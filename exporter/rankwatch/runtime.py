@@ -4,7 +4,7 @@
 
     /tmp/rankwatch-<uid>/<listen address>/
         agent.json, agent.log
-        worker-<pid>-<random>/      journal, probe.sock, torch.sock
+        worker-<pid>-<random>/      journal, probe.sock, torch.sock, phases, roster, last-trace-*
         launcher-<pid>-<random>/    journal, lingering
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
@@ -34,6 +34,9 @@ AGENT_LOG = "agent.log"
 JOURNAL = "journal"
 PROBE_SOCKET = "probe.sock"
 TORCH_SOCKET = "torch.sock"
+PHASES = "phases"
+ROSTER = "roster"
+LAST_TRACE = "last-trace-"
 LINGERING = "lingering"
 
 # TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.

@@ -54,6 +54,10 @@ class Metrics:
         return {group: count for group, count in counts.items() if count}
 
 
+def blame(verdict):
+    return {culprit["rank"]: culprit["cause"] for culprit in verdict["culprits"]}
+
+
 def _plain(label, sample):
     return int(sample.labels[label]) if label == "rank" else sample.labels[label]
 
@@ -84,6 +88,9 @@ class Client:
             return Metrics(self.get("/metrics", headers).text)
         except OSError:
             return Metrics("")
+
+    def verdict(self, headers=None):
+        return self.get("/diagnosis", headers).json()
 
     def states(self):
         """From /health, which does not count as a scrape."""

@@ -40,8 +40,12 @@ class Monitoring:
 
 
 @contextlib.contextmanager
-def monitoring(*sites):
+def monitoring(*sites, interval="1s"):
     programs = needs.program("prometheus"), needs.program("alertmanager", "prometheus-alertmanager")
     addresses = [site.address for site in sites]
-    with stack.monitoring(programs, sites[0].directory, addresses) as running:
-        yield Monitoring(running)
+    with stack.monitoring(programs, sites[0].directory, addresses, interval) as running:
+        started = Monitoring(running)
+        until(lambda: len(started.query("up")) == len(sites))
+        until(lambda: started.api("alertmanagers")["activeAlertmanagers"])
+        yield started
+        assert started.rule_errors() == []

@@ -8,8 +8,10 @@ from aiohttp import web
 
 from rankwatch.agent.clock import Clock
 from rankwatch.agent.host import Host
-from rankwatch.agent.routes import make_app
+from rankwatch.agent.web.app import make_app
+from rankwatch.options import Address
 from rankwatch.records.journal import Settings
+from rankwatch.runtime import Place
 
 OPEN = ["/", "/metrics", "/-/healthy", "/health"]
 GUARDED = ["/trace", "/stacks", "/wait-counters"]
@@ -19,7 +21,7 @@ def from_elsewhere(tmp_path, path, settings, headers=None):
     """Over a Unix socket the client has no loopback address, and nothing leaves the machine."""
 
     async def ask():
-        runner = web.AppRunner(make_app(Host(tmp_path, settings, Clock())))
+        runner = web.AppRunner(make_app(Host(Place(tmp_path, Address()), settings, Clock())))
         await runner.setup()
         await web.UnixSite(runner, str(tmp_path / "s")).start()
         connector = aiohttp.UnixConnector(str(tmp_path / "s"))

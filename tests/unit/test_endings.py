@@ -46,7 +46,7 @@ CASES = {
         [sudden(40, -9, stop_requested_at=10)],
         [None],
     ),
-    "a crash with restarts left": ([sudden(10, -11, restarts_left=True)], ["restarting"]),
+    "a timeout that mp.spawn caught": ([python_exit(10, 1, was_stuck=True)], ["aborted"]),
     "NCCL's watchdog": ([sudden(10, -6, was_stuck=True)], ["aborted"]),
     "an end that nothing explains": ([sudden(10, None)], ["vanished"]),
     "the same, after leaving its groups": ([sudden(10, None, left_groups=True)], [None]),

@@ -2,8 +2,9 @@ import socket
 
 import pytest
 
-from rankwatch.probe import groups, identity
+from rankwatch.probe import identity
 from rankwatch.probe.identity import Position
+from rankwatch.ranks import to_spans
 
 HOST = socket.gethostname()
 MASTER = {"MASTER_ADDR": "node-1", "MASTER_PORT": "29500"}
@@ -40,6 +41,6 @@ def test_the_local_rank_of_a_spawning_parent_is_not_its_childs():
     [([], 0), ([3], 1), (list(range(100_000)), 1), ([0, 1, 4, 5, 8, 9], 3), ([5, 2, 9], 2)],
 )
 def test_members_survive_being_written_as_spans(ranks, count):
-    spans = groups.spans(ranks)
+    spans = to_spans(ranks)
     assert [rank for span in spans for rank in range(*span)] == ranks
     assert len(spans) == count

@@ -26,7 +26,7 @@ def entry(record, seq, at=0, **more):
 
 
 def read(ledger, status, entries, now):
-    dump = Dump({0: Status(*status)}, tuple(entries), 0, {})
+    dump = Dump({0: Status(*status)}, tuple(entries))
     ledger.observe_entries(dump, now, now * SECOND, complete=True)
     return ledger.activity("0", now, ledger.progress_at)
 
@@ -65,7 +65,7 @@ def test_a_coalesced_batch_is_one_operation_that_its_last_entry_closes():
 def test_a_step_of_the_wall_clock_changes_no_age():
     ledger = ledger_of("hook")
     read(ledger, (0, -1), [entry(0, 1, at=8)], now=10)
-    dump = Dump({0: Status(0, -1)}, (entry(0, 1, at=8),), 0, {})
+    dump = Dump({0: Status(0, -1)}, (entry(0, 1, at=8),))
     ledger.observe_entries(dump, 11, 4000 * SECOND, complete=True)
     assert ledger.activity("0", 11, 0).oldest == 3
 

@@ -37,6 +37,27 @@ class Ending:
     launcher_gave_up: bool = False
     launcher_status: int | None = None
 
+    @property
+    def may_restart(self) -> bool:
+        return self.restarts_left and self.launcher_status is None
+
+    @property
+    def was_cancelled(self) -> bool:
+        return _was_cancelled(self, self.stop_requested_at)
+
+    @property
+    def was_stopped(self) -> bool:
+        return _kind(self) is _Kind.STOPPED
+
+    @property
+    def was_aborted(self) -> bool:
+        return self.status == -signal.SIGABRT
+
+    @property
+    def is_failure(self) -> bool:
+        """Going by this ending alone."""
+        return _kind(self) in (*_FAILURES, _Kind.UNKNOWN) and not self.was_cancelled
+
     def describe(self) -> str:
         if self.farewell and self.farewell.error and self.status != 0:
             return f"raised {self.farewell.error}"
@@ -76,7 +97,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     failed = False
     for i in order:
         ending, kind = endings[i], kinds[i]
-        if _was_cancelled(ending, ending.stop_requested_at) or _was_cancelled(ending, stopped_at):
+        if ending.was_cancelled or _was_cancelled(ending, stopped_at):
             continue
         if kind is _Kind.CLEAN:
             departed = i
@@ -96,10 +117,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
             reasons[i] = Reason.ABORTED if unclear else Reason.DEAD
             if kind is _Kind.LOST_PEER and follows and departed is not None:
                 reasons[departed] = Reason.DEAD
-    return [
-        Reason.RESTARTING if reason and e.restarts_left and e.launcher_status is None else reason
-        for e, reason in zip(endings, reasons, strict=True)
-    ]
+    return reasons
 
 
 def _kind(ending: Ending) -> _Kind:
@@ -119,7 +137,7 @@ def _kind(ending: Ending) -> _Kind:
         return _Kind.CLEAN if farewell else _Kind.STOPPED  # it was already leaving by itself
     if status - 128 in _STOP_SIGNALS:
         return _Kind.STOPPED
-    if status == -signal.SIGABRT and ending.was_stuck:  # NCCL's watchdog
+    if ending.was_stuck and (ending.was_aborted or status > 0):  # NCCL's watchdog, or a timeout
         return _Kind.LOST_PEER
     return _Kind.ERROR_STATUS if status > 0 else _Kind.CRASHED
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
@@ -10,11 +10,21 @@ from prometheus_client.process_collector import ProcessCollector
 import rankwatch
 from rankwatch import catalogue
 from rankwatch.agent import logs
-from rankwatch.agent.collectors import Collector, collectives, readings, state, wait_counters
+from rankwatch.agent.collectors import (
+    Collector,
+    collectives,
+    progress,
+    readings,
+    state,
+    verdict,
+    wait_counters,
+)
 from rankwatch.agent.view import WorkerView
+from rankwatch.diagnosis.verdict import Verdict
 
 _COLLECTORS: tuple[Collector, ...] = (
     state.collect,
+    progress.collect,
     collectives.collect,
     wait_counters.collect,
     readings.collect,
@@ -25,7 +35,8 @@ _agent_process = ProcessCollector(registry=None)
 class Page:
     """A prometheus-client collector for some of this host's workers."""
 
-    def __init__(self, workers: Sequence[WorkerView]) -> None:
+    def __init__(self, workers: Sequence[WorkerView], verdicts: Mapping[str, Verdict]) -> None:
+        self._verdicts = verdicts
         self._workers = workers
 
     def collect(self) -> Iterator[Metric]:
@@ -47,6 +58,8 @@ class Page:
                         yield metric, identity + labels, value
                 except Exception as error:  # one collector's fault must not cost the scrape
                     logs.warn_once(f"{collect.__module__}: {error!r}", worker.run, worker.rank)
+        for run, found in self._verdicts.items():
+            yield from verdict.collect(run, found)
         yield from self._thresholds()
         yield catalogue.LIVE_WORKERS, (), sum(not worker.has_ended for worker in self._workers)
         yield catalogue.BUILD_INFO, (rankwatch.__version__,), 1

@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from rankwatch.agent.channels import Unavailable
 from rankwatch.agent.worker import Worker
 from rankwatch.records import RecordError
@@ -21,44 +23,46 @@ class Answers(Generic[_T]):
 
 
 class Question(Generic[_T]):
-    """One kind of read. Requests that overlap share it, so a worker does the work once."""
+    """One kind of read. Requests that overlap share it, so a worker does the work once.
+
+    Agents ask each other by ``name``, and an answer travels as its ``shape``.
+    """
 
     def __init__(
-        self, read: Callable[[Worker], Coroutine[Any, Any, _T]], *, works_when_frozen: bool = False
+        self, name: str, shape: type[_T], read: Callable[[Worker], Coroutine[Any, Any, _T]]
     ) -> None:
+        self.name = name
+        self.decode: Callable[[msgspec.Raw], _T] = msgspec.msgpack.Decoder(shape).decode
         self._read = read
-        self._works_when_frozen = works_when_frozen
-        self._running: dict[Worker, asyncio.Task[_T | str]] = {}
+        self._running: dict[Worker, asyncio.Task[_T | _Refusal]] = {}
 
     async def ask(self, workers: Mapping[int, Worker], deadline: float) -> Answers[_T]:
         answers: Answers[_T] = Answers()
-        tasks = {}
-        for rank, worker in sorted(workers.items()):
-            if worker.has_ended:
-                answers.errors[rank] = f"the worker {worker.ending().describe()}"
-            elif not self._works_when_frozen and (why := worker.frozen()):
-                answers.errors[rank] = why
-            else:
-                tasks[rank] = self._join(worker)
+        tasks = {rank: self._join(worker) for rank, worker in sorted(workers.items())}
         if tasks:
             await asyncio.wait(tasks.values(), timeout=deadline)
         for rank, task in tasks.items():
-            result = task.result() if task.done() else f"no answer within {deadline:g} s"
-            if isinstance(result, str):
-                answers.errors[rank] = result
+            result = task.result() if task.done() else _Refusal(f"no answer within {deadline:g} s")
+            if isinstance(result, _Refusal):
+                answers.errors[rank] = result.why
             else:
                 answers.found[rank] = result
         return answers
 
-    def _join(self, worker: Worker) -> asyncio.Task[_T | str]:
+    def _join(self, worker: Worker) -> asyncio.Task[_T | _Refusal]:
         if worker not in self._running:
             self._running[worker] = asyncio.create_task(self._attempt(worker))
         return self._running[worker]
 
-    async def _attempt(self, worker: Worker) -> _T | str:
+    async def _attempt(self, worker: Worker) -> _T | _Refusal:
         try:
             return await self._read(worker)
         except (Unavailable, RecordError) as error:
-            return str(error)
+            return _Refusal(str(error))
         finally:
             del self._running[worker]
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    why: str

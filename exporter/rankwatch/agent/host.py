@@ -7,32 +7,38 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
 
-from rankwatch.agent import endings, logs
+from rankwatch.agent import endings, logs, traces
+from rankwatch.agent.job.following import Following
+from rankwatch.agent.job.peers import Caller
+from rankwatch.agent.job.whole import Surroundings
 from rankwatch.agent.member import Launcher, Member
 from rankwatch.agent.scrapers import Scrapers
 from rankwatch.agent.view import WorkerView
 from rankwatch.agent.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
+from rankwatch.runtime import Place
 
 _TICK = 0.25
 
 
 class Host:
-    def __init__(self, directory: Path, defaults: Settings, clock: Callable[[], float]) -> None:
+    def __init__(self, place: Place, defaults: Settings, clock: Callable[[], float]) -> None:
         self.defaults = defaults
         self.clock = clock
         self.scrapers = Scrapers()
         self.runs: dict[str, dict[int, Worker]] = {}
         self.launchers: dict[str, Launcher] = {}
-        self._directory = directory
+        self.jobs: dict[str, Following] = {}
+        self._surroundings = Surroundings(place.listen, clock, Caller())
+        self._directory = place.path
         self._began = time.monotonic()
         self._workers: dict[str, Worker] = {}
         self._ignored: set[str] = set()
-        self._stopping: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def follow(self, *, until_empty: bool) -> None:
         while True:
@@ -45,15 +51,18 @@ class Host:
         """The journals stay, for the next agent."""
         for worker in list(self._workers.values()):
             self._release(worker)
-        await asyncio.gather(*self._stopping)
+        for found in self.jobs.values():
+            found.stop()
+        await asyncio.gather(*self._tasks, self._surroundings.caller.close())
 
-    def views(self, run: str | None = None, rank: int | None = None) -> list[WorkerView]:
-        now = self.clock()
+    def views(
+        self, run: str | None = None, ranks: Collection[int] | None = None
+    ) -> list[WorkerView]:
         return [
-            worker.view(now)
+            worker.view()
             for name, workers in sorted(self.runs.items())
-            for number, worker in sorted(workers.items())
-            if run in (None, name) and rank in (None, number)
+            for rank, worker in sorted(workers.items())
+            if run in (None, name) and (ranks is None or rank in ranks)
         ]
 
     def refresh(self) -> None:
@@ -66,12 +75,22 @@ class Host:
             if worker.member.let_go:
                 self._drop(worker)
         self._arrange()
-        self._judge(now)
+        self._follow_jobs()
+        self._judge()
         self._retire_launchers(now)
         for run, workers in list(self.runs.items()):
             if all(self._may_go(worker, now) for worker in workers.values()):
                 for worker in self.runs.pop(run).values():
                     self._drop(worker)
+                self.jobs.pop(run).stop()
+
+    def _follow_jobs(self) -> None:
+        for run in self.jobs.keys() - self.runs.keys():
+            self.jobs.pop(run).stop()
+        for run, workers in self.runs.items():
+            if run not in self.jobs:
+                self.jobs[run] = Following(run, self._surroundings)
+            self.jobs[run].update(workers)
 
     def _discover(self) -> None:
         try:
@@ -108,6 +127,11 @@ class Host:
     def _on_exit(self, worker: Worker) -> None:
         self._stop_watching(worker.member)
         worker.poll()
+        if worker.has_ended and worker.ending().is_failure:
+            for other in self.runs.get(worker.profile.run, {}).values():
+                if not other.has_ended and not other.remains.is_wanted and not other.frozen():
+                    other.remains.is_wanted = True
+                    self._start(traces.rescue(other))
 
     def _arrange(self) -> None:
         """Choose the one worker that stands for each rank."""
@@ -147,16 +171,18 @@ class Host:
                 profile.rank,
             )
 
-    def _judge(self, now: float) -> None:
-        for workers in self.runs.values():
+    def _judge(self) -> None:
+        for run, workers in self.runs.items():
             ended = [worker for worker in workers.values() if worker.has_ended]
             verdicts = endings.judge([worker.ending() for worker in ended])
             for worker, verdict in zip(ended, verdicts, strict=True):
-                worker.set_verdict(verdict, now)
+                worker.set_verdict(verdict, self.jobs[run].watch.has_explained)
 
     def _is_served(self, worker: Worker, now: float) -> bool:
         """Whether scrapers have had their chance to see how the worker ended."""
         if worker.final_since is None or worker.member.gone_at is None:
+            return False
+        if self.jobs[worker.profile.run].is_busy:
             return False
         launcher = worker.launcher
         # Nobody waits for a cancelled job, so only a scrape that is sure to come is worth it.
@@ -211,9 +237,12 @@ class Host:
         del self._workers[worker.member.name]
         self._stop_watching(worker.member)
         worker.member.close()
-        task = asyncio.create_task(worker.sampler.stop())
-        self._stopping.add(task)
-        task.add_done_callback(self._stopping.discard)
+        self._start(worker.sampler.stop())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     @staticmethod
     def _stop_watching(member: Member) -> None:

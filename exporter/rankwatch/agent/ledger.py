@@ -146,6 +146,15 @@ class Ledger:
         oldest = min(pending, key=lambda op: op.started)
         return Activity(len(pending), line.most_completed, seen - oldest.started, oldest.timeout)
 
+    def is_exact(self, name: str) -> bool:
+        """Whether the group's status has stood still since its entries were read."""
+        line = self._lines.get(self._links.get(name, -1))
+        return line is not None and line.pending is not None
+
+    def enqueued(self, name: str) -> int | None:
+        line = self._lines.get(self._links.get(name, -1))
+        return line.enqueued if line else None
+
     @property
     def has_new_ids(self) -> bool:
         """Status shows a group that only entries can name."""
@@ -208,13 +217,15 @@ class Ledger:
         if any(entry.is_finished for entry in entries):
             return 0
         first = entries[0]
+        if self.kind != "hook" and dump.entries[0].record_id == 0:
+            return 0  # the ring is whole, and a monitored barrier skips numbers
         if self.kind == "device" and first.p2p_seq_id:
             return 0  # its status mixes two numberings
         number = first.collective_seq_id + first.p2p_seq_id
         # Older Gloo numbers sends and receives too, and never reports them as completed. They
         # explain a gap better than the ring does, unless the ring ends right at this entry.
         if self.kind == "gloo" and first.op_id > number:
-            if first.record_id == 0 or first.record_id != dump.entries[0].record_id:
+            if first.record_id != dump.entries[0].record_id:
                 return 0
             return max(min(first.op_id - 1 - line.completed, number - 1), 0)
         return max(number - 1 - line.completed, 0)

@@ -15,7 +15,7 @@ _SAVINGS = 0.6
 _INCOME = 0.0002  # of a core
 
 _QUIET = 2.0
-_DEVICE_QUIET = 5.0
+_STALLED = _DEVICE_QUIET = 5.0
 _RECHECK = 3.0
 
 
@@ -68,7 +68,8 @@ class Pacing:
             return None
         # However poor we are, the count is exact well before it can raise an alert.
         overdue = now - max(ledger.changed_at, self._read_at) >= threshold / 2
-        urgent = self._is_cheap or overdue or self._credit > 0
+        stalled = now - max(ledger.changed_at, self._read_at) >= _STALLED
+        urgent = self._is_cheap or overdue or stalled or self._credit > 0
         optional = self._is_cheap or overdue or self._credit > _SAVINGS * 0.75
         quiet = now - ledger.changed_at >= _QUIET
         busy_since = ledger.unverified_since(busy=True)

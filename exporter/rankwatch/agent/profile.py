@@ -66,6 +66,10 @@ class Profile:
     def linger(self) -> float:
         return DEFAULT_LINGER if self.settings.linger is None else self.settings.linger
 
+    def renewed_since(self) -> dict[str, int]:
+        """For each live group whose name was used before, the time of its oldest possible entry."""
+        return {name: self.groups[name].since_ns for name in self.groups.keys() & self.destroyed}
+
     def stuck_after(self, group: journal.Group | None = None) -> float:
         """The threshold for a group. Without one, the job's: that of its default group."""
         if self.settings.stuck_after:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.agent import logs
@@ -16,6 +18,9 @@ from rankwatch.agent.profile import Profile
 from rankwatch.agent.view import Reading
 from rankwatch.records import RecordError, replies
 from rankwatch.records.dump import Dump, read_dump
+from rankwatch.records.journal import Group
+from rankwatch.records.snapshot import Track
+from rankwatch.records.tracks import Recording, reduce
 
 COLLECTIVES = "collectives"
 WAIT_COUNTERS = "wait_counters"
@@ -27,6 +32,21 @@ _INTERVALS = {WAIT_COUNTERS: 2.0, BACKEND_HEALTH: 4.0}
 _HEARTBEAT = 1.0
 _TICK = 0.5
 _LATE = 1.0
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The latest entries of one recorder, reduced. The dump itself is too large to keep."""
+
+    recording: Recording
+    groups: Mapping[str, Group]
+    mark: object
+    """Equal for two dumps that show the same work in flight."""
+    has_frames: bool
+
+    def track(self, group: Group) -> Track:
+        is_same = self.groups.get(group.name) == group
+        return self.recording.tracks.get(group.name, Track()) if is_same else Track()
 
 
 class Sampler:
@@ -41,6 +61,9 @@ class Sampler:
         self.server = ServerChannel(directory, clock)
         self.handlers: frozenset[str] | None = None
         self.ledgers: dict[str, Ledger] = {}
+        self.kept: dict[str, Kept] = {}
+        self.steps: int | None = None
+        self.stepped_at = -math.inf
         self.wait_counters: dict[str, replies.WaitCounter] = {}
         self.health = replies.BackendHealth(healthy=True)
         self.reading_device = False
@@ -72,7 +95,7 @@ class Sampler:
             if recorder.on and recorder.kind != "none" and backend not in self.ledgers:
                 self.ledgers[backend] = Ledger(backend, recorder.kind, now)
                 self._pacing[backend] = Pacing(self.ledgers[backend], now)
-        reused = frozenset(profile.groups.keys() & profile.destroyed.keys())
+        reused = frozenset(profile.renewed_since())
         for ledger in self.ledgers.values():
             ledger.observe_groups(profile.groups, reused)
 
@@ -123,17 +146,22 @@ class Sampler:
             dump = await asyncio.to_thread(read_dump, await self.server.call(handler, **parameters))
         finally:
             self.reading_device = False
-        self._observe(ledger, dump, complete=ledger.kind != "hook")
+        self._observe(ledger, dump, complete=ledger.kind != "hook", frames=False)
         return dump
 
     async def read_through_probe(self, ledger: Ledger, *, frames: bool) -> Dump:
         _, parts = await self.probe.ask(f"{'frames' if frames else 'entries'} {ledger.backend}")
         dump = await asyncio.to_thread(read_dump, parts.get(ledger.backend, b""))
-        self._observe(ledger, dump, complete=True)
+        self._observe(ledger, dump, complete=True, frames=frames)
         return dump
 
-    def _observe(self, ledger: Ledger, dump: Dump, *, complete: bool) -> None:
+    def _observe(self, ledger: Ledger, dump: Dump, *, complete: bool, frames: bool) -> None:
         self._catch_up()
+        mark = dump.status, [entry.record_id for entry in dump.entries if not entry.is_finished]
+        kept = self.kept.get(ledger.backend)
+        if kept is None or kept.mark != mark or frames or (complete and not kept.has_frames):
+            recording = reduce(dump, self._profile.renewed_since())
+            self.kept[ledger.backend] = Kept(recording, dict(self._profile.groups), mark, frames)
         ledger.observe_entries(dump, self._clock(), time.time_ns(), complete=complete)
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
@@ -150,6 +178,8 @@ class Sampler:
         with self._measured(COLLECTIVES):
             header, parts = await self.probe.ask("status")
             self._catch_up()  # the probe writes its journal before it answers
+            if header.steps != self.steps:
+                self.steps, self.stepped_at = header.steps, self._clock()
             for backend, data in parts.items():
                 if ledger := self.ledgers.get(backend):
                     status = read_dump(data).status

@@ -16,7 +16,7 @@ class Scraper:
     is_periodic: bool
     """A monitoring system, which will come again, rather than a person with curl."""
     run: str | None = None
-    rank: int | None = None
+    ranks: frozenset[int] | None = None
 
 
 class Scrapers:
@@ -42,7 +42,7 @@ class Scrapers:
             scraper: [at for at in seen if at >= since]
             for scraper, seen in self._times.items()
             if scraper.run in (None, run)
-            and scraper.rank in (None, rank)
+            and (scraper.ranks is None or rank in scraper.ranks)
             and now - seen[-1] < _FORGET_AFTER
         }
         periodic = [seen for scraper, seen in following.items() if scraper.is_periodic]

@@ -13,7 +13,7 @@ from rankwatch.agent import logs
 from rankwatch.agent.claim import Claim
 from rankwatch.agent.clock import Clock
 from rankwatch.agent.host import Host
-from rankwatch.agent.routes import make_app
+from rankwatch.agent.web.app import make_app
 from rankwatch.options import Options
 from rankwatch.records.journal import Settings
 
@@ -25,7 +25,7 @@ def serve(claim: Claim, options: Options) -> None:
 
 
 async def _serve(claim: Claim, defaults: Settings) -> None:
-    host = Host(claim.place.path, defaults, Clock())
+    host = Host(claim.place, defaults, Clock())
     host.refresh()  # an empty first page would look like the end of the job
     following = asyncio.create_task(host.follow(until_empty=not claim.standalone))
     for number in (signal.SIGTERM, signal.SIGINT):

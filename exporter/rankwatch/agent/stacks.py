@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import linecache
 import os
 import shutil
 import sys
 import sysconfig
-from dataclasses import dataclass
 
 from rankwatch.agent.channels import Unavailable
+from rankwatch.agent.doings import Stack
 from rankwatch.agent.worker import Worker
-from rankwatch.records import RecordError
-from rankwatch.records.replies import Thread, read_threads
+from rankwatch.records import RecordError, frames
+from rankwatch.records.replies import Frame, Stacks, Thread, read_threads
 
 _SPY_PATIENCE = 5.0
 _PROBE_PATIENCE = 1.5
+# Where a quiet rank's stack is first read unasked, to recognise a pause before it can page.
+_LOOK_AFTER = 20.0
 
 
-@dataclass(frozen=True)
-class Stacks:
-    source: str
-    threads: tuple[Thread, ...]
-
-    def as_text(self) -> str:
-        lines = []
-        for thread in self.threads:
-            holds = " (holds the GIL)" if thread.owns_gil else ""
-            lines.append(f"  thread {thread.thread_name or thread.thread_id}{holds}")
-            lines += [f"    {f.name} ({f.filename}:{f.line})" for f in thread.frames]
-        return "\n".join(lines)
+async def look_if_due(worker: Worker) -> None:
+    view = worker.view()
+    is_due = view.quiet >= min(_LOOK_AFTER, view.stuck_after / 3) and view.groups
+    if is_due and worker.doings.stack_is_old():
+        with contextlib.suppress(Unavailable, RecordError):
+            await take(worker)
 
 
 async def take(worker: Worker) -> Stacks:
+    if worker.has_ended:
+        worker.require_running()
+    worker.doings.note_look()
+    began = worker.clock()
+    found = await _read(worker)
+    main = found.threads[0].frames if found.threads else ()
+    line = await asyncio.to_thread(_source_line, main[0]) if main else ""
+    pause = frames.recognise_pause(found.threads)
+    worker.doings.stack = Stack(began, frames.site_of(main), frames.is_blocked(main, line), pause)
+    return found
+
+
+def _source_line(frame: Frame) -> str:
+    """Only to see whether it is a call of ``wait``, which is C++ and so has no frame."""
+    is_source = frame.filename.endswith(".py") and os.path.isfile(frame.filename)
+    return linecache.getline(frame.filename, frame.line or 0) if is_source else ""
+
+
+async def _read(worker: Worker) -> Stacks:
     try:
         return Stacks("py-spy", _main_first(await _spy_on(worker)))
     except Unavailable as error:
@@ -83,4 +99,6 @@ async def _run(command: list[str]) -> tuple[bytes, str]:
 
 
 def _main_first(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
-    return tuple(sorted(threads, key=lambda thread: thread.thread_name != "MainThread"))
+    """Our own thread is left out: it is the same everywhere, and never the trouble."""
+    theirs = (thread for thread in threads if thread.thread_name != "rankwatch")
+    return tuple(sorted(theirs, key=lambda thread: thread.thread_name != "MainThread"))

@@ -15,12 +15,31 @@ from rankwatch.records import RecordError
 from rankwatch.records.dump import Dump, read_dump
 from rankwatch.records.trace import Part, Trace
 
-_PROBE_PATIENCE = 1.5
-_FILE_PATIENCE = 1.0
+_PROBE_PATIENCE = 1.1
+_FILE_PATIENCE = 0.8
+
+
+async def take_packed(worker: Worker) -> bytes:
+    return await asyncio.to_thread((await take(worker)).pack)
+
+
+async def rescue(worker: Worker) -> None:
+    """Another rank has died, so the launcher is about to end this one."""
+    sampler = worker.sampler
+    for backend, ledger in list(sampler.ledgers.items()):
+        if ledger.kind == "device" and worker.profile.settings.nccl_entries == "off":
+            continue
+        with contextlib.suppress(Unavailable, RecordError):
+            dump = await sampler.read_through_server(ledger)
+            worker.remains.rescued[backend] = Part(backend, dump, False, ledger.kind != "hook")
 
 
 async def take(worker: Worker) -> Trace:
     profile, parts, missing = worker.profile, [], {}
+    groups = {**profile.destroyed, **profile.groups}
+    if worker.has_ended and (left := await asyncio.to_thread(worker.remains.parts)):
+        return Trace(profile.run, profile.rank, tuple(left.values()), groups, {})
+    worker.require_running()
     version = profile.torch.version if profile.torch else ""
     for backend, recorder in list(profile.recorders.items()):
         try:
@@ -33,7 +52,6 @@ async def take(worker: Worker) -> Trace:
             missing[backend] = str(error)
     if not parts:
         raise Unavailable("; ".join(missing.values()) or "it has no process group yet")
-    groups = {**profile.destroyed, **profile.groups}
     return Trace(profile.run, profile.rank, tuple(parts), groups, missing)
 
 

@@ -10,6 +10,8 @@ from rankwatch.catalogue import Reason, State
 from rankwatch.records.journal import Group
 from rankwatch.records.replies import WaitCounter
 
+_QUIET = 3.0
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -28,6 +30,17 @@ class GroupView:
 
 
 @dataclass(frozen=True)
+class Phase:
+    name: str
+    source: str
+    remaining: float | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.remaining is not None and self.remaining < 0
+
+
+@dataclass(frozen=True)
 class Condition:
     state: State
     detail: str = ""
@@ -36,7 +49,7 @@ class Condition:
 
     @property
     def is_healthy(self) -> bool:
-        return self.state not in (State.GIL, State.FROZEN, State.FAILED)
+        return self.reason is None and self.state is not State.FAILED
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,41 @@ class WorkerView:
     condition: Condition
     stuck_after: float
     last_progress: float | None
+    quiet: float
+    """Time since an operation completed or a step was counted, or else since the worker began."""
+    rendezvous: float | None
+    steps: int | None
+    phases: Sequence[Phase]
+    is_paused: bool
     groups: Sequence[GroupView]
     wait_counters: Mapping[str, WaitCounter]
     """Those that changed most recently come last."""
     readings: Mapping[str, Reading]
+
+    @property
+    def is_quiet(self) -> bool:
+        return max(self.quiet, self.last_progress or 0.0) >= self._long_enough
+
+    @property
+    def is_waiting(self) -> bool:
+        """For long enough to be worth a look."""
+        return any(seconds >= self._long_enough for seconds, _ in self._waits())
+
+    @property
+    def waited(self) -> float:
+        """Its longest wait, or else its idleness, as a share of the threshold."""
+        waits = self._waits() or [(self.quiet if self.groups else 0.0, self.stuck_after)]
+        return max(seconds / threshold for seconds, threshold in waits)
+
+    @property
+    def _long_enough(self) -> float:
+        return min(_QUIET, self.stuck_after / 2)
+
+    def _waits(self) -> list[tuple[float, float]]:
+        if self.rendezvous is not None:
+            return [(self.rendezvous, self.stuck_after)]
+        return [
+            (min(view.activity.oldest, self.last_progress or 0.0), view.stuck_after)
+            for view in self.groups
+            if view.activity and view.activity.in_flight
+        ]

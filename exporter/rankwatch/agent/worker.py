@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Callable
 
+from rankwatch.agent.channels import Unavailable
+from rankwatch.agent.doings import Doings
 from rankwatch.agent.endings import Ending
 from rankwatch.agent.ledger import Activity
 from rankwatch.agent.member import Launcher, Member
 from rankwatch.agent.profile import Profile
+from rankwatch.agent.remains import Remains
 from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.view import Condition, GroupView, WorkerView
 from rankwatch.catalogue import Reason, State
@@ -16,7 +20,6 @@ from rankwatch.records import journal
 
 _SILENT = 2.5
 _UNINTERRUPTIBLE = 3.0
-# The other endings and the launcher's word can still change a verdict for this long.
 _SETTLE = 2.0
 
 
@@ -32,12 +35,19 @@ class Worker:
         self.launcher = launcher
         self.profile = Profile(member.hello, defaults)
         self.sampler = Sampler(member.directory, self.profile, clock, self.poll)
+        self.doings = Doings(member.directory, clock)
+        self.remains = Remains()
         self.failure: Reason | None = None
         self.final_since: float | None = None
         """From when scrapes show the verdict on its ending, as that stands now."""
-        self._clock = clock
+        self.last_view: WorkerView | None = None
+        """From just before it ended."""
+        self.ended_on_the_wall = 0.0
+        self.clock = clock
+        self._began = clock() - (time.monotonic() - member.hello.at)
         self._ended_at = 0.0
-        self._was_stuck = False
+        self._cancelled_elsewhere_at: float | None = None
+        self._shown: Reason | None = None
         self._asleep: tuple[bytes, float] | None = None
         self._trouble: Condition | None = None
         self._trouble_since = 0.0
@@ -47,16 +57,44 @@ class Worker:
         """True from the farewell on, although tearing torch down can take the process a while."""
         return self.profile.farewell is not None or self.member.gone_at is not None
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self.has_ended and self.ending().was_cancelled
+
+    @property
+    def reason(self) -> Reason | None:
+        return Reason.RESTARTING if self.failure and self.ending().may_restart else self.failure
+
+    @property
+    def settles_at(self) -> float:
+        """Until then, other endings and the launcher's word can change what this one means."""
+        is_over = self.launcher is not None and not self.launcher.is_running
+        return self._ended_at + (_SETTLE / 2 if is_over else _SETTLE)
+
+    def hear_of_cancellation(self) -> None:
+        self._cancelled_elsewhere_at = self._cancelled_elsewhere_at or time.monotonic()
+
+    def require_running(self) -> None:
+        if self.has_ended:
+            raise Unavailable(f"the worker {self.ending().describe()}")
+        if why := self.frozen():
+            raise Unavailable(why)
+
     def poll(self) -> None:
-        now, was_ended = self._clock(), self.has_ended
+        now = self.clock()
         events = self.member.poll()
         for event in events:
             self.profile.apply(event)
         if events:
             self.sampler.groups_changed()
-        if self.has_ended and not was_ended:
-            self._ended_at = now
-            self._was_stuck = self._stuck(*self._groups(now)) is not None
+        if self.has_ended:
+            if self.last_view is None:
+                self._ended_at = now
+                self.last_view = self._view(now, has_ended=False)
+                self.ended_on_the_wall = time.time() - (time.monotonic() - self.ending().at)
+                self.remains.collect(self.member.directory)
+            return
+        self.doings.update(self._quiet(now), self.sampler.wait_counters, self.profile.stuck_after())
         self._watch_sleep(now)
         found = self._find_trouble(now)
         if found is None or self._trouble is None or found.reason is not self._trouble.reason:
@@ -75,22 +113,31 @@ class Worker:
             status=told.get(member.hello.pid, member.status),
             gone_at=member.gone_at,
             farewell=farewell,
-            was_stuck=self._was_stuck,
+            was_stuck=self.last_view is not None and self.last_view.condition.state is State.STUCK,
             left_groups=self.profile.has_joined and not self.profile.groups,
             restarts_left=member.hello.restarts_left,
-            stop_requested_at=launcher.stop_requested_at if launcher else None,
+            stop_requested_at=(launcher and launcher.stop_requested_at)
+            or self._cancelled_elsewhere_at,
             launcher_gave_up=gave_up is not None,
             launcher_status=finished.status if finished else None,
         )
 
-    def set_verdict(self, failure: Reason | None, now: float) -> None:
-        if self.final_since is None or failure != self.failure:
-            self.failure = failure
-            self.final_since = max(now, self._ended_at + _SETTLE) if failure else now
+    def set_verdict(self, failure: Reason | None, is_explained: Callable[[Worker], bool]) -> None:
+        self.failure = failure
+        is_new = self.final_since is None or self.reason is not self._shown
+        if is_new and (failure is None or is_explained(self)):
+            self._shown, self.final_since = self.reason, self.clock()
+        elif is_new:
+            self.final_since = None
 
-    def view(self, now: float) -> WorkerView:
+    def view(self) -> WorkerView:
+        return self._view(self.clock(), has_ended=self.has_ended)
+
+    def _view(self, now: float, *, has_ended: bool) -> WorkerView:
         profile = self.profile
-        groups, last_progress = ([], None) if self.has_ended else self._groups(now)
+        groups, last_progress = ([], None) if has_ended else self._groups(now)
+        since = profile.identity.meeting_since if profile.identity and not has_ended else None
+        condition = self._ended(now) if has_ended else self._condition(now, groups, last_progress)
         return WorkerView(
             run=profile.run,
             rank=profile.rank,
@@ -99,17 +146,25 @@ class Worker:
             attempt=profile.hello.attempt,
             torch_version=profile.torch.version if profile.torch else None,
             gpu_uuid=profile.gpu_uuid,
-            has_ended=self.has_ended,
-            condition=self._condition(now, groups, last_progress),
+            has_ended=has_ended,
+            condition=condition if has_ended else self._with_deadlines(condition),
             stuck_after=profile.stuck_after(),
             last_progress=last_progress,
+            quiet=0.0 if has_ended else self._quiet(now),
+            rendezvous=None if since is None else time.monotonic() - since,
+            steps=self.sampler.steps,
+            phases=[] if has_ended else self.doings.phases,
+            is_paused=self.doings.is_paused and not has_ended,
             groups=groups,
             wait_counters=self.sampler.wait_counters,
-            readings={} if self.has_ended else self.sampler.readings(),
+            readings={} if has_ended else self.sampler.readings(),
         )
 
     def frozen(self) -> str | None:
         """Why nothing at all can run in the process, if that is so."""
+        if self.has_ended:
+            last = self._trouble
+            return last.detail if last and last.state is State.FROZEN else None
         sighting, probe, server = self.member.sighting, self.sampler.probe, self.sampler.server
         if sighting and sighting.state in "Tt":
             return "the process is stopped"
@@ -127,15 +182,26 @@ class Worker:
             views.append(GroupView(group, activity, self.profile.stuck_after(group)))
         return views, now - progress_at if any(view.activity for view in views) else None
 
+    def _quiet(self, now: float) -> float:
+        moved = [ledger.progress_at for ledger in self.sampler.ledgers.values()] or [self._began]
+        return now - max(self.sampler.stepped_at, *moved)
+
+    def _ended(self, now: float) -> Condition:
+        detail = self.ending().describe()
+        if self.failure is None:
+            return Condition(State.EXITED, detail)
+        return Condition(State.FAILED, detail, self._shown, now - self._ended_at)
+
+    def _with_deadlines(self, condition: Condition) -> Condition:
+        for phase in self.doings.phases:
+            if phase.is_overdue and condition.state is not State.FAILED:
+                detail = f"the phase {phase.name} is past its deadline"
+                return Condition(condition.state, detail, Reason.OVERDUE, -(phase.remaining or 0))
+        return condition
+
     def _condition(
         self, now: float, groups: list[GroupView], last_progress: float | None
     ) -> Condition:
-        if self.has_ended:
-            detail = self.ending().describe()
-            if self.failure is None:
-                return Condition(State.EXITED, detail)
-            reason = self.failure if now >= self._ended_at + _SETTLE else None
-            return Condition(State.FAILED, detail, reason, now - self._ended_at)
         if self._trouble:
             return dataclasses.replace(self._trouble, seconds=now - self._trouble_since)
         if not self.profile.has_joined:
@@ -143,7 +209,7 @@ class Worker:
         if stuck := self._stuck(groups, last_progress):
             return Condition(State.STUCK, stuck)
         nothing_in_flight = not any(g.activity and g.activity.in_flight for g in groups)
-        if nothing_in_flight and (last_progress or 0.0) > self.profile.stuck_after():
+        if nothing_in_flight and last_progress and self._quiet(now) > self.profile.stuck_after():
             return Condition(State.IDLE, f"in no collective for {last_progress:.0f} s")
         return Condition(State.RUNNING)
 

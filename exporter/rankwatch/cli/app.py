@@ -52,6 +52,8 @@ NcclEntries = Annotated[
     str | None,
     _option("stalled|off", "When the older NCCL backend's entries are read unasked."),
 ]
+WhichRun = Annotated[str | None, _option("NAME", "The job, where several share the agent.")]
+OurToken = Annotated[str | None, _option("PATH", "A file with the agent's token.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -128,14 +130,69 @@ def agent(
 
 
 @app.command()
+def diagnose(
+    source: Annotated[list[str], typer.Argument(metavar="PATH_OR_URL...", show_default=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    tables: Annotated[
+        bool, typer.Option("--tables", help="Also list groups, members, collectives and calls.")
+    ] = False,
+    run: WhichRun = None,
+    token_file: OurToken = None,
+) -> None:
+    """Name the rank and the cause, from dump files, an archive or a live agent.
+
+    Exits with 0 for a healthy job, 1 for any other verdict, and 2 for unusable input.
+    """
+    from rankwatch.cli import diagnose as command
+    from rankwatch.cli import remote
+    from rankwatch.dumps import Unusable
+
+    try:
+        if len(source) == 1 and remote.is_url(source[0]):
+            finding = command.from_agent(source[0], run, _token(token_file), with_tables=tables)
+        else:
+            finding = command.from_files([Path(path) for path in source])
+    except Unusable as error:
+        _fail(command.printable(str(error)))
+    for warning in finding.warnings:
+        log.write("warning", command.printable(warning))
+    typer.echo((command.as_json if as_json else command.as_text)(finding, with_tables=tables))
+    raise typer.Exit(0 if finding.verdict.status == "healthy" else 1)
+
+
+@app.command()
+def stacks(
+    url: Annotated[str, typer.Argument(metavar="URL", show_default=False)],
+    rank: Annotated[str | None, _option("RANKS", "Only these, such as 3 or 0-7,16.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
+    run: WhichRun = None,
+    token_file: OurToken = None,
+) -> None:
+    """Print a live job's stacks: identical ones merged, and the odd ones first."""
+    from rankwatch.cli import remote
+    from rankwatch.cli.diagnose import printable
+    from rankwatch.dumps import Unusable
+
+    query = {"run": run, "rank": rank, "format": "json" if as_json else "text"}
+    try:
+        text = remote.get(url, "/stacks", query, _token(token_file)).decode(errors="replace")
+    except Unusable as error:
+        _fail(printable(str(error)))
+    typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
+
+
+@app.command()
 def generate(
     out: Annotated[Path, _option("DIR", "Receives dashboards/ and alerts/.")],
+    runbook_base: Annotated[
+        str | None, _option("URL", "Where you publish alerts/runbooks. Default: the agent's copy.")
+    ] = None,
 ) -> None:
     """Write the Grafana dashboard, the Prometheus rules and their promtool tests."""
     from rankwatch.mixin.files import write_files
 
     try:
-        for path in write_files(out):
+        for path in write_files(out, runbook_base):
             typer.echo(path)
     except OSError as error:
         _fail(f"--out: cannot write {error.filename} ({error.strerror}); name a writable directory")
@@ -172,6 +229,10 @@ def _resolve(given: Mapping[str, object]) -> options.Options:
     if problems:
         raise typer.Exit(2)
     return chosen
+
+
+def _token(given: str | None) -> Path | None:
+    return _resolve({"token_file": given}).token_file
 
 
 def _fail(message: str, status: int = 2, run: str | None = None) -> NoReturn:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -25,13 +26,12 @@ class DemoError(Exception):
 
 
 def free_port(preferred: int = 0) -> int:
-    with socket.socket() as sock:
-        try:
-            sock.bind(("127.0.0.1", preferred))
-        except OSError:
-            sock.bind(("127.0.0.1", 0))
-        port: int = sock.getsockname()[1]
-        return port
+    """One below the range from which the kernel picks, so that no connection takes it meanwhile."""
+    for port in filter(None, [preferred, *random.sample(range(10_000, 29_000), 1000)]):
+        with socket.socket() as sock, contextlib.suppress(OSError):
+            sock.bind(("127.0.0.1", port))
+            return port
+    raise DemoError("found no free port on 127.0.0.1")
 
 
 def fetch(url: str) -> str | None:

@@ -34,6 +34,9 @@ FAULTS = {
     "order-deadlock": "ranks 2 and 3 enter two groups in opposite order",
     "p2p-recv": "rank 2 waits for a message that rank 3 never sends",
     "store-wait": "rank 2 waits for a store key that nobody sets",
+    "init-hang": "rank 2 never reaches init_process_group",
+    "all-stall": "every rank hangs outside any collective",
+    "dtype-mismatch": "rank 2 all-reduces integers against floats, which hangs nothing",
     "checkpoint-pause": "rank 2 keeps the others waiting for less than the threshold",
     "none": "nothing goes wrong",
 }
@@ -68,6 +71,8 @@ def run(fault: str, hold: float | None) -> None:
         job = cleanup.enter_context(_rankwatch(directory, address, *_job_arguments(fault)))
         if fault in _HARMLESS:
             _report_quiet_end(job, monitoring)
+        elif fault == "dtype-mismatch":
+            _report_silent_fault(job, f"http://{address}")
         else:
             _report_fault(job, agent, f"http://{address}", monitoring)
         _suggest(f"http://{address}", monitoring)
@@ -94,7 +99,8 @@ def _job_arguments(fault: str) -> list[str]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [str(Path(__file__).with_name("job.py")), f"--fault={fault}", f"--rank={_CULPRIT}"]
-    return [*ours, *torchrun, *script, "--at-step=20", "--steps=60", "--timeout=1800"]
+    steps = 60 if fault in _HARMLESS else 100_000
+    return [*ours, *torchrun, *script, "--at-step=20", f"--steps={steps}", "--timeout=1800"]
 
 
 def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
@@ -106,6 +112,12 @@ def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
             _print_alerts(notification)
 
 
+def _report_silent_fault(job: Program, url: str) -> None:
+    job.wait_for("the fault", lambda: "sum=" in job.log.read_text(), _STARTS_WITHIN)
+    summary = job.wait_for("the verdict", lambda: _verdict(url), _PAGED_WITHIN)
+    _say(f"Nothing pages, but {url}/diagnosis says:\n\n{textwrap.indent(summary, '  ')}\n")
+
+
 def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stack | None) -> None:
     job.wait_for("the fault", lambda: "FAULT" in job.log.read_text(), _STARTS_WITHIN)
     began = time.monotonic()
@@ -115,15 +127,16 @@ def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stac
         _say(f"\nAlertmanager delivered this after {time.monotonic() - began:.0f} s:\n")
         _print_alerts(first)
     else:
-        view = agent.wait_for("the agent's verdict", lambda: _trouble(url), _PAGED_WITHIN)
-        _say(f"\nThe agent's own view:\n\n{textwrap.indent(view, '  ')}")
+        view = agent.wait_for("the agent's verdict", lambda: _verdict(url), _PAGED_WITHIN)
+        _say(f"\nThe agent's own view:\n\n{textwrap.indent(view, '  ')}\n")
 
 
-def _trouble(url: str) -> str | None:
-    """The agent's overview, once a rank is stuck or has failed."""
-    page = fetch(f"{url}/metrics") or ""
-    states = (f'state="{state}"}} 1' for state in ("stuck", "failed"))
-    return fetch(url) if any(state in page for state in states) else None
+def _verdict(url: str) -> str | None:
+    """Once it is not healthy. The scrape keeps a job that has died in view."""
+    fetch(f"{url}/metrics")
+    found = json.loads(fetch(f"{url}/diagnosis") or "{}")
+    is_bad = found.get("status") in ("stuck", "failed")
+    return f"{found['status']}: {found['summary']}" if is_bad else None
 
 
 def _print_alerts(notification: stack.Notification) -> None:
@@ -144,7 +157,8 @@ def _suggest(url: str, monitoring: stack.Stack | None) -> None:
         _say(f"  Prometheus    {monitoring.prometheus}/alerts")
         _say(f"  Alertmanager  {monitoring.alertmanager}/api/v2/alerts")
     _say(
-        f"\nTry:\n  curl '{url}/stacks?rank={_CULPRIT}'\n  curl '{url}/trace?rank=0'\n"
+        f"\nTry:\n  curl {url}/diagnosis\n"
+        f"  curl '{url}/stacks?rank={_CULPRIT}'\n  curl '{url}/trace?rank=0'\n"
         f"  curl {url}/health\n  curl -s {url}/metrics | grep in_flight\n"
     )
 

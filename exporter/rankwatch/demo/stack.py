@@ -37,9 +37,9 @@ def programs() -> tuple[str, str] | None:
 
 @contextlib.contextmanager
 def monitoring(
-    programs: tuple[str, str], directory: Path, agents: Sequence[str], group_wait: str = "5s"
+    programs: tuple[str, str], directory: Path, agents: Sequence[str], interval: str = "1s"
 ) -> Iterator[Stack]:
-    """Only the waits are shorter than in production."""
+    """Only the intervals are shorter than in production."""
     with contextlib.ExitStack() as cleanup:
         hook, notifications = cleanup.enter_context(_webhook())
 
@@ -53,7 +53,7 @@ def monitoring(
             return address
 
         route = routing.config()
-        route["route"] |= {"group_wait": group_wait, "group_interval": "2s"}
+        route["route"]["group_interval"] = "2s"
         for receiver in route["receivers"]:
             receiver["webhook_configs"] = [{"url": hook}]
         storage = f"--storage.path={directory / 'alertmanager'}"
@@ -64,7 +64,7 @@ def monitoring(
         rule_file = directory / "rules.yml"
         rule_file.write_text(to_yaml(rules.rule_file()))
         config = {
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "global": {"scrape_interval": interval, "evaluation_interval": interval},
             "rule_files": [str(rule_file)],
             "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
             "scrape_configs": [

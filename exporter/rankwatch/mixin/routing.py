@@ -6,6 +6,14 @@ from typing import Any
 
 from rankwatch.mixin.rules import JOB
 
+_OURS = "Torch.*|Rankwatch.*"
+# While the alert on the left fires, its job's alerts on the right add nothing.
+_SILENCES = [
+    ("TorchRankCulprit", 'alertname!="TorchRankCulprit"'),
+    ("TorchCollectiveStuck", 'alertname=~"TorchCollectiveNearTimeout|TorchWorkerUnhealthy"'),
+    ("Torch.*", 'severity="warning"'),
+]
+
 
 def config() -> dict[str, Any]:
     """The receivers are empty, for the user to fill in."""
@@ -14,17 +22,19 @@ def config() -> dict[str, Any]:
         "route": {
             "receiver": "rankwatch-warnings",
             "group_by": job,
-            "group_wait": "30s",
-            "group_interval": "1m",
+            # The rules make one hang's alerts start together, so there is little to wait for.
+            "group_wait": "2s",
+            "group_interval": "30s",
             "repeat_interval": "4h",
             "routes": [{"matchers": ['severity="critical"'], "receiver": "rankwatch-pages"}],
         },
         "inhibit_rules": [
             {
-                "source_matchers": ['alertname=~"Torch.*"', 'severity="critical"'],
-                "target_matchers": ['alertname=~"Torch.*|Rankwatch.*"', 'severity="warning"'],
+                "source_matchers": [f'alertname=~"{source}"', 'severity="critical"'],
+                "target_matchers": [f'alertname=~"{_OURS}"', target],
                 "equal": job,
-            },
+            }
+            for source, target in _SILENCES
         ],
         "receivers": [{"name": "rankwatch-pages"}, {"name": "rankwatch-warnings"}],
     }

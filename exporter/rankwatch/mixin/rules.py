@@ -2,132 +2,174 @@
 
 from __future__ import annotations
 
-import textwrap
-from dataclasses import dataclass, field
-from typing import Literal
-
 from rankwatch.catalogue import (
+    COLLECTOR_SUCCESS,
+    CULPRIT,
+    GROUP_INFO,
     GROUP_STUCK_AFTER,
     IN_FLIGHT,
     LAST_PROGRESS,
     LIVE_WORKERS,
     OLDEST,
+    PAUSED,
+    PHASE,
+    RENDEZVOUS,
     STUCK_AFTER,
+    SUSPECT,
+    TIMEOUT,
+    VERDICT,
     WORKER_STATE,
     WORKER_UNHEALTHY,
 )
-from rankwatch.options import DEFAULT_PORT
+from rankwatch.mixin.alert import Alert, each, first, tidy
 
 # The same run name may be in use in another namespace or cluster.
 JOB = "cluster, namespace, run"
 
 THRESHOLD = "run:rankwatch_stuck_after_seconds:min"
 STUCK = "rank_group:torch_collective_stuck_seconds:max"
+LATE_INIT = "rank:torch_worker_rendezvous_stuck_seconds:max"
 FAILED = "rank_reason:torch_worker_failed_seconds:last5m"
+AILING = "rank_reason:torch_worker_unhealthy_too_long_seconds:max"
+TIME_LEFT = "run:torch_collective_time_left_seconds:min"
+NAMED = "rank_cause:torch_job_culprit:max"
+SENTENCE = "run:torch_job_verdict:max"
+BLAMED = "rank_cause:torch_job_culprit_unexcused:max"
+EXCUSED = "run:torch_job_paused:max"
 
-# Templates. A run's name is the user's text, so it is quoted for PromQL and escaped for URLs.
-_THIS_JOB = (
-    '{{ $job := printf "cluster=%q,namespace=%q,run=%q" '
-    "$labels.cluster $labels.namespace $labels.run }}"
-)
+_CULPRIT = f"{JOB}, rank, host, cause"
+_SYMPTOM = f"({STUCK} or {LATE_INIT} or {AILING} or {FAILED})"
 
-
-@dataclass(frozen=True)
-class Alert:
-    name: str
-    severity: Literal["critical", "warning"]
-    expr: str
-    summary: str
-    description: str
-    agent: str | None = None
-    """A query for series of the agent to ask, with ``%s`` for the job's matchers."""
-    hold: str | None = None
-    annotations: dict[str, str] = field(default_factory=dict)
-
-    def as_rule(self) -> dict[str, object]:
-        annotations = {"summary": self.summary, "description": _one_line(self.description)}
-        if self.agent:
-            annotations |= _links(self.agent)
-        return {
-            "alert": self.name,
-            "expr": _tidy(self.expr),
-            **({"for": self.hold} if self.hold else {}),
-            "labels": {"severity": self.severity},
-            "annotations": annotations | self.annotations,
-        }
-
-
-def _tidy(expr: str) -> str:
-    return textwrap.dedent(expr).strip() + "\n"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _links(agent: str) -> dict[str, str]:
-    """Commands for the agent's own host, where no token is needed."""
-    found = f"{_THIS_JOB}{{{{ with printf `{agent}` $job | query }}}}"
-    found += '{{ $agent := sortByLabel "instance" . | first | label "instance" }}'
-    port = f'{{{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "{DEFAULT_PORT}" }}}}'
-    host = '{{ reReplaceAll ":[0-9]+$" "" $agent }}'
-    curl = f"curl 'http://localhost:{port}/%s?run={{{{ urlquery $labels.run }}}}'"
-    where = f"  # on {host}, through ssh or kubectl exec"
-    return {
-        "status_url": f"{found}http://{{{{ $agent }}}}/{{{{ end }}}}",
-        "stacks": f"{found}{curl % 'stacks'}{where}{{{{ end }}}}",
-        "trace": f"{found}{curl % 'trace'}{where}{{{{ end }}}}",
-    }
-
-
+# All but the first are empty for a healthy job, so they cost no storage.
 RECORDS = {
     THRESHOLD: f"min by ({JOB}) ({STUCK_AFTER})",
-    # Empty on a healthy job. A receive posted early is old too, but its rank makes progress.
+    # A receive posted early is old too, but its rank makes progress.
     STUCK: f"""
         max by ({JOB}, instance, rank, group) (
           (
             {OLDEST} > on ({JOB}, group) group_left ()
               min by ({JOB}, group) ({GROUP_STUCK_AFTER})
             and
-            {OLDEST} * 0 + ignoring (group) group_left () {LAST_PROGRESS}
+            ({OLDEST} > 0) * 0 + ignoring (group) group_left () {LAST_PROGRESS}
               > on ({JOB}, group) group_left () min by ({JOB}, group) ({GROUP_STUCK_AFTER})
           )
           or
           (
-            {OLDEST} > on ({JOB}) group_left () {THRESHOLD}
+            ({OLDEST} > 0) > on ({JOB}) group_left () {THRESHOLD}
             and ignoring (group)
             {LAST_PROGRESS} > on ({JOB}) group_left () {THRESHOLD}
             unless on ({JOB}, group) {GROUP_STUCK_AFTER}
           )
         )
     """,
+    LATE_INIT: f"""
+        max by ({JOB}, instance, rank) ({RENDEZVOUS}) > on ({JOB}) group_left () {THRESHOLD}
+    """,
     # A failed job's series go away within a minute, and the page must outlast them.
     FAILED: f"""
         max by ({JOB}, instance, rank, reason) (
-          last_over_time({WORKER_UNHEALTHY}{{reason!~"gil|frozen"}}[5m])
+          last_over_time({WORKER_UNHEALTHY}{{reason!~"gil|frozen|overdue"}}[5m])
           and ignoring (reason, state)
           last_over_time({WORKER_STATE}{{state="failed"}}[5m]) == 1
         )
     """,
+    AILING: f"""
+        max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="overdue"}})
+        or
+        max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="frozen"}})
+          > on ({JOB}) group_left () {THRESHOLD}
+    """,
+    TIME_LEFT: f"min by ({JOB}) ({TIMEOUT} - ({OLDEST} > 2) > 0)",
+    # Hosts are scraped at different times. So a suspect counts from the first symptom on, and a
+    # culprit until the last: otherwise the symptom's own alert would be a second notification.
+    NAMED: f"""
+        max by ({_CULPRIT}) ({CULPRIT})
+        or
+        (
+          (
+            max by ({_CULPRIT}) ({SUSPECT})
+            and on ({JOB}) ({STUCK} or {LATE_INIT} or {AILING})
+          )
+          unless on ({JOB}) {CULPRIT}
+        )
+        or
+        (
+          ({NAMED} and on ({JOB}) {_SYMPTOM})
+          unless on ({JOB}) ({CULPRIT} or {SUSPECT})
+        )
+    """,
+    SENTENCE: f"""
+        max by ({JOB}, summary) ({VERDICT})
+        or
+        (({SENTENCE} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
+    """,
+    BLAMED: f"""
+        {NAMED}{{cause!~"absent|gil|frozen|init"}}
+        or
+        ({NAMED} unless on ({JOB}, rank) {PAUSED})
+    """,
+    EXCUSED: f"max by ({JOB}) ({PAUSED}) unless on ({JOB}) {BLAMED}",
 }
 
-_ABSENT = f"topk(8, sum by (rank) ({IN_FLIGHT}{{%s}}) == 0)"
+_RUN = "{{ $labels.run }}"
+_DURATION = '{{ printf "%.0f" $value | humanizeDuration }}'
 _WORKER = f"{WORKER_STATE}{{%s}}"
+_VERDICT = first(f"{SENTENCE}{{%s}}", " The verdict: {{ .Labels.summary }}.")
+_LEFT = first(
+    f"{TIME_LEFT}{{%s}}",
+    ' torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.',
+)
+_OUTSIDE = each(f"topk(8, sum by (rank) ({IN_FLIGHT}{{%s}}) == 0)", " In no collective: ", "rank")
 
 ALERTS = [
     Alert(
+        "TorchRankCulprit",
+        "critical",
+        BLAMED,
+        "The job has stopped, and this rank is the cause.",
+        f"In {_RUN}, "
+        + first(
+            f"{SENTENCE}{{%s}}",
+            "{{ .Labels.summary }}.",
+            otherwise="the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.",
+        )
+        + _LEFT,
+        agent=f"{CULPRIT}{{%[1]s}} or on () {STUCK}{{%[1]s}} or on () {WORKER_STATE}{{%[1]s}}",
+    ),
+    Alert(
         "TorchCollectiveStuck",
         "critical",
-        f"max by ({JOB}) ({STUCK})",
+        f"max by ({JOB}) ({STUCK}) unless on ({JOB}) {EXCUSED}",
         "A collective is stuck.",
-        f"""
-        {_THIS_JOB}Ranks of {{{{ $labels.run }}}} have waited
-        {{{{ printf "%.0f" $value | humanizeDuration }}}} for a collective.
-        {{{{- with printf `{_ABSENT}` $job | query }}}} In no collective:
-        {{{{- range $i, $s := sortByLabel "rank" . }}}}{{{{ if $i }}}},{{{{ end }}}}
-        rank {{{{ $s.Labels.rank }}}}{{{{ end }}}}.{{{{ end }}}}
-        """,
+        f"Ranks of {_RUN} have waited {_DURATION} for a collective.{_VERDICT}{_OUTSIDE}{_LEFT}",
         agent=f"{STUCK}{{%s}}",
+    ),
+    Alert(
+        "TorchCollectiveNearTimeout",
+        "critical",
+        # The older NCCL backend's watchdog counts from the enqueue. Gloo counts from the wait.
+        f"""
+        min by ({JOB}) (
+          clamp_min({TIMEOUT} - ({OLDEST} > 0), 0) < {TIMEOUT} / 5
+          and
+          (
+            {TIMEOUT} * 0.8 < ignoring (group) group_left () {LAST_PROGRESS}
+            or ignoring (desc, backend, size)
+            max without (desc, backend, size) ({GROUP_INFO}{{backend=~"nccl|xccl"}})
+          )
+        )
+        """,
+        "torch's watchdog is about to end the job.",
+        f"An operation of {_RUN} times out in {_DURATION}.{_VERDICT}",
+        agent=f"topk(1, {OLDEST}{{%s}})",
+    ),
+    Alert(
+        "TorchInitStuck",
+        "critical",
+        f"max by ({JOB}) ({LATE_INIT}) unless on ({JOB}) {EXCUSED}",
+        "The rendezvous does not finish.",
+        f"Ranks of {_RUN} have been in init_process_group for {_DURATION}.{_VERDICT}",
+        agent=f"{LATE_INIT}{{%s}}",
     ),
     Alert(
         "TorchWorkerUnhealthy",
@@ -135,21 +177,20 @@ ALERTS = [
         f"""
         {FAILED}{{reason=~"dead|backend"}}
         or
-        max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="frozen"}})
-          > on ({JOB}) group_left () {THRESHOLD}
+        {AILING}
         or
         max by ({JOB}, reason) ({FAILED}{{reason="aborted"}})
           unless on ({JOB}) {FAILED}{{reason=~"dead|backend"}}
         """,
-        "A worker is dead, frozen or reports an error.",
-        """
-        {{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost
-        connection, and no rank is known to have died first.
-        {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on {{ $labels.instance }}
-        {{ if eq $labels.reason "dead" }}is dead.
-        {{- else if eq $labels.reason "backend" }}reports a backend error.
-        {{- else }}has been frozen for {{ printf "%.0f" $value | humanizeDuration }}.
-        {{- end }}{{ end }}
+        "A worker is dead, frozen, overdue or reports an error.",
+        f"""
+        {{{{ if eq $labels.reason "aborted" }}}}{_RUN} ended on a timeout or a lost connection.
+        {{{{- else }}}}Rank {{{{ $labels.rank }}}} of {_RUN} on {{{{ $labels.instance }}}}
+        {{{{ if eq $labels.reason "dead" }}}}is dead.
+        {{{{- else if eq $labels.reason "backend" }}}}reports a backend error.
+        {{{{- else if eq $labels.reason "overdue" }}}}is {_DURATION} past the deadline of a phase.
+        {{{{- else }}}}has been frozen for {_DURATION}.
+        {{{{- end }}}}{{{{ end }}}}{_VERDICT}
         """,
         agent=_WORKER,
     ),
@@ -161,11 +202,37 @@ ALERTS = [
           unless on ({JOB}) {FAILED}{{reason=~"dead|backend|aborted"}}
         """,
         "A worker has ended, and the job may go on.",
-        """
-        A worker of {{ $labels.run }}
-        {{ if eq $labels.reason "restarting" }}failed, and the launcher has restarts left.
-        {{- else }}is gone, and nothing says how it ended.{{ end }}
+        f"""
+        A worker of {_RUN}
+        {{{{ if eq $labels.reason "restarting" }}}}failed, and the launcher has restarts left.
+        {{{{- else }}}}is gone, and nothing says how it ended.{{{{ end }}}}{_VERDICT}
         """,
+        agent=_WORKER,
+    ),
+    Alert(
+        "TorchJobPaused",
+        "warning",
+        f"max by ({JOB}) ({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED}",
+        "Ranks are waiting on a known pause.",
+        f"Ranks of {_RUN} have waited {_DURATION}."
+        + each(f"topk(8, count by (phase) ({PHASE}{{%s}}))", " In progress: ", "phase")
+        + _VERDICT
+        + _LEFT,
+        agent=f"{PAUSED}{{%s}}",
+    ),
+    Alert(
+        "TorchJobIdle",
+        "warning",
+        f"""
+        count by ({JOB}) ({WORKER_STATE}{{state="idle"}} == 1)
+          unless on ({JOB}) (
+            {WORKER_STATE}{{state=~"initializing|running|stuck|failed"}} == 1
+            or {IN_FLIGHT} > 0
+            or {PAUSED}
+          )
+        """,
+        "Nobody is in a collective, and nothing moves.",
+        f"No rank of {_RUN} has made progress for its threshold.{_VERDICT}",
         agent=_WORKER,
     ),
     Alert(
@@ -179,18 +246,32 @@ ALERTS = [
         )
         """,
         "An agent vanished while its workers were running.",
-        """
-        The agent on {{ $labels.instance }} no longer answers, and {{ $value }} of the ranks of
-        {{ $labels.run }} were running there. The host may be lost, or the job was killed outright.
+        f"""
+        The agent on {{{{ $labels.instance }}}} no longer answers, and {{{{ $value }}}} of the
+        ranks of {_RUN} were running there. The host may be lost, or the job was killed outright.
         """,
         # Longer than one missed scrape at an interval of a minute.
         hold="90s",
     ),
+    Alert(
+        "RankwatchBlind",
+        "warning",
+        f"""
+        count by ({JOB}, collector) (
+          {COLLECTOR_SUCCESS} == 0
+          unless ignoring (collector, state) {WORKER_STATE}{{state=~"gil|frozen"}} == 1
+        )
+        """,
+        "The recorder is off, or a collector keeps failing.",
+        f"{{{{ $labels.collector }}}} cannot be read on {{{{ $value }}}} of the ranks of {_RUN}.",
+        agent=f"{COLLECTOR_SUCCESS}{{%s}} == 0",
+        hold="1m",
+    ),
 ]
 
 
-def rule_file() -> dict[str, object]:
+def rule_file(runbook_base: str | None = None) -> dict[str, object]:
     """One group: its rules run in order, so an alert sees what was recorded a moment before."""
-    records = [{"record": name, "expr": _tidy(expr)} for name, expr in RECORDS.items()]
-    rules = [*records, *(alert.as_rule() for alert in ALERTS)]
+    records = [{"record": name, "expr": tidy(expr)} for name, expr in RECORDS.items()]
+    rules = [*records, *(alert.as_rule(runbook_base) for alert in ALERTS)]
     return {"groups": [{"name": "rankwatch", "rules": rules}]}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import time
 import weakref
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.keeper import Warn
+from rankwatch.ranks import to_spans
 
 
 class GroupWatch:
@@ -27,6 +29,12 @@ class GroupWatch:
 
     def read_status(self) -> dict[str, bytes]:
         return {name: torch_api.dump_status(name, kind) for name, kind in self._recording.items()}
+
+    def read_on_the_way_down(self) -> Iterator[tuple[str, bytes]]:
+        """Not from the older NCCL backend, whose device may be the very thing that hangs."""
+        for backend, kind in self._recording.items():
+            if kind != "device":
+                yield backend, self.read_entries(backend, frames=True)
 
     def read_entries(self, backend: str, *, frames: bool) -> bytes:
         return torch_api.dump_entries(backend, self._recording[backend], frames=frames)
@@ -64,7 +72,7 @@ class GroupWatch:
             name=name,
             desc=str(getattr(group, "group_desc", "")),
             is_default=group is torch_api.default_group(),
-            spans=spans(ranks),
+            spans=to_spans(ranks),
             backends=[asdict(backend) for backend in backends],
             since_ns=since_ns,
         )
@@ -83,17 +91,3 @@ class GroupWatch:
                 "torch's Flight Recorder is off, so a stuck collective cannot be seen; "
                 + torch_api.recorder_fix(),
             )
-
-
-def spans(ranks: list[int]) -> list[tuple[int, int, int]]:
-    """Ranks as ``range`` arguments. Groups are evenly spaced, so 100,000 ranks take one span."""
-    found = []
-    first = 0
-    while first < len(ranks):
-        last = min(first + 1, len(ranks) - 1)
-        step = ranks[last] - ranks[first] or 1
-        while last + 1 < len(ranks) and ranks[last + 1] - ranks[last] == step:
-            last += 1
-        found.append((ranks[first], ranks[last] + step, step))
-        first = last + 1
-    return found

@@ -73,6 +73,18 @@ def run_name(environ: Mapping[str, str], rendezvous: str | None = None) -> str |
     return None
 
 
+def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[str, int] | None:
+    """The job's TCPStore. Before the rendezvous, only torchrun's own is sure to be one."""
+    url = urlsplit(rendezvous or "")
+    if url.scheme == "tcp" and url.hostname and url.port:
+        return url.hostname, url.port
+    is_store = url.scheme == "env" or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    port = _number(environ, "MASTER_PORT")
+    return (
+        (environ["MASTER_ADDR"], port) if is_store and port and "MASTER_ADDR" in environ else None
+    )
+
+
 def last_resort_name() -> str:
     """For ranks that meet in a way we cannot see. Those of one host usually share a parent."""
     return f"{socket.gethostname()}:pid{os.getppid()}"

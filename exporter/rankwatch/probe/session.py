@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 from rankwatch import log, options, runtime
-from rankwatch.probe import environment, identity, imports, journal, service
+from rankwatch.probe import environment, identity, imports, journal, progress, service
 from rankwatch.probe.keeper import Keeper
 from rankwatch.probe.worker import Worker
 
@@ -119,6 +119,7 @@ class _Session:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
         worker, self._worker, self._keeper = self._worker, None, None
         self._stop_being_parent()
+        progress.forget()
         if worker:
             with contextlib.suppress(OSError):
                 worker.release_descriptors()
@@ -183,8 +184,9 @@ class _Session:
         if self._attached:
             self._worker.attach()
         self._worker.serve()
-        # A forked multiprocessing child leaves through os._exit, past atexit.
-        if os.getpid() != _LOADED_IN and (util := sys.modules.get("multiprocessing.util")):
+        # A multiprocessing child may leave through os._exit, and forgets its error before atexit.
+        util = sys.modules.get("multiprocessing.util")
+        if util and util.process.parent_process():
             util.Finalize(None, self.end, exitpriority=-100)
 
     def _become_parent(self) -> None:
@@ -248,7 +250,6 @@ def _is_helper_of(events: dict[str, Any], position: identity.Position, initialis
     return bool(ancestor["joined"] and (inherited or ancestor["rank"] == position.rank))
 
 
-_LOADED_IN = os.getpid()
 _session = _Session()
 start = _session.start
 boot = _session.attach

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwatch import runtime
 from rankwatch.options import Options
-from rankwatch.probe import identity, service
+from rankwatch.probe import identity, last_words, progress, service
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.keeper import Warn
 
@@ -65,16 +64,25 @@ class Worker:
         self._directory_fd = os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY)
         path = runtime.socket_path(self._directory_fd, runtime.PROBE_SOCKET)
         self._service = service.Service(path, self._answer, self._while_alone)
+        progress.publish_to(self.journal.directory / runtime.PHASES)
 
     def serve(self) -> None:
         service.start_thread(self._serve)
 
     def identify(self, position: identity.Position, url: str | None, *, joined: bool) -> None:
+        """``url`` is where the ranks meet, which is known from the start of the rendezvous."""
         # A job keeps its name when it initialises again on another port.
         self.run = self.run or identity.run_name(os.environ, url)
         self.position = position
         run = self.run or identity.last_resort_name()
-        self.journal.write("identity", run=run, joined=joined, **asdict(position))
+        self.journal.write(
+            "identity",
+            run=run,
+            joined=joined,
+            meeting_since=time.monotonic() if url and not joined else None,
+            store=identity.store_address(os.environ, url),
+            **asdict(position),
+        )
 
     def attach(self) -> None:
         """torch.distributed is loaded."""
@@ -118,16 +126,15 @@ class Worker:
 
     def end(self) -> None:
         """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
-        error = getattr(sys, "last_value", None)
+        error = last_words.fatal_error()
         self._closing = True
-        self._reading.acquire(timeout=_LOCK_WAIT)
+        is_ours = self._reading.acquire(timeout=_LOCK_WAIT)
+        at = time.monotonic()
         with contextlib.suppress(OSError):
-            self.journal.write(
-                "farewell",
-                at=time.monotonic(),
-                error=type(error).__name__ if error is not None else None,
-                lost_peer=_is_communication_error(error),
-            )
+            # A clean end is not held up for a trace that nobody will want.
+            if is_ours and self._groups and error is not None:
+                last_words.save_traces(self._groups, self.journal.directory)
+            self.journal.write("farewell", at=at, **last_words.describe(error))
             os.unlink(runtime.TORCH_SOCKET, dir_fd=self._directory_fd)
             self._wait_for_server()
         self.journal.tidy()
@@ -194,18 +201,4 @@ class Worker:
         if status != self._status:
             self._status, self._status_since = status, now
         # With this, an agent that starts in the middle of a hang knows how long it has lasted.
-        return {"unchanged_for": now - self._status_since}, status
-
-
-def _is_communication_error(error: BaseException | None) -> bool:
-    """Whether the rank ended because a peer did not answer, rather than by its own fault."""
-    for _ in range(10):
-        if error is None:
-            break
-        if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
-            return True
-        # Gloo raises a plain RuntimeError that starts with its own source file.
-        if isinstance(error, RuntimeError) and "/gloo/" in str(error.args[:1])[:300]:
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+        return {"unchanged_for": now - self._status_since, "steps": progress.steps}, status

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
+import functools
 import io
+import marshal
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +13,14 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from rankwatch import ranks
 from rankwatch.records import RecordError
+
+MOST_NESTING = 100
+_MARSHAL_DEPTH = 2000
+_TOO_DEEP = f"it is nested more than {MOST_NESTING} levels deep"
+
+Sizes = tuple[tuple[int, ...], ...]
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -20,11 +30,13 @@ class Status(msgspec.Struct, frozen=True):
     last_completed_collective: int = -1
 
 
-class Entry(msgspec.Struct, frozen=True):
-    record_id: int
-    pg_id: int
-    process_group: tuple[str, str]
-    time_created_ns: int
+class Entry(msgspec.Struct, gc=False):
+    """What an older format lacks has a default."""
+
+    record_id: int = -1
+    pg_id: int = 0
+    process_group: tuple[str, ...] | str = ()
+    time_created_ns: int = 0
     collective_seq_id: int = 0
     p2p_seq_id: int = 0
     op_id: int = 0
@@ -32,10 +44,27 @@ class Entry(msgspec.Struct, frozen=True):
     retired: bool = False
     is_p2p: bool = False
     timeout_ms: int | None = None
+    profiling_name: str = ""
+    input_sizes: Sizes | None = ()
+    output_sizes: Sizes | None = ()
+    input_dtypes: tuple[str, ...] | None = ()
+    output_dtypes: tuple[str, ...] | None = ()
+    frames: Any = None
+    seq_id: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.process_group, str):
+            self.process_group = (self.process_group,)
+        if self.seq_id is not None and not self.collective_seq_id:  # before format 2.0
+            self.collective_seq_id = self.seq_id
 
     @property
     def group(self) -> str:
-        return self.process_group[0]
+        return self.process_group[0] if self.process_group else str(self.pg_id)
+
+    @property
+    def desc(self) -> str:
+        return self.process_group[1] if len(self.process_group) > 1 else ""
 
     @property
     def is_finished(self) -> bool:
@@ -43,9 +72,23 @@ class Entry(msgspec.Struct, frozen=True):
         return self.retired or self.state == "completed"
 
 
+class _Config(msgspec.Struct):
+    desc: str = ""
+    ranks: str | tuple[int, ...] = ()
+
+
 class _Body(msgspec.Struct):
-    pg_status: dict[int, Status]
-    entries: tuple[Entry, ...] = ()  # JSON leaves the key out when there are none
+    pg_status: dict[int, Status] | None = None
+    pg_config: dict[str, _Config | tuple[int, ...]] | None = None
+    entries: tuple[Entry, ...] | None = None  # JSON leaves the key out when there are none
+
+
+@dataclass(frozen=True)
+class Config:
+    """A group as the dump lists it. Older Gloo lists no members."""
+
+    desc: str
+    spans: ranks.Spans
 
 
 @dataclass(frozen=True)
@@ -54,8 +97,8 @@ class Dump:
 
     status: Mapping[int, Status]
     entries: tuple[Entry, ...]
-    size: int
-    raw: Mapping[str, Any] = field(repr=False)
+    config: Mapping[str, Config] = field(default_factory=dict)
+    raw: Mapping[str, Any] = field(repr=False, default_factory=dict)
     """Everything that torch wrote, for ``records.trace`` to pass on unharmed."""
 
     def operations(self) -> list[Entry]:
@@ -75,11 +118,58 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def read_dump(data: bytes) -> Dump:
     try:
-        if data.startswith(b"\x80"):
-            raw = _PlainUnpickler(io.BytesIO(data)).load()
-        else:
-            raw = msgspec.json.decode(data)
+        raw = _decode(data)
+        if isinstance(raw, list) and raw:  # the first format was the entries alone
+            raw = {"entries": raw}
+        if not isinstance(raw, dict) or not raw.keys() & {"entries", "pg_status", "pg_config"}:
+            raise ValueError("it has neither entries nor process groups")
         body = msgspec.convert(raw, _Body, strict=False, str_keys=True)
+        config = {name: _config(found) for name, found in (body.pg_config or {}).items()}
+        if body.entries and not body.entries[0].profiling_name:
+            raise ValueError("its entries name no operation")
+    except RecursionError:
+        raise RecordError(f"not a Flight Recorder dump: {_TOO_DEEP}") from None
+    except MemoryError:
+        raise RecordError("it needs far more memory than a dump of its size does") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise RecordError(f"not a Flight Recorder dump: {error}") from None
-    return Dump(body.pg_status, body.entries, len(data), raw)
+        why = "it is cut short" if _is_cut_short(error) else str(error)[:200]
+        raise RecordError(f"not a Flight Recorder dump: {why}") from None
+    return Dump(body.pg_status or {}, body.entries or (), config, raw)
+
+
+def _decode(data: bytes) -> Any:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # saved by PowerShell
+        data = data.decode("utf-16").encode()
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if data[:64].lstrip().startswith((b"{", b"[")):
+        raw = msgspec.json.decode(data)
+    else:
+        raw = _PlainUnpickler(io.BytesIO(data)).load()
+    # marshal walks the whole value at C speed, and gives up at a fixed depth.
+    padded = raw
+    for _ in range(_MARSHAL_DEPTH - MOST_NESTING - 1):
+        padded = (padded,)
+    try:
+        marshal.dumps(padded)
+    except ValueError:
+        raise ValueError(_TOO_DEEP) from None
+    return raw
+
+
+def _is_cut_short(error: Exception) -> bool:
+    return isinstance(error, EOFError) or "truncated" in str(error)
+
+
+def _config(found: _Config | tuple[int, ...]) -> Config:
+    if isinstance(found, _Config):
+        return Config(found.desc, _spans(found.ranks))
+    return Config("", _spans(found))
+
+
+@functools.lru_cache(maxsize=64)
+def _spans(members: str | tuple[int, ...]) -> ranks.Spans:
+    if isinstance(members, str):
+        members = msgspec.json.decode(members or "[]", type=tuple[int, ...])
+    if not all(0 <= rank < ranks.MOST for rank in members):
+        raise ValueError(f"a group has a rank outside 0 to {ranks.MOST}")
+    return ranks.to_spans(members)

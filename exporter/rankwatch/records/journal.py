@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import msgspec
 
+from rankwatch.ranks import Spans, from_spans
+
 
 class _Event(msgspec.Struct, frozen=True, tag_field="event"):
     pass
@@ -38,13 +40,15 @@ class Settings(_Event, frozen=True, tag="settings"):
 
 
 class Identity(_Event, frozen=True, tag="identity"):
-    """``joined`` is true once ``init_process_group`` has returned."""
+    """``init_process_group`` was called at ``meeting_since``, and has returned once ``joined``."""
 
     run: str
     rank: int
     joined: bool
     local_rank: int | None = None
     world_size: int | None = None
+    meeting_since: float | None = None
+    store: tuple[str, int] | None = None
 
 
 class Torch(_Event, frozen=True, tag="torch"):
@@ -93,7 +97,7 @@ class Group(_Event, frozen=True, tag="group"):
 
     serial: int
     name: str
-    spans: tuple[tuple[int, int, int], ...]
+    spans: Spans
     backends: tuple[Backend, ...]
     desc: str = ""
     is_default: bool = False
@@ -101,7 +105,7 @@ class Group(_Event, frozen=True, tag="group"):
 
     @property
     def ranks(self) -> list[int]:
-        return [rank for span in self.spans for rank in range(*span)]
+        return from_spans(self.spans)
 
     @property
     def size(self) -> int:
@@ -122,6 +126,9 @@ class Farewell(_Event, frozen=True, tag="farewell"):
     at: float
     error: str | None = None
     lost_peer: bool = False
+    traceback: str | None = None
+    frames: tuple[tuple[str, str, int | None], ...] = ()
+    """Where it was raised: function, file and line, innermost first."""
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):

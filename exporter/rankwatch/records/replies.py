@@ -29,6 +29,19 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     parts: dict[str, int]
     error: str | None = None
     unchanged_for: float = 0.0
+    steps: int | None = None
+
+
+class DeclaredPhase(msgspec.Struct, frozen=True):
+    """``deadline`` is a reading of the host's monotonic clock."""
+
+    name: str
+    deadline: float | None = None
+
+
+class DeclaredPhases(msgspec.Struct, frozen=True):
+    active: tuple[DeclaredPhase, ...] = ()
+    ended: int = 0
 
 
 class Frame(msgspec.Struct, frozen=True):
@@ -46,6 +59,13 @@ class Thread(msgspec.Struct, frozen=True):
     owns_gil: bool | None = None
 
 
+class Stacks(msgspec.Struct, frozen=True):
+    """The main thread comes first."""
+
+    source: str
+    threads: tuple[Thread, ...]
+
+
 def read_handlers(data: bytes) -> frozenset[str]:
     return _read(data, frozenset[str], "a list of handlers")
 
@@ -60,6 +80,10 @@ def read_backend_health(data: bytes) -> BackendHealth:
 
 def read_probe_header(data: bytes) -> ProbeHeader:
     return _read(data, ProbeHeader, "a probe reply")
+
+
+def read_phases(data: bytes) -> DeclaredPhases:
+    return _read(data.partition(b"\n")[0], DeclaredPhases, "a list of phases")
 
 
 def read_threads(data: bytes) -> tuple[Thread, ...]:

@@ -39,14 +39,11 @@ class Trace:
     missing: Mapping[str, str]
     """Why each backend that has no part has none."""
 
-    def to_json(self) -> bytes:
-        """torch's JSON writes counters as strings, and times that it does not know as 0."""
-        return msgspec.json.encode(self._merge(number=str, unknown_time=0))
+    def pack(self) -> bytes:
+        """For another agent, and for ``to_json`` and ``to_pickle``."""
+        return msgspec.msgpack.encode(self._merge())
 
-    def to_pickle(self) -> bytes:
-        return pickle.dumps(self._merge(number=int, unknown_time=None), protocol=4)
-
-    def _merge(self, number: type[str | int], unknown_time: int | None) -> dict[str, Any]:
+    def _merge(self) -> dict[str, Any]:
         # Gloo goes last, so that the accelerator's recorder keeps torch's own numbers and names.
         parts = sorted(self.parts, key=lambda part: (part.backend == "gloo", part.backend))
         config: dict[str, Any] = {}
@@ -58,13 +55,13 @@ class Trace:
             for name, described in self._membership(part).items():
                 config[names.get(name, name)] = {**described, "name": names.get(name, name)}
             for pg_id, counters in raw["pg_status"].items():
-                status[str(int(pg_id) + shift)] = {k: number(v) for k, v in counters.items()}
+                status[str(int(pg_id) + shift)] = {k: int(v) for k, v in counters.items()}
             for entry in raw.get("entries", ()):
                 name, desc = entry["process_group"]
                 entries.append(
                     {
                         **entry,
-                        **{key: entry.get(key) or unknown_time for key in _OPTIONAL_TIMES},
+                        **{key: entry.get(key) or None for key in _OPTIONAL_TIMES},
                         "pg_id": entry["pg_id"] + shift,
                         "process_group": (names.get(name, name), desc),
                     }
@@ -100,12 +97,32 @@ class Trace:
         }
 
 
-def to_tar(traces: Mapping[int, Trace]) -> bytes:
+def to_json(packed: bytes) -> bytes:
+    """torch's JSON writes counters as strings, and times that it does not know as 0."""
+    dump = msgspec.msgpack.decode(packed)
+    for counters in dump["pg_status"].values():
+        counters.update({key: str(value) for key, value in counters.items()})
+    for entry in dump["entries"]:
+        entry.update({key: entry[key] or 0 for key in _OPTIONAL_TIMES})
+    return msgspec.json.encode(dump)
+
+
+def to_pickle(packed: bytes) -> bytes:
+    dump = msgspec.msgpack.decode(packed)
+    shared: dict[bytes, object] = {}
+    for entry in dump["entries"]:
+        entry["process_group"] = tuple(entry["process_group"])
+        if frames := entry.get("frames"):  # most entries repeat a stack, which is then written once
+            entry["frames"] = shared.setdefault(msgspec.msgpack.encode(frames), frames)
+    return pickle.dumps(dump, protocol=4)
+
+
+def to_tar(traces: Mapping[int, bytes]) -> bytes:
     """Files named ``rank_<n>`` and nothing else, which is what torchfrtrace expects of a folder."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for rank, trace in sorted(traces.items()):
-            data = trace.to_pickle()
+            data = to_pickle(trace)
             member = tarfile.TarInfo(f"rank_{rank}")
             member.size, member.mtime, member.mode = len(data), int(time.time()), 0o600
             archive.addfile(member, io.BytesIO(data))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hmac
 import socket
-from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from rankwatch.agent import logs
+from rankwatch.agent.host import Host
+from rankwatch.agent.web import queries
 from rankwatch.options import is_loopback, read_token
 
 _FROM_ELSEWHERE = (
@@ -25,14 +26,32 @@ _NEEDS_TOKEN = (
 )
 
 
-def require(request: web.Request, token_files: Collection[str]) -> None:
+def require(request: web.Request, host: Host, run: str | None) -> None:
     """Raise a refusal that says how to get in, unless the client may go on."""
-    if token_files:
-        scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not any(_matches(f, offered.strip()) for f in token_files):
-            raise web.HTTPUnauthorized(text=_NEEDS_TOKEN, headers={"WWW-Authenticate": "Bearer"})
-    elif not is_loopback(request.remote or "") or not _names_this_host(request):
-        raise web.HTTPForbidden(text=_FROM_ELSEWHERE)
+    if is_allowed(request, host, run):
+        return
+    if _token_files(host, run):
+        raise web.HTTPUnauthorized(text=_NEEDS_TOKEN, headers={"WWW-Authenticate": "Bearer"})
+    raise web.HTTPForbidden(text=_FROM_ELSEWHERE)
+
+
+def is_allowed(request: web.Request, host: Host, run: str | None) -> bool:
+    if token_files := _token_files(host, run):
+        return any(_matches(path, bearer(request)) for path in token_files)
+    return is_loopback(request.remote or "") and _names_this_host(request)
+
+
+def bearer(request: web.Request) -> str:
+    scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    return offered.strip() if scheme.lower() == "bearer" else ""
+
+
+def _token_files(host: Host, run: str | None) -> set[str]:
+    """The agent's own token, and that of the job which the request is about."""
+    runs = queries.intended_runs(host, run)
+    settings = [worker.profile.settings for name in runs for worker in host.runs[name].values()]
+    settings = settings or [launcher.settings for launcher in host.launchers.values()]
+    return {found.token_file for found in [host.defaults, *settings] if found.token_file}
 
 
 def _matches(token_file: str, offered: str) -> bool:

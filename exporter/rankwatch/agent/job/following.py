@@ -1,0 +1,52 @@
+"""A job for as long as it has workers on this host."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from rankwatch.agent import logs, stacks
+from rankwatch.agent.job.watch import Watch
+from rankwatch.agent.job.whole import Job, Surroundings
+from rankwatch.agent.worker import Worker
+
+_TICK = 0.3
+
+
+class Following:
+    def __init__(self, run: str, surroundings: Surroundings) -> None:
+        self.job = Job(run, surroundings)
+        self.watch = Watch(self.job)
+        steps = [self._meet_peers, self._look_for_pauses, self.watch.step]
+        self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
+
+    def update(self, workers: dict[int, Worker]) -> None:
+        """After a restart the job keeps its old workers, until their failure is explained."""
+        replaced = [w for rank, w in self.job.workers.items() if workers.get(rank) is not w]
+        if any(w.failure and not self.watch.has_explained(w) for w in replaced):
+            return
+        if replaced:
+            self.watch.start_afresh()
+        self.job.workers = workers
+
+    @property
+    def is_busy(self) -> bool:
+        return self.watch.is_busy
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _meet_peers(self) -> None:
+        await self.job.roster.maintain(self.job.workers, self.job.world_size)
+
+    async def _look_for_pauses(self) -> None:
+        await asyncio.gather(*map(stacks.look_if_due, self.job.workers.values()))
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await step()
+            except Exception as error:
+                logs.warn_once(f"{step.__name__} failed: {error!r}", self.job.run)
+            await asyncio.sleep(_TICK)

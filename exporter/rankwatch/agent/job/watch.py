@@ -1,0 +1,198 @@
+"""Diagnosing a job when something is wrong with it.
+
+An agent that sees trouble asks the agents ahead of it in the roster, and the first that answers
+leads: it gathers snapshots and exports the verdict. So nothing is elected and nothing is stored,
+and when the leader's host is lost the next agent simply finds nobody ahead of it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from rankwatch.agent import questions, snapshots
+from rankwatch.agent.gather import Question
+from rankwatch.agent.job.whole import Job
+from rankwatch.agent.worker import Worker
+from rankwatch.catalogue import State
+from rankwatch.diagnosis import engine
+from rankwatch.diagnosis.patience import Patience, longest_wait
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.records.snapshot import Snapshot
+
+_CALL_PATIENCE = 1.2
+_LEASE = 3.0
+_EXPLAINED_WITHIN = 15.0
+_HOSTS_PER_SECOND = 200
+_NEED_STACKS = {Cause.DEADLOCK, Cause.MISMATCH, Cause.DEAD}
+
+
+class Lead(msgspec.Struct, frozen=True):
+    """What an agent tells one that turns to it."""
+
+    verdict: Verdict | None = None
+    is_cancelled: bool = False
+
+
+class Watch:
+    def __init__(self, job: Job) -> None:
+        self.verdict: Verdict | None = None
+        """The latest, our own or the leader's, for as long as there is trouble."""
+        self.exported: Verdict | None = None
+        self._job = job
+        self._patience = Patience()
+        self._endings: dict[int, Snapshot] = {}
+        self._told: set[Worker] = set()
+        self._asked_until = -math.inf
+        self._next_look = 0.0
+        self._failure_known_at = -math.inf
+        self._wants_stacks = False
+        self._is_cancelled = False
+
+    # What the host asks.
+
+    def has_explained(self, worker: Worker) -> bool:
+        """Whether the verdict covers a worker's failure, so that both are scraped together."""
+        settled = worker.settles_at
+        return self._failure_known_at >= settled or self._job.clock() > settled + _EXPLAINED_WITHIN
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the workers must stay, though they have all ended."""
+        return bool(self._job.roster.others and self._untold())
+
+    def start_afresh(self) -> None:
+        """The launcher has started the workers again."""
+        self._endings, self._told, self._is_cancelled = {}, set(), False
+
+    # What other agents ask.
+
+    def lead(self) -> Lead:
+        self._asked_until = self._job.clock() + _LEASE + self._interval()
+        return Lead(self.verdict and _brief(self.verdict), self._is_cancelled)
+
+    def note_endings(self, ended: Sequence[Snapshot]) -> None:
+        """Their agent may be gone by the time that we need them."""
+        self._endings |= {snapshot.rank: snapshot for snapshot in ended}
+        if any(snapshot.end and snapshot.end.cancelled for snapshot in ended):
+            self._cancel()
+
+    # Looking.
+
+    async def diagnose(self, question: Question[Snapshot]) -> tuple[Verdict, list[Snapshot]]:
+        answers = await self._job.ask(question)
+        known = {rank: found for rank, found in self._endings.items() if rank in answers.errors}
+        taken = list((known | answers.found).values())
+        found = await asyncio.to_thread(engine.diagnose, taken, self._job.roster.hosts)
+        return self._patience.judge(found, taken, self._job.clock()), taken
+
+    async def step(self) -> None:
+        await self._tell_endings()
+        job, began = self._job, self._job.clock()
+        workers = job.workers.values()
+        has_failure = any(w.failure and began >= w.settles_at for w in workers)
+        is_settling = any(w.failure and began < w.settles_at for w in workers) and not has_failure
+        if is_settling:
+            return
+        if not (has_failure or began < self._asked_until or any(map(_is_troubled, workers))):
+            self.verdict = self.exported = None
+            self._wants_stacks = False
+            return
+        if began < self._next_look:
+            return
+        lead = await job.call_first(job.roster.predecessors, "lead", None, Lead, _CALL_PATIENCE)
+        if lead is None:
+            await self._look(has_failure)
+        else:
+            self.verdict = lead.verdict
+            # After a failure, any agent may be the last one that is scraped.
+            self.exported = lead.verdict if has_failure and _is_failure(lead.verdict) else None
+            if lead.is_cancelled:
+                self._cancel()
+        if _is_failure(self.verdict):
+            self._failure_known_at = began
+        self._next_look = job.clock() + self._interval()
+
+    async def _look(self, has_failure: bool) -> None:
+        """Most waits are harmless, so stacks are taken only once they could matter."""
+        self._wants_stacks |= has_failure
+        verdict, taken = await self.diagnose(
+            questions.SNAPSHOT if self._wants_stacks else questions.GLANCE
+        )
+        is_long = longest_wait(verdict, taken) >= 0.5
+        matters = is_long or verdict.status is not Status.HEALTHY
+        if not self._wants_stacks and (
+            matters or {c.cause for c in verdict.suspects} & _NEED_STACKS
+        ):
+            self._wants_stacks = True
+            return await self._look(has_failure)
+        self.verdict = verdict
+        self.exported = verdict if _is_for_export(verdict, taken, is_long) else None
+        return None
+
+    def _interval(self) -> float:
+        return max(0.7, len(self._job.roster.everyone) / _HOSTS_PER_SECOND)
+
+    def _untold(self) -> list[Worker]:
+        """Ended workers that our peers should hear of, since this agent may soon leave."""
+        workers = self._job.workers.values()
+        all_ended = all(worker.has_ended for worker in workers)
+        worth = (w for w in workers if w.has_ended and (all_ended or w.is_cancelled))
+        return [worker for worker in worth if worker not in self._told]
+
+    async def _tell_endings(self) -> None:
+        job = self._job
+        untold = [w for w in self._untold() if not w.failure or job.clock() >= w.settles_at]
+        if untold and job.roster.others:
+            ended = [snapshots.from_memory(worker) for worker in untold]
+            calls = [
+                job.call(p, "ended", ended, bool, _CALL_PATIENCE) for p in job.roster.others[:3]
+            ]
+            await asyncio.gather(*calls, return_exceptions=True)
+            self._told.update(untold)
+
+    def _cancel(self) -> None:
+        """A stop that was signalled on one host explains the lost connections on the others."""
+        self._is_cancelled = True
+        for worker in self._job.workers.values():
+            worker.hear_of_cancellation()
+
+
+def _is_troubled(worker: Worker) -> bool:
+    if worker.has_ended:
+        return False
+    view = worker.view()
+    return view.is_waiting or view.condition.state in (State.IDLE, State.FAILED)
+
+
+def _is_failure(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.status is Status.FAILED
+
+
+def _is_for_export(verdict: Verdict, taken: Sequence[Snapshot], is_long: bool) -> bool:
+    if verdict.status is Status.HEALTHY:
+        return any(is_long or suspect.phase for suspect in verdict.suspects)
+    if any(snapshot.end and snapshot.end.reason for snapshot in taken):
+        return True
+    # A mismatch in a finished collective hangs nothing, so it must not page.
+    is_silent = verdict.cause is Cause.MISMATCH and verdict.status is Status.FAILED
+    is_overdue = any(snapshot.overdue for snapshot in taken) and bool(verdict.culprits)
+    return (is_long or is_overdue or verdict.cannot_heal) and not is_silent
+
+
+def _brief(verdict: Verdict) -> Verdict:
+    """Every troubled agent asks each second, so a large job's lists are left out."""
+    if len(verdict.victims) + len(verdict.no_data) < 2000:
+        return verdict
+    return msgspec.structs.replace(
+        verdict,
+        victims=(),
+        no_data=(),
+        waits=verdict.waits[:10],
+        culprits=verdict.culprits[:16],
+        suspects=verdict.suspects[:16],
+        notes=("the lists are cut short here; a request with access gets them whole",),
+    )

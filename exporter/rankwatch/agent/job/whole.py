@@ -1,0 +1,176 @@
+"""One job, as this host's agent reaches it: its own workers, and the rest through their agents."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.agent.channels import Unavailable
+from rankwatch.agent.gather import Answers, Question
+from rankwatch.agent.job.peers import Caller
+from rankwatch.agent.job.roster import Peer, Roster
+from rankwatch.agent.worker import Worker
+from rankwatch.options import Address, read_token
+from rankwatch.ranks import from_spans, to_ranges
+
+_T = TypeVar("_T")
+
+DEADLINE = 2.7
+# What a peer keeps back, so that its partial answer arrives before the asker gives up.
+_TRAVEL = 0.4
+
+
+class Ask(msgspec.Struct, frozen=True):
+    question: str
+    ranks: str | None = None
+    deadline: float = DEADLINE
+
+
+class RawAnswers(msgspec.Struct):
+    found: dict[int, msgspec.Raw]
+    errors: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of an agent's jobs share."""
+
+    listen: Address
+    clock: Callable[[], float]
+    caller: Caller
+
+
+class Job:
+    def __init__(self, run: str, surroundings: Surroundings) -> None:
+        self.run = run
+        self.clock = surroundings.clock
+        self.workers: dict[int, Worker] = {}
+        self.roster = Roster(surroundings.listen, self.clock)
+        self._caller = surroundings.caller
+
+    @property
+    def world_size(self) -> int | None:
+        identities = [worker.profile.identity for worker in self.workers.values()]
+        return max((found.world_size or 0 for found in identities if found), default=0) or None
+
+    @property
+    def token_files(self) -> set[str]:
+        found = (worker.profile.settings.token_file for worker in self.workers.values())
+        return {path for path in found if path}
+
+    def key(self) -> str | None:
+        """What the job's agents show each other. With a token, reading the store is not enough."""
+        try:
+            tokens = sorted({read_token(Path(path)) for path in self.token_files})
+        except ValueError:
+            return None
+        secret = self.roster.secret
+        return (
+            secret and hmac.new("\n".join(tokens).encode(), secret.encode(), "sha256").hexdigest()
+        )
+
+    def has_rank(self, rank: int) -> bool:
+        return rank in self.workers or rank < (self.world_size or 0)
+
+    async def call(
+        self, peer: Peer, verb: str, body: object, reply: type[_T], patience: float
+    ) -> _T:
+        url = self.roster.url(peer)
+        try:
+            key = self.key() or ""
+            return await self._caller.call(f"{url}/peer/{verb}", key, body, reply, patience)
+        except Unavailable as error:
+            raise Unavailable(f"the agent on {peer.hostname} at {url} {error}") from None
+
+    async def call_first(
+        self, peers: Sequence[Peer], verb: str, body: object, reply: type[_T], patience: float
+    ) -> _T | None:
+        """The reply of the first in the list that gives one. They are tried a few at a time."""
+        start, size = 0, 3
+        while batch := peers[start : start + size]:
+            calls = [asyncio.create_task(self.call(p, verb, body, reply, patience)) for p in batch]
+            try:
+                for call in calls:
+                    with contextlib.suppress(Unavailable):
+                        return await call
+            finally:
+                _abandon(calls)
+            start, size = start + size, 4 * size
+        return None
+
+    async def ask_here(
+        self, question: Question[_T], ranks: Collection[int] | None, deadline: float
+    ) -> Answers[_T]:
+        workers = {n: w for n, w in self.workers.items() if ranks is None or n in ranks}
+        return await question.ask(workers, deadline)
+
+    async def ask(
+        self,
+        question: Question[_T],
+        ranks: Collection[int] | None = None,
+        deadline: float = DEADLINE,
+    ) -> Answers[_T]:
+        """Every rank asked for is among the answers or among the errors."""
+        wanted = set(range(self.world_size or 0)).union(self.workers) if ranks is None else ranks
+        elsewhere = set(wanted).difference(self.workers)
+        here, answers = await asyncio.gather(
+            self.ask_here(question, ranks, deadline),
+            self._ask_peers(question, elsewhere, deadline, narrow=ranks is not None),
+        )
+        answers.found |= here.found
+        answers.errors |= here.errors
+        unknown = self.roster.problem or "no agent has reported this rank; is it run by rankwatch?"
+        silent = sorted(set(wanted).difference(answers.found))
+        errors = {rank: answers.errors.get(rank, unknown) for rank in silent}
+        return Answers(dict(sorted(answers.found.items())), errors)
+
+    async def _ask_peers(
+        self, question: Question[_T], ranks: set[int], deadline: float, *, narrow: bool
+    ) -> Answers[_T]:
+        answers: Answers[_T] = Answers()
+        if not ranks:
+            return answers
+        began = asyncio.get_running_loop().time()
+        if not self.roster.is_seed and not ranks <= self.roster.hosts.keys():
+            asking = self.call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
+            with contextlib.suppress(asyncio.TimeoutError):
+                everyone = await asyncio.wait_for(asking, deadline / 2)
+                self.roster.learn(everyone or ())
+        left = round(deadline - (asyncio.get_running_loop().time() - began), 1)
+        complete = asyncio.Event()
+
+        async def ask_one(peer: Peer, own: set[int]) -> None:
+            ask = Ask(question.name, to_ranges(ranks) if narrow else None, left - _TRAVEL)
+            try:
+                raw = await self.call(peer, "ask", ask, RawAnswers, left)
+                found = {n: question.decode(data) for n, data in raw.found.items() if n in ranks}
+            except (Unavailable, msgspec.MsgspecError) as error:
+                answers.errors |= dict.fromkeys(own - answers.errors.keys(), str(error))
+                return
+            answers.found |= found
+            answers.errors |= raw.errors
+            if len(answers.found) == len(ranks):
+                complete.set()  # so a host that an elastic job has dropped delays nothing
+
+        shares = ((peer, ranks.intersection(from_spans(peer.spans))) for peer in self.roster.others)
+        calls = [asyncio.create_task(ask_one(peer, own)) for peer, own in shares if own]
+        if calls:
+            ends = [asyncio.create_task(asyncio.wait(calls)), asyncio.create_task(complete.wait())]
+            try:
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                _abandon([*calls, *ends])
+        return answers
+
+
+def _abandon(tasks: Sequence[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        if not task.cancel() and not task.cancelled():
+            task.exception()  # which marks it as seen

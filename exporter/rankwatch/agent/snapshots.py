@@ -1,0 +1,159 @@
+"""A live worker as the diagnosis needs it.
+
+An automatic diagnosis uses the entries that the sampler has read within its own budget and rules.
+Only a request reads the worker afresh.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Iterator
+
+import msgspec
+
+from rankwatch.agent import stacks, traces
+from rankwatch.agent.view import WorkerView
+from rankwatch.agent.worker import Worker
+from rankwatch.catalogue import Reason
+from rankwatch.records import frames
+from rankwatch.records.snapshot import End, Site, Snapshot, Track
+from rankwatch.records.tracks import Recording
+
+_PATIENCE = 2.0
+_RECENT = 32
+
+
+async def glance(worker: Worker) -> Snapshot:
+    return from_memory(worker)
+
+
+async def with_stack(worker: Worker) -> Snapshot:
+    if worker.view().is_quiet and worker.doings.stack_is_old():
+        await _attempt(stacks.take(worker))
+    return from_memory(worker)
+
+
+async def thorough(worker: Worker) -> Snapshot:
+    await _attempt(stacks.take(worker), traces.take(worker))
+    return from_memory(worker, history=None)
+
+
+async def _attempt(*reads: Awaitable[object]) -> None:
+    """What they find is kept by the worker. A snapshot goes out without those that fail."""
+    await asyncio.wait([asyncio.gather(*reads, return_exceptions=True)], timeout=_PATIENCE)
+
+
+def from_memory(worker: Worker, history: int | None = _RECENT) -> Snapshot:
+    profile, view = worker.profile, worker.last_view or worker.view()
+    left = worker.remains.recordings(profile)
+    recordings = {backend: kept.recording for backend, kept in worker.sampler.kept.items()} | left
+    # What a rank did in its last second is known only from the trace that it left.
+    is_known = view.is_quiet or not worker.has_ended
+    tracks, is_blind = {}, not (is_known or left) or worker.frozen() is not None
+    for name, track, is_readable in _tracks(worker, view, left):
+        is_blind |= not is_readable
+        if (
+            worker.has_ended
+            and not worker.failure
+            and (worker.is_cancelled or not _stopped(worker))
+        ):
+            track = msgspec.structs.replace(track, pending=())
+        tracks[name] = track if history is None else _shortened(track, history)
+    newest = max(recordings.values(), key=lambda found: found.newest_ns, default=Recording({}))
+    site, blocked = _whereabouts(worker, view)
+    return Snapshot(
+        rank=profile.rank,
+        tracks=tracks,
+        last_call=newest.last_call if view.is_quiet or left else None,
+        host=profile.hello.host,
+        world_size=profile.identity.world_size if profile.identity else None,
+        state=worker.view().condition.state if worker.has_ended else view.condition.state,
+        blind=is_blind and profile.has_joined,
+        joined=profile.has_joined,
+        in_rendezvous=view.rendezvous is not None,
+        site=site,
+        blocked=blocked,
+        phase=next((phase.name for phase in view.phases if view.is_paused), None),
+        overdue=next((phase.name for phase in view.phases if phase.is_overdue), None),
+        waited=view.waited,
+        end=_end(worker, has_trace=bool(left) or worker.remains.was_rescued),
+    )
+
+
+def _tracks(
+    worker: Worker, view: WorkerView, left: dict[str, Recording]
+) -> Iterator[tuple[str, Track, bool]]:
+    """Each group's track, and whether it shows all that is in flight there."""
+    sampler = worker.sampler
+    cannot_report = sampler.probe_is_late and not all(
+        map(sampler.server_handler, sampler.ledgers.values())
+    )
+    for found in view.groups:
+        group = found.group
+        backends = [b.name for b in group.backends if b.name in sampler.ledgers]
+        if not backends:
+            yield group.name, Track(group.desc, spans=group.spans), False
+        for backend in backends:
+            # A group with two backends has two sequences, which must not be matched as one.
+            name = f"{group.name}:gloo" if backend == "gloo" and backends[1:] else group.name
+            known = {"desc": group.desc, "spans": group.spans, "backend": backend, "earlier": None}
+            if backend in left:
+                track = left[backend].tracks.get(group.name, Track())
+                yield name, msgspec.structs.replace(track, **known, counted=None), True
+                continue
+            ledger, kept = sampler.ledgers[backend], sampler.kept.get(backend)
+            track = kept.track(group) if kept else Track()
+            activity = ledger.activity(group.name, worker.clock(), ledger.progress_at)
+            is_busy = activity is None or activity.in_flight > 0
+            is_exact = ledger.is_exact(group.name)
+            # A rank that makes progress is waiting for nobody, whatever it has in flight.
+            keeps = is_exact and is_busy and (view.is_quiet or worker.remains.was_rescued)
+            track = msgspec.structs.replace(
+                track,
+                **known,
+                entered=track.entered if is_exact else None,
+                counted=ledger.enqueued(group.name) if backend != "gloo" else None,
+                pending=track.pending if keeps else (),
+            )
+            is_hidden = is_busy and view.is_quiet and not track.pending
+            yield name, track, not (is_hidden or cannot_report)
+
+
+def _shortened(track: Track, history: int) -> Track:
+    recent = track.finished_calls[-history:]
+    index = {old: new for new, old in enumerate(dict.fromkeys(recent))}
+    return msgspec.structs.replace(
+        track,
+        finished=track.finished[-history:],
+        finished_calls=tuple(index[old] for old in recent),
+        calls=tuple(track.calls[old] for old in index),
+    )
+
+
+def _whereabouts(worker: Worker, view: WorkerView) -> tuple[Site | None, bool | None]:
+    if (farewell := worker.profile.farewell) and farewell.frames:
+        return frames.user_site(farewell.frames), None
+    stack = worker.doings.stack
+    if stack is None or not (view.is_quiet or worker.remains.was_rescued):
+        return None, None
+    return stack.site, stack.blocked
+
+
+def _stopped(worker: Worker) -> bool:
+    return worker.is_cancelled or worker.ending().was_stopped
+
+
+def _end(worker: Worker, *, has_trace: bool) -> End | None:
+    if not worker.has_ended:
+        return None
+    ending = worker.ending()
+    return End(
+        how=ending.describe(),
+        at=worker.ended_on_the_wall,
+        reason=worker.reason,
+        stopped=worker.failure is None and _stopped(worker),
+        cancelled=worker.is_cancelled,
+        is_abort=ending.was_aborted,
+        is_first=worker.failure is Reason.DEAD,
+        has_trace=has_trace,
+    )

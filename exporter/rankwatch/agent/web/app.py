@@ -1,0 +1,56 @@
+"""The table of routes."""
+
+from __future__ import annotations
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rankwatch import runbooks
+from rankwatch.agent.host import Host
+from rankwatch.agent.web import queries
+from rankwatch.agent.web.evidence import EvidenceRoutes
+from rankwatch.agent.web.peers import PeerRoutes
+from rankwatch.agent.web.state import StateRoutes
+
+_LARGEST_REQUEST = 16 << 20
+
+
+def make_app(host: Host) -> web.Application:
+    state, evidence = StateRoutes(host), EvidenceRoutes(host)
+    routes: dict[str, Handler] = {
+        "/metrics": state.metrics,
+        "/health": state.health,
+        "/diagnosis": state.diagnosis,
+        "/trace": evidence.trace,
+        "/stacks": evidence.stacks,
+        "/wait-counters": evidence.wait_counters,
+        "/-/healthy": state.liveness,
+        "/": state.overview,
+    }
+
+    @web.middleware
+    async def explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+        error = request.match_info.http_exception
+        if isinstance(error, web.HTTPNotFound):
+            raise queries.not_found(
+                f"there is no route {request.path!r}; routes: {' '.join(routes)}"
+            )
+        if isinstance(error, web.HTTPMethodNotAllowed):
+            allowed = " or ".join(sorted(error.allowed_methods - {"HEAD"}))
+            text = f"{request.path} answers {allowed}, not {request.method}\n"
+            raise web.HTTPMethodNotAllowed(request.method, error.allowed_methods, text=text)
+        return await handler(request)
+
+    app = web.Application(middlewares=[explain_refusals], client_max_size=_LARGEST_REQUEST)
+    for path, handler in routes.items():
+        app.router.add_get(path, handler)
+    app.router.add_get("/runbooks/{alert}", _runbook)
+    app.router.add_post("/peer/{verb}", PeerRoutes(host).answer)
+    return app
+
+
+async def _runbook(request: web.Request) -> web.Response:
+    known = runbooks.every()
+    if (text := known.get(request.match_info["alert"].removesuffix(".md"))) is None:
+        raise queries.not_found(f"there is no such runbook; there are: {', '.join(known)}")
+    return web.Response(text=text)

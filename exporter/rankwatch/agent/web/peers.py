@@ -1,0 +1,66 @@
+"""What a job's agents ask of each other. The key that they show also says which job is meant."""
+
+from __future__ import annotations
+
+import hmac
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from rankwatch import ranks
+from rankwatch.agent import questions
+from rankwatch.agent.host import Host
+from rankwatch.agent.job.following import Following
+from rankwatch.agent.job.whole import Ask
+from rankwatch.agent.web import access, queries
+from rankwatch.records.snapshot import Snapshot
+
+_T = TypeVar("_T")
+
+
+class PeerRoutes:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def answer(self, request: web.Request) -> web.Response:
+        found = self._job_of(request)
+        reply: object
+        match request.match_info["verb"]:
+            case "ask":
+                reply = await _ask(found, await _body(request, Ask))
+            case "lead":
+                reply = found.watch.lead()
+            case "ended":
+                found.watch.note_endings(await _body(request, list[Snapshot]))
+                reply = True
+            case "roster":
+                reply = found.job.roster.everyone
+            case verb:
+                raise queries.not_found(f"this agent does not know {verb!r}; upgrade it")
+        return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")
+
+    def _job_of(self, request: web.Request) -> Following:
+        offered = access.bearer(request).encode(errors="replace")
+        for found in self._host.jobs.values():
+            if (key := found.job.key()) and hmac.compare_digest(key.encode(), offered):
+                return found
+        text = "this is for the agents of a job that runs here, with the same --token-file\n"
+        raise web.HTTPForbidden(text=text)
+
+
+async def _ask(found: Following, ask: Ask) -> object:
+    if ask.question not in questions.BY_NAME:
+        raise queries.not_found(f"this agent does not know {ask.question!r}; upgrade it")
+    try:
+        wanted = None if ask.ranks is None else ranks.from_ranges(ask.ranks)
+    except ValueError as error:
+        raise queries.bad(str(error)) from None
+    return await found.job.ask_here(questions.BY_NAME[ask.question], wanted, ask.deadline)
+
+
+async def _body(request: web.Request, shape: type[_T]) -> _T:
+    try:
+        return msgspec.msgpack.decode(await request.read(), type=shape)
+    except msgspec.MsgspecError as error:
+        raise queries.bad(f"cannot read the request: {error}") from None

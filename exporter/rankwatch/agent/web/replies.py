@@ -1,0 +1,24 @@
+"""The shapes that replies share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import msgspec
+from aiohttp import web
+
+from rankwatch.ranks import to_ranges
+
+_LONGEST_HEADER = 4000
+
+
+def as_json(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value) + b"\n"
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def download(data: bytes, name: str, no_data: Collection[int] = ()) -> web.Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    if no_data:
+        headers["X-Rankwatch-No-Data"] = to_ranges(no_data)[:_LONGEST_HEADER]
+    return web.Response(body=data, content_type="application/octet-stream", headers=headers)

@@ -1,0 +1,116 @@
+"""The routes that anyone may use. Only a client with access makes them read from the job."""
+
+from __future__ import annotations
+
+import asyncio
+
+import msgspec
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from rankwatch.agent import questions, snapshots
+from rankwatch.agent.exposition import Page
+from rankwatch.agent.host import Host
+from rankwatch.agent.job.following import Following
+from rankwatch.agent.scrapers import Scraper
+from rankwatch.agent.web import access, queries
+from rankwatch.agent.web.replies import as_json
+from rankwatch.diagnosis.verdict import Status, Verdict
+
+
+class StateRoutes:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def liveness(self, request: web.Request) -> web.Response:
+        return web.Response(text="rankwatch is running\n")
+
+    async def overview(self, request: web.Request) -> web.Response:
+        lines = [
+            f"run {run}: {remembered(found).summary}" for run, found in self._host.jobs.items()
+        ]
+        lines += [
+            f"run {view.run}  rank {view.rank}  {view.condition.state.value}  "
+            f"{view.condition.detail}".rstrip()
+            for view in self._host.views()
+        ]
+        return web.Response(text="\n".join(lines or ["No worker has reported yet."]) + "\n")
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        host, query = self._host, queries.parse(request)
+        queries.check_is_here(host, query)
+        scraper = Scraper(
+            request.remote or "",
+            request.headers.get("User-Agent", "")[:200],
+            "X-Prometheus-Scrape-Timeout-Seconds" in request.headers,
+            query.run,
+            query.ranks,
+        )
+        if request.method == "GET":
+            host.scrapers.record(scraper, host.clock())
+        views = host.views(query.run, query.ranks)
+        verdicts = {}
+        for view in views:  # scraped rank by rank, a verdict goes with the host's lowest
+            verdict = host.jobs[view.run].watch.exported
+            if verdict and view.rank == min(host.runs[view.run]):
+                verdicts[view.run] = verdict
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(
+            body=encode(Page(views, verdicts)), headers={"Content-Type": content_type}
+        )
+
+    async def health(self, request: web.Request) -> web.Response:
+        host, query = self._host, queries.parse(request)
+        queries.check_run(host, query)
+        jobs = [found for run, found in sorted(host.jobs.items()) if query.run in (None, run)]
+        queries.check_is_in_job(jobs, query)
+        parts = await asyncio.gather(*(self._health_of(request, found, query) for found in jobs))
+        workers = [worker for found, _ in parts for worker in found]
+        healthy = all(worker.healthy for worker in workers)
+        errors = {rank: why for _, silent in parts for rank, why in silent.items()}
+        body = {"healthy": healthy, "workers": workers, "no_data": sorted(errors), "errors": errors}
+        return as_json(body, 200 if healthy else 503)
+
+    async def _health_of(
+        self, request: web.Request, found: Following, query: queries.Query
+    ) -> tuple[list[questions.Health], dict[int, str]]:
+        job = found.job
+        wanted = query.ranks and frozenset(filter(job.has_rank, query.ranks))
+        if access.is_allowed(request, self._host, job.run):
+            answers = await job.ask(questions.HEALTH, wanted)
+            return list(answers.found.values()), answers.errors
+        everyone = sorted({*range(job.world_size or 0), *job.workers} if wanted is None else wanted)
+        here = [questions.health_of(job.workers[rank]) for rank in everyone if rank in job.workers]
+        why = "on another host, which is asked only for a client with access"
+        return here, {rank: why for rank in everyone if rank not in job.workers}
+
+    async def diagnosis(self, request: web.Request) -> web.Response:
+        query = queries.parse(request)
+        found = queries.select(self._host, query)
+        if access.is_allowed(request, self._host, found.job.run):
+            verdict, _ = await found.watch.diagnose(questions.THOROUGH_SNAPSHOT)
+        else:
+            verdict = remembered(found)
+        if query.ranks:
+            verdict = _narrowed(verdict, query.ranks)
+        return as_json(verdict)
+
+
+def remembered(found: Following) -> Verdict:
+    """The last verdict. There is none for as long as this host's ranks give no cause for one."""
+    if found.watch.verdict:
+        return found.watch.verdict
+    if any(snapshots.from_memory(w).blind for w in found.job.workers.values() if not w.has_ended):
+        return Verdict(
+            status=Status.UNKNOWN, summary="what a rank on this host does cannot be seen"
+        )
+    return Verdict(status=Status.HEALTHY, summary="no rank on this host is waiting for another")
+
+
+def _narrowed(verdict: Verdict, ranks: frozenset[int]) -> Verdict:
+    """The culprits stay, since they are why these ranks wait."""
+    return msgspec.structs.replace(
+        verdict,
+        victims=tuple(rank for rank in verdict.victims if rank in ranks),
+        no_data=tuple(rank for rank in verdict.no_data if rank in ranks),
+    )

@@ -1,0 +1,124 @@
+"""``rankwatch diagnose``: getting a verdict from files or an agent, and printing it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rankwatch import log
+from rankwatch.cli import remote
+from rankwatch.diagnosis import engine
+from rankwatch.diagnosis.tables import Table, tables
+from rankwatch.diagnosis.verdict import Verdict
+from rankwatch.dumps import Unusable, load, sources
+from rankwatch.ranks import spoken
+from rankwatch.records.snapshot import Snapshot
+
+_QUIET_FOR = 1.0
+_MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    snapshots: Sequence[Snapshot] = ()
+    warnings: Sequence[str] = ()
+
+
+def from_agent(url: str, run: str | None, token_file: Path | None, *, with_tables: bool) -> Finding:
+    try:
+        verdict = msgspec.json.decode(
+            remote.get(url, "/diagnosis", {"run": run}, token_file), type=Verdict
+        )
+    except msgspec.MsgspecError as error:
+        raise Unusable(f"{url} did not answer with a verdict ({error}); is it an agent?") from None
+    if not with_tables:
+        return Finding(verdict)
+    traces = remote.get(url, "/trace", {"run": run}, token_file)
+    ranks = msgspec.json.decode(traces, type=_Traces).ranks
+    found = [sources.Source(f"rank_{rank}", bytes(trace)) for rank, trace in ranks.items()]
+    return Finding(verdict, load.load(found).snapshots if found else ())
+
+
+class _Traces(msgspec.Struct):
+    ranks: dict[int, msgspec.Raw]
+
+
+def from_files(paths: Sequence[Path]) -> Finding:
+    with _progress() as advance:
+        loaded = load.load(sources.find(paths), advance)
+    verdict = engine.diagnose(loaded.snapshots)
+    warnings = [*loaded.warnings, *loaded.name_the_missing(verdict.no_data)]
+    return Finding(verdict, loaded.snapshots, warnings)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[], None]]:
+    """A counter on a terminal, and a line now and then in a log. A short load shows nothing."""
+    count, next_at = 0, time.monotonic() + _QUIET_FOR
+    on_terminal = sys.stderr.isatty()
+
+    def advance() -> None:
+        nonlocal count, next_at
+        count += 1
+        if time.monotonic() >= next_at:
+            next_at = time.monotonic() + (0.1 if on_terminal else 5.0)
+            line = log.line("info", f"read {count} files so far")
+            print(line, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield advance
+    finally:
+        if on_terminal:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def as_json(finding: Finding, *, with_tables: bool) -> str:
+    document = msgspec.to_builtins(finding.verdict) | {"warnings": list(finding.warnings)}
+    if with_tables:
+        document["tables"] = {
+            table.name: [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+            for table in tables(finding.snapshots)
+        }
+    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+
+
+def as_text(finding: Finding, *, with_tables: bool) -> str:
+    verdict = finding.verdict
+    culprits = [f"rank {c.rank}, {c.cause.value}: {c.evidence}" for c in verdict.culprits]
+    rest = [f"status: {verdict.status.value}"]
+    rest += [f"victims: {spoken(verdict.victims)}"] * bool(verdict.victims)
+    rest += [f"no data: {spoken(verdict.no_data)}"] * bool(verdict.no_data)
+    blocks = [
+        [verdict.summary],
+        _section("Chain of waits", [link.text for link in verdict.waits]),
+        _section("Culprits", culprits),
+        _section("Also found", verdict.notes),
+        rest,
+        *(map(_table, tables(finding.snapshots)) if with_tables else ()),
+    ]
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+
+def printable(text: str) -> str:
+    """Names come from the job, and must not drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    more = [f"and {len(lines) - _MOST_LINES} more; see --json"] * (len(lines) > _MOST_LINES)
+    return [f"{title}:", *(f"  {line}" for line in [*lines[:_MOST_LINES], *more])] if lines else []
+
+
+def _table(table: Table) -> list[str]:
+    rows = [table.columns, *([str(cell) for cell in row] for row in table.rows)]
+    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return [f"{table.name.capitalize()}:", *(f"  {line}" for line in lines)]

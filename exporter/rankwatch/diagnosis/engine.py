@@ -1,0 +1,216 @@
+"""The diagnosis. It takes every wait for a hang; ``patience`` decides whether it is one yet."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+
+from rankwatch.catalogue import Reason, State
+from rankwatch.diagnosis import mismatch, wording
+from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_the_silent
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.diagnosis.waits import Waits
+from rankwatch.ranks import spoken
+from rankwatch.records.snapshot import Snapshot
+
+
+def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = None) -> Verdict:
+    job = Job(snapshots, hosts or {})
+    if not job.ranks:
+        return Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
+    case = _Case(job)
+    verdict = (
+        case.death()
+        or case.hang()
+        or case.rendezvous()
+        or case.silent_mismatch()
+        or case.failure()
+        or case.calm()
+    )
+    reasons = {s.end.reason for s in job.ranks.values() if s.end and s.end.reason}
+    return msgspec.structs.replace(verdict, will_restart=reasons == {Reason.RESTARTING})
+
+
+class _Case:
+    """Each method gives a verdict if its kind of trouble is there."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._waits = Waits(job)
+        self._mismatches = mismatch.find(job)
+        self._search = Search(job, self._waits, self._mismatches)
+        self._ends = {rank: s.end for rank, s in sorted(job.ranks.items()) if s.end}
+        self._failed = [rank for rank, end in self._ends.items() if end.reason]
+        self._erring = [r for r, s in job.ranks.items() if s.state is State.FAILED and not s.end]
+
+    def death(self) -> Verdict | None:
+        dead = [rank for rank, end in self._ends.items() if end.is_first]
+        if not dead:
+            return None
+        crashed = [rank for rank in dead if not self._ends[rank].is_abort]
+        if not crashed:
+            # Gloo aborts the rank that receives a message of the wrong size, not its sender.
+            blamed = self._mismatched(self._mismatches)
+            if blamed and not any(root.mismatch and root.mismatch.is_tie for root in blamed):
+                return self._blame(blamed)
+            others = (s for rank, s in self._job.ranks.items() if rank not in dead)
+            if blamed or self._job.no_data or any(map(_left_no_trace, others)):
+                who = self._job.who(dead[0])
+                return self._verdict(
+                    Status.FAILED,
+                    f"{who} went first, {self._ends[dead[0]].how}; the cause is unknown, since "
+                    "a backend also aborts a rank for another rank's mistake",
+                )
+        return self._blame([Root(rank, Cause.DEAD, cannot_heal=True) for rank in crashed or dead])
+
+    def hang(self) -> Verdict | None:
+        if roots := self._search.roots():
+            return self._blame(roots)
+        # A wait that its peers have finished, and that holds nobody up, is just an older snapshot.
+        waits = [w for w in self._search.active if self._job.is_live or not w.finished]
+        if not waits:
+            return None
+        if earlier := [m for m in self._mismatches if any(m.group is w.group for w in waits)]:
+            return self._blame(self._mismatched(earlier))
+        ends = [wait for wait in waits if not wait.awaited] or waits
+        wait = max(ends, key=lambda w: (bool(w.unseen), not w.is_complete, len(w.waiters)))
+        start = f"{spoken(wait.waiters)} {'wait' if wait.waiters[1:] else 'waits'} in {wait}"
+        if outdated := self._waits.outdated.intersection(wait.unseen):
+            why = f"the dump of {spoken(outdated)} is older than the others, so they do not compare"
+        elif wait.unseen:
+            why = f"what {spoken(wait.unseen)} did cannot be seen"
+        elif not wait.is_complete:
+            why = "torch did not record who else takes part"
+        elif wait.finished or wait.awaited:
+            why = "the waits lead to no single rank"
+        else:
+            summary = f"{start}; all have arrived and none completes, which points at the network"
+            return self._verdict(self._stuck_or_failed(), summary, Cause.NETWORK)
+        status = Status.FAILED if self._failed else Status.UNKNOWN
+        return self._verdict(status, f"{start}, and the cause is unknown: {why}")
+
+    def rendezvous(self) -> Verdict | None:
+        job = self._job
+        early = [r for r, s in job.ranks.items() if s.in_rendezvous]
+        late = [r for r, s in job.ranks.items() if not s.joined and not s.in_rendezvous]
+        # With lazy initialisation the others return, and then block where nothing is recorded.
+        idle = [r for r, s in job.ranks.items() if s.joined and s.state is State.IDLE]
+        if late and (early or idle):
+            roots = [Root(rank, cause_of_absence(job.ranks[rank])) for rank in late]
+            return self._blame(roots, victims=early + idle)
+        if not early:
+            return None
+        if frozen := [rank for rank in early if job.ranks[rank].state is State.FROZEN]:
+            return self._blame([Root(rank, Cause.FROZEN) for rank in frozen], victims=early)
+        if job.no_data and may_blame_the_silent(job):
+            return self._blame([Root(r, Cause.UNREACHABLE) for r in job.no_data], victims=early)
+        start = f"init_process_group does not finish on {spoken(early)}"
+        if job.no_data:
+            return self._verdict(Status.UNKNOWN, f"{start}, and most ranks give no data")
+        summary = f"{start}, though all have arrived, which points at the network"
+        return self._verdict(self._stuck_or_failed(), summary, Cause.NETWORK, victims=early)
+
+    def silent_mismatch(self) -> Verdict | None:
+        if not self._mismatches:
+            return None
+        return self._blame(self._mismatched(self._mismatches), Status.FAILED)
+
+    def failure(self) -> Verdict | None:
+        if self._failed:
+            rank = min(self._failed, key=lambda rank: self._ends[rank].at)
+            lost = self._ends[rank].reason is Reason.ABORTED
+            how = self._ends[rank].how + " on a timeout or a lost connection" * lost
+            return self._verdict(
+                Status.FAILED, f"{self._job.who(rank)} {how}; the cause is unknown"
+            )
+        if self._erring:
+            return self._verdict(
+                Status.FAILED, f"a backend reports an error on {spoken(self._erring)}"
+            )
+        return None
+
+    def calm(self) -> Verdict:
+        job = self._job
+        living = [snapshot for snapshot in job.ranks.values() if not snapshot.end]
+        if not living:
+            cancelled = any(end.stopped for end in self._ends.values())
+            return self._verdict(
+                Status.HEALTHY, f"the job {'was stopped' if cancelled else 'ended'}"
+            )
+        if blind := [snapshot.rank for snapshot in living if snapshot.blind]:
+            return self._verdict(Status.UNKNOWN, f"what {spoken(blind)} did cannot be seen")
+        if not job.is_live and not any(s.last_call or s.tracks for s in living):
+            return self._verdict(Status.UNKNOWN, "the dumps hold nothing: was the recorder on?")
+        if job.is_live and all(s.waited >= 1 and s.joined for s in living) and not job.no_data:
+            return self._idle(living)
+        rest = f"; there is no data from {spoken(job.no_data)}" if job.no_data else ""
+        return self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")
+
+    def _idle(self, living: Sequence[Snapshot]) -> Verdict:
+        summary = "the job is idle: nobody is in a collective and nothing moves"
+        if sites := Counter(snapshot.site for snapshot in living if snapshot.site).most_common(1):
+            there = [snapshot.rank for snapshot in living if snapshot.site == sites[0][0]]
+            summary += f"; {spoken(there)} {'are' if there[1:] else 'is'} in {sites[0][0]}"
+        if all(snapshot.phase for snapshot in living):
+            return self._verdict(Status.HEALTHY, f"the job is in the phase {living[0].phase}")
+        return self._verdict(Status.STUCK, summary, Cause.IDLE)
+
+    @staticmethod
+    def _mismatched(found: Sequence[mismatch.Mismatch]) -> list[Root]:
+        roots = {
+            rank: Root(rank, Cause.MISMATCH, mismatch=m, cannot_heal=m.is_pending)
+            for m in reversed(found)
+            for rank in m.culprits
+        }
+        return [roots[rank] for rank in sorted(roots)]
+
+    def _stuck_or_failed(self) -> Status:
+        return Status.FAILED if self._failed else Status.STUCK
+
+    def _blame(
+        self, roots: Sequence[Root], status: Status | None = None, victims: Sequence[int] = ()
+    ) -> Verdict:
+        words = wording.Wording(self._job)
+        ranks = [root.rank for root in roots]
+        told = {id(root.mismatch) for root in roots}
+        notes = [wording.describe_mismatch(m) for m in self._mismatches if id(m) not in told]
+        if any(root.cause is Cause.DEAD for root in roots):
+            status = Status.FAILED
+        return Verdict(
+            status=status or self._stuck_or_failed(),
+            summary=words.summary(roots),
+            cause=roots[0].cause,
+            culprits=tuple(map(words.culprit, roots)),
+            victims=tuple(sorted({*victims, *self._victims()} - set(ranks))),
+            no_data=tuple(self._job.no_data),
+            waits=wording.chain(self._search.active, ranks),
+            notes=tuple(notes[:10]),
+            cannot_heal=all(root.cannot_heal for root in roots),
+        )
+
+    def _verdict(
+        self, status: Status, summary: str, cause: Cause | None = None, victims: Sequence[int] = ()
+    ) -> Verdict:
+        if status is Status.HEALTHY:
+            return Verdict(status=status, summary=summary, no_data=tuple(self._job.no_data))
+        return Verdict(
+            status=status,
+            summary=summary,
+            cause=cause,
+            victims=tuple(sorted({*victims, *self._victims()})),
+            no_data=tuple(self._job.no_data),
+            waits=wording.chain(self._search.active, []),
+        )
+
+    def _victims(self) -> set[int]:
+        waiting = {rank for wait in self._search.active for rank in wait.waiters}
+        waiting.update(rank for wait in self._search.active for rank in wait.missing)
+        cut_short = (r for r, end in self._ends.items() if end.reason or end.stopped)
+        return waiting.union(cut_short if self._failed else ())
+
+
+def _left_no_trace(snapshot: Snapshot) -> bool:
+    return snapshot.blind and not (snapshot.end and snapshot.end.has_trace)

@@ -1,0 +1,84 @@
+"""Collectives that their members do not agree on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.operations import Signature, signature
+from rankwatch.records.snapshot import Call, Track
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    group: Group
+    seq: int
+    calls: dict[int, Call]
+    sides: list[list[int]]
+    """The ranks that agree with each other, the largest side first."""
+    is_pending: bool
+
+    @property
+    def is_tie(self) -> bool:
+        return len(self.sides[0]) == len(self.sides[1])
+
+    @property
+    def culprits(self) -> list[int]:
+        return sorted(rank for side in self.sides[not self.is_tie :] for rank in side)
+
+
+def find(job: Job) -> list[Mismatch]:
+    """For each group the first that has finished and the first that has not.
+
+    Later ones add nothing: once a rank has skipped a collective, all that follow are shifted.
+    """
+    found: list[Mismatch] = []
+    for group in job.groups.values():
+        pending = {p.seq for t in group.tracks.values() for p in t.pending if not p.is_p2p}
+        first: dict[bool, Mismatch] = {}
+        for seq, field in _disputes(group):
+            if (seq in pending) not in first:
+                first[seq in pending] = _describe(group, seq, field, seq in pending)
+        found += first.values()
+    return found
+
+
+def _disputes(group: Group) -> Iterator[tuple[int, int]]:
+    """Sequence numbers in order, each with the first field of the signature that differs."""
+    numbered: dict[Signature, int] = {}
+    seen: set[tuple[int, int]] = set()
+    for track in group.tracks.values():
+        ids = [numbered.setdefault(signature(call), len(numbered)) for call in track.calls]
+        seen.update(zip(track.finished, map(ids.__getitem__, track.finished_calls), strict=True))
+        for pending in track.pending:
+            if not pending.is_p2p:
+                seen.add((pending.seq, numbered.setdefault(signature(pending.call), len(numbered))))
+    signatures = list(numbered)
+    by_seq: dict[int, list[Signature]] = defaultdict(list)
+    for seq, number in seen:
+        by_seq[seq].append(signatures[number])
+    for seq in sorted(seq for seq, versions in by_seq.items() if len(versions) > 1):
+        for field, values in enumerate(zip(*by_seq[seq], strict=True)):
+            if len(set(values) - {None}) > 1:
+                yield seq, field
+                break
+
+
+def _describe(group: Group, seq: int, field: int, is_pending: bool) -> Mismatch:
+    calls = {rank: call for rank, t in group.tracks.items() if (call := call_at(t, seq))}
+    sides = defaultdict(list)
+    for rank, call in calls.items():
+        if signature(call)[field] is not None:
+            sides[signature(call)[field]].append(rank)
+    return Mismatch(group, seq, calls, sorted(sides.values(), key=len, reverse=True), is_pending)
+
+
+def call_at(track: Track, seq: int) -> Call | None:
+    for pending in track.pending:
+        if pending.seq == seq and not pending.is_p2p:
+            return pending.call
+    if seq in track.finished:
+        return track.calls[track.finished_calls[track.finished.index(seq)]]
+    return None

@@ -1,0 +1,203 @@
+"""Following waits to the ranks at their root."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rankwatch.catalogue import State
+from rankwatch.diagnosis.cycles import components
+from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.mismatch import Mismatch
+from rankwatch.diagnosis.operations import needs_everyone
+from rankwatch.diagnosis.verdict import Cause
+from rankwatch.diagnosis.waits import Wait, Waits
+from rankwatch.records.snapshot import Snapshot
+
+Node = int | Wait
+_UNRECORDED_WAITS = {"recv", "send", "monitored_barrier", "recv_object_list", "send_object_list"}
+
+
+@dataclass(frozen=True)
+class Root:
+    """``awaited_in`` is where others wait for the rank, and ``waits_in`` where it waits itself."""
+
+    rank: int
+    cause: Cause
+    awaited_in: Wait | None = None
+    waits_in: Wait | None = None
+    mismatch: Mismatch | None = None
+    cannot_heal: bool = False
+
+
+class Search:
+    def __init__(self, job: Job, waits: Waits, mismatches: Iterable[Mismatch]) -> None:
+        self._job = job
+        self._waits = waits
+        self._mismatches = [found for found in mismatches if found.is_pending]
+        self._disputed = {(found.group.name, found.seq) for found in self._mismatches}
+        self._all_are_weak = all(wait.is_weak for wait in waits.all)
+        self.active = [wait for wait in waits.all if not wait.is_weak or self._needs_weak(wait)]
+        self._is_active = set(self.active)
+        self._awaited_in: dict[int, Wait] = {}
+        for wait in sorted(self.active, key=lambda wait: (wait.is_weak, -len(wait.waiters))):
+            for rank in wait.awaited:
+                self._awaited_in.setdefault(rank, wait)
+        in_dispute = {found.group for found in self._mismatches}
+        self._lagging = {r: w for r, w in self._find_lagging() if w.group not in in_dispute}
+
+    def roots(self) -> list[Root]:
+        lagging = [
+            Root(rank, Cause.DEVICE, self._awaited_in.get(rank), wait)
+            for rank, wait in self._lagging.items()
+        ]
+        found = [*self._mismatched(), *lagging, *self._absent(), *self._deadlocked()]
+        unique = {root.rank: root for root in reversed(found)}
+        roots = self._without_the_excused(list(unique.values())) or list(self._unseen())
+        return sorted(roots, key=lambda root: root.rank)
+
+    def _needs_weak(self, wait: Wait) -> bool:
+        """A send or receive that the rank went past counts when nothing else holds the rank up."""
+        rank = wait.waiters[0]
+        if strong := self._waits.strong(rank):
+            return not any(other.awaited or other.unseen or other.finished for other in strong)
+        return self._all_are_weak and self._job.ranks[rank].state is State.STUCK
+
+    def _mismatched(self) -> Iterator[Root]:
+        for found in self._mismatches:
+            for rank in found.culprits:
+                yield Root(rank, Cause.MISMATCH, mismatch=found, cannot_heal=True)
+
+    def _absent(self) -> Iterator[Root]:
+        for rank, wait in self._awaited_in.items():
+            snapshot = self._job.ranks[rank]
+            is_waiting = any(w in self._is_active for w in self._waits.of_rank.get(rank, ()))
+            if not is_waiting and not (snapshot.end and snapshot.end.reason):
+                cause = cause_of_absence(snapshot)
+                is_gone = cause is Cause.DEAD and not wait.is_weak and self._is_needed(wait)
+                yield Root(rank, cause, wait, cannot_heal=is_gone)
+
+    def _is_needed(self, wait: Wait) -> bool:
+        """A rank may leave a receive unanswered for good, if it never waits for it."""
+        return not wait.is_p2p or self._job.ranks[wait.waiters[0]].blocked is not False
+
+    def _find_lagging(self) -> Iterator[tuple[int, Wait]]:
+        """Ranks that are still in what their peers have finished, with the proof."""
+        if all(wait.finished for wait in self.active):
+            return  # nobody else is held up, so the snapshots were just taken a moment apart
+        for wait in self._waits.outrun():
+            yield wait.waiters[0], wait
+        for wait in self.active:
+            # Where most members are still in it, they may all be waiting for one of their number.
+            if not wait.awaited and len(wait.finished) >= len(wait.waiters) + len(wait.unseen):
+                for rank in wait.waiters:
+                    held_back = any(other.awaited for other in self._waits.strong(rank))
+                    if needs_everyone(wait.call.op) or not held_back:
+                        yield rank, wait
+
+    def _deadlocked(self) -> Iterator[Root]:
+        """Cycles that lead nowhere else, and cycles of ranks that have one thing each to wait for.
+
+        Others may be passing ones, made by asynchronous operations behind a real culprit.
+        """
+        waiters: list[Node] = list(self._waits.of_rank)
+        for component in components(waiters, self._plainly_waits_for):
+            yield from self._cycle(component)
+        for component in components(waiters, self._waits_for):
+            exits = {n for node in component for n in self._waits_for(node)} - component
+            if all(isinstance(node, Wait) and self._is_only_queued(node) for node in exits):
+                yield from self._cycle(component)
+
+    def _waits_for(self, node: Node) -> Iterable[Node]:
+        if isinstance(node, Wait):
+            return node.awaited
+        return () if node in self._lagging else self._waits.strong(node)
+
+    def _plainly_waits_for(self, node: Node) -> Iterable[Node]:
+        if isinstance(node, Wait):
+            return node.missing
+        count = sum(len(track.pending) for track in self._job.ranks[node].tracks.values())
+        return self._waits_for(node) if count == 1 else ()
+
+    def _is_only_queued(self, wait: Wait) -> bool:
+        """All have enqueued this collective, and an older send or receive holds one of them up."""
+        if wait.is_p2p or wait.awaited or wait.unseen:
+            return False
+        return any(len(self._waits.strong(rank)) > 1 for rank in wait.waiters)
+
+    def _cycle(self, component: set[Node]) -> Iterator[Root]:
+        if len(component) < 2:
+            return
+        on_cycle = [node for node in component if isinstance(node, Wait)]
+        if any((w.group.name, w.seq) in self._disputed for w in on_cycle if not w.is_p2p):
+            return
+        ranks = [node for node in component if isinstance(node, int)]
+        # A rank that merely has something in flight may yet enter what it is missing from.
+        must_move = {rank for wait in on_cycle for rank in wait.missing if rank in component}
+        is_closed = all(self._job.ranks[rank].blocked for rank in must_move)
+        awaited_in = {rank: wait for wait in sorted(on_cycle, key=str) for rank in wait.awaited}
+        for rank in ranks:
+            own = next(wait for wait in self._waits.strong(rank) if wait in component)
+            yield Root(rank, Cause.DEADLOCK, awaited_in[rank], own, cannot_heal=is_closed)
+
+    def _without_the_excused(self, roots: list[Root]) -> list[Root]:
+        """An absent rank may be waiting for another culprit in a way that is not plain to see."""
+        ranks = {root.rank for root in roots}
+        unsure = {r.rank for r in roots if r.cause is Cause.ABSENT and self._may_wait(r.rank)}
+        if not unsure or len(ranks) == 1:
+            return roots
+        excused = {rank for rank in unsure if _is_in_unrecorded_wait(self._job.ranks[rank])}
+        if excused == ranks:
+            excused = set()
+
+        def successors(node: Node) -> Iterable[Node]:
+            return node.awaited if isinstance(node, Wait) else self._waits.of_rank.get(node, ())
+
+        leads_to_a_root: set[Node] = set()
+        for component in components(list[Node](unsure), successors):
+            beyond = {n for node in component for n in successors(node)} - component
+            if beyond & leads_to_a_root:
+                excused |= unsure & component
+            if beyond & leads_to_a_root or component & ranks:
+                leads_to_a_root |= component
+        return [root for root in roots if root.rank not in excused] or roots
+
+    def _may_wait(self, rank: int) -> bool:
+        snapshot = self._job.ranks[rank]
+        has_weak = rank in self._waits.of_rank and snapshot.blocked is not False
+        return has_weak or _is_in_unrecorded_wait(snapshot)
+
+    def _unseen(self) -> Iterator[Root]:
+        """Only when nothing else explains the wait."""
+        job = self._job
+        suspects: dict[int, Wait] = {}
+        for wait in self.active:
+            if not wait.awaited and not wait.finished:
+                unlisted = job.no_data if not wait.is_complete and not wait.is_p2p else []
+                for rank in wait.unseen or (unlisted if len(unlisted) == 1 else []):
+                    suspects.setdefault(rank, wait)
+        known = {rank: job.ranks[rank] for rank in suspects if rank in job.ranks}
+        if holding := [rank for rank, found in known.items() if found.state is State.GIL]:
+            yield from (Root(rank, Cause.GIL, suspects[rank]) for rank in holding)
+        elif not known and may_blame_the_silent(job):
+            yield from (Root(rank, Cause.UNREACHABLE, wait) for rank, wait in suspects.items())
+
+
+def may_blame_the_silent(job: Job) -> bool:
+    """When most ranks are silent, it is more likely we who are cut off."""
+    return len(job.no_data) <= len(job.ranks)
+
+
+def cause_of_absence(snapshot: Snapshot) -> Cause:
+    if snapshot.end and snapshot.end.has_left:
+        return Cause.DEAD
+    if not snapshot.joined:
+        return Cause.INIT
+    if snapshot.state is State.GIL:
+        return Cause.GIL
+    return Cause.FROZEN if snapshot.state is State.FROZEN else Cause.ABSENT
+
+
+def _is_in_unrecorded_wait(snapshot: Snapshot) -> bool:
+    """Older Gloo records neither send nor recv, but the stack shows them."""
+    return bool(snapshot.blocked and snapshot.site and snapshot.site.inside in _UNRECORDED_WAITS)

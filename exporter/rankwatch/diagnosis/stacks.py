@@ -1,0 +1,48 @@
+"""Merging the stacks of a job, so that the rank that differs stands out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rankwatch.ranks import spoken
+from rankwatch.records.replies import Frame, Thread
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Threads with one stack, on one or more ranks."""
+
+    ranks: list[int]
+    thread: str
+    frames: tuple[Frame, ...]
+    holds_gil: list[int]
+    is_main: bool
+
+    def as_text(self) -> str:
+        holds = f" ({spoken(self.holds_gil)}: holds the GIL)" if self.holds_gil else ""
+        lines = [f"{spoken(self.ranks, most=32)}, thread {self.thread}{holds}"]
+        for frame in self.frames:
+            line = f":{frame.line}" if frame.line else ""
+            lines.append(f"    {frame.name} ({frame.filename}{line})")
+        return "\n".join(lines)
+
+
+def merge(threads: Mapping[int, tuple[Thread, ...]]) -> list[Merged]:
+    """Main threads, which each rank lists first, come before the others; and rare ones first."""
+    alike: dict[tuple[bool, tuple[Frame, ...]], list[tuple[int, Thread]]] = defaultdict(list)
+    for rank, own in sorted(threads.items()):
+        for index, thread in enumerate(own):
+            alike[index == 0, thread.frames].append((rank, thread))
+    merged = [
+        Merged(
+            ranks=sorted({rank for rank, _ in found}),
+            thread=found[0][1].thread_name or "without a name",
+            frames=frames,
+            holds_gil=[rank for rank, thread in found if thread.owns_gil],
+            is_main=is_main,
+        )
+        for (is_main, frames), found in alike.items()
+    ]
+    return sorted(merged, key=lambda m: (not m.is_main, len(m.ranks), m.ranks))

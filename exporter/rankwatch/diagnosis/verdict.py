@@ -1,0 +1,73 @@
+"""What a diagnosis says. Its JSON is a public format: fields are only ever added."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+import msgspec
+
+
+class Status(str, Enum):
+    HEALTHY = "healthy"
+    STUCK = "stuck"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+class Cause(str, Enum):
+    ABSENT = "absent"
+    GIL = "gil"
+    FROZEN = "frozen"
+    DEAD = "dead"
+    UNREACHABLE = "unreachable"
+    MISMATCH = "mismatch"
+    DEADLOCK = "deadlock"
+    DEVICE = "device"
+    INIT = "init"
+    NETWORK = "network"
+    IDLE = "idle"
+
+
+class Culprit(msgspec.Struct, frozen=True):
+    """``group``, ``op`` and ``seq`` are the operation that others wait in, or that differs."""
+
+    rank: int
+    cause: Cause
+    host: str | None = None
+    site: str | None = None
+    evidence: str = ""
+    group: str | None = None
+    op: str | None = None
+    seq: int | None = None
+    shapes: str | None = None
+    waiters: str | None = None
+    """The ranks that wait for it there, as ranges."""
+    phase: str | None = None
+    tie: bool = False
+
+
+class Link(msgspec.Struct, frozen=True):
+    """One step in the chain of waits. Ranks are written as ranges."""
+
+    waiters: str
+    awaited: str
+    group: str
+    op: str
+    seq: int
+    text: str
+
+
+class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    status: Status
+    summary: str
+    cause: Cause | None = None
+    culprits: tuple[Culprit, ...] = ()
+    victims: tuple[int, ...] = ()
+    no_data: tuple[int, ...] = ()
+    suspects: tuple[Culprit, ...] = ()
+    """Who the culprits will be, if a wait that is still short lasts past the threshold."""
+    waits: tuple[Link, ...] = ()
+    notes: tuple[str, ...] = ()
+    cannot_heal: bool = False
+    will_restart: bool = False

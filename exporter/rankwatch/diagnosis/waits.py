@@ -1,0 +1,207 @@
+"""Who waits in what, and for whom.
+
+A rank waits in its oldest pending collective and in any older send or receive. What it enqueued
+after those has not begun, since a device works through its queue in order.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rankwatch.catalogue import State
+from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.operations import needs_everyone
+from rankwatch.records.snapshot import Call, Pending, Snapshot, Track
+
+Head = tuple[Group, Pending]
+
+
+@dataclass(eq=False)
+class Wait:
+    """One operation, and where each of its other participants is."""
+
+    group: Group
+    seq: int
+    call: Call
+    is_p2p: bool = False
+    is_weak: bool = False
+    """Its rank has gone on since, so it may be a receive posted early."""
+    waiters: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)
+    behind: list[int] = field(default_factory=list)
+    """They have enqueued it, after something else that is pending."""
+    finished: list[int] = field(default_factory=list)
+    unseen: list[int] = field(default_factory=list)
+    """Nothing reliable is known about them."""
+    is_complete: bool = True
+    """Whether all participants are known."""
+
+    @functools.cached_property
+    def awaited(self) -> list[int]:
+        return self.missing + self.behind
+
+    def __str__(self) -> str:
+        return f"{self.call.op} #{self.seq} of {self.group}"
+
+
+class Waits:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.outdated = set(_outdated(job))
+        """Ranks whose snapshots are older than their peers', which have gone on with their help."""
+        self._heads = {
+            rank: heads
+            for rank, snapshot in job.ranks.items()
+            if self._is_readable(rank) and (heads := _heads(job, snapshot))
+        }
+        self.of_rank: dict[int, list[Wait]] = defaultdict(list)
+        self.all = list(self._build())
+
+    def strong(self, rank: int) -> list[Wait]:
+        return [wait for wait in self.of_rank.get(rank, ()) if not wait.is_weak]
+
+    def outrun(self) -> Iterator[Wait]:
+        """Collectives that peers have finished, although a member has them queued behind another.
+
+        That member did take part, so its device has stopped reporting what it completes.
+        """
+        for group in self._job.groups.values():
+            done = {
+                rank: _finished_up_to(track)
+                for rank, track in group.tracks.items()
+                if self._is_readable(rank) and not self._job.ranks[rank].end
+            }
+            furthest = max(done.values(), default=0)
+            for rank in (rank for rank, reached in done.items() if reached < furthest):
+                heads = [pending for _, pending in self._heads.get(rank, ())]
+                for found in group.tracks[rank].pending:
+                    is_queued = not (found.is_p2p or found.overtaken or found in heads)
+                    if is_queued and found.seq <= furthest and needs_everyone(found.call.op):
+                        peers = [peer for peer, reached in done.items() if reached >= found.seq]
+                        yield Wait(group, found.seq, found.call, waiters=[rank], finished=peers)
+                        break
+
+    def _is_readable(self, rank: int) -> bool:
+        snapshot = self._job.ranks.get(rank)
+        return snapshot is not None and not snapshot.blind and rank not in self.outdated
+
+    def _build(self) -> Iterator[Wait]:
+        collectives: dict[tuple[str, int], Wait] = {}
+        for rank, heads in sorted(self._heads.items()):
+            for group, pending in heads:
+                if pending.is_p2p:
+                    wait = self._p2p(rank, group, pending)
+                    yield wait
+                else:
+                    new = Wait(group, pending.seq, pending.call, is_complete=group.is_listed)
+                    wait = collectives.setdefault((group.name, pending.seq), new)
+                wait.waiters.append(rank)
+                self.of_rank[rank].append(wait)
+        for wait in collectives.values():
+            waiters, reference = set(wait.waiters), wait.group.tracks[wait.waiters[0]]
+            for rank in wait.group.members:
+                if rank not in waiters:
+                    self._place(wait, rank, reference).append(rank)
+            yield wait
+
+    def _place(self, wait: Wait, rank: int, reference: Track) -> list[int]:
+        """The list of ``wait`` that a member belongs in."""
+        if not self._is_readable(rank):
+            return wait.missing if self._is_surely_missing(rank) else wait.unseen
+        track = wait.group.tracks.get(rank, Track())
+        if any(p.seq == wait.seq and not p.is_p2p and not p.overtaken for p in track.pending):
+            return wait.behind
+        entered = track.entered
+        if entered is None and not wait.group.has_p2p and track.counted is not None:
+            # Recorders count from 0 or from 1, so the waiter's own count sets the scale.
+            ahead = track.counted - (reference.counted or 0)
+            if reference.counted is not None and ahead <= 0:
+                entered = (reference.entered or 0) + ahead
+        end = self._job.ranks[rank].end
+        has_entered = entered is not None and entered >= wait.seq
+        if end and (end.reason or (has_entered and end.stopped)):
+            return wait.unseen  # it was cut short, and older Gloo calls that finished
+        return wait.finished if has_entered else wait.missing
+
+    def _is_surely_missing(self, rank: int) -> bool:
+        """Whatever it had entered, it takes no part now."""
+        snapshot = self._job.ranks.get(rank)
+        if snapshot is None or rank in self.outdated:
+            return False
+        if snapshot.end:
+            return snapshot.end.has_left
+        return snapshot.state is State.FROZEN
+
+    def _p2p(self, rank: int, group: Group, pending: Pending) -> Wait:
+        # With a device, or in a backward pass, a stack cannot show that the rank is free.
+        is_free = self._job.ranks[rank].blocked is False and group.tracks[rank].backend == "gloo"
+        wait = Wait(group, pending.seq, pending.call, True, pending.overtaken or is_free)
+        ends, members = pending.ends, group.members
+        if ends is None or max(ends) >= len(members) or members[ends[0]] != rank:
+            if ends is None or ends[0] != rank or ends[1] not in members:
+                wait.is_complete = False
+                return wait
+            peer = ends[1]  # the name holds global ranks
+        else:
+            peer = members[ends[1]]
+        if not self._is_readable(peer):
+            (wait.missing if self._is_surely_missing(peer) else wait.unseen).append(peer)
+            return wait
+
+        def answers(other: Pending) -> bool:
+            return other.ends == ends[::-1] and other.call.op != pending.call.op
+
+        if not any(g is group and answers(other) for g, other in self._heads.get(peer, ())):
+            queued = any(map(answers, group.tracks.get(peer, Track()).pending))
+            (wait.behind if queued else wait.missing).append(peer)
+        return wait
+
+
+def _heads(job: Job, snapshot: Snapshot) -> list[Head]:
+    pending = [
+        (job.groups[name], found)
+        for name in snapshot.tracks
+        for found in job.groups[name].tracks[snapshot.rank].pending
+        if found.is_p2p or not _was_left_behind(job.groups[name], found)
+    ]
+    heads: dict[object, Head] = {}
+    for group, found in sorted(pending, key=lambda head: head[1].order):
+        # Of several messages to one peer, the first that still matters is enough.
+        key = group.name, found.ends, found.call.op, found.overtaken
+        heads.setdefault(key, (group, found))
+        if not found.is_p2p:
+            break
+    return list(heads.values())
+
+
+def _finished_up_to(track: Track) -> int:
+    pending = [found.seq for found in track.pending if not found.is_p2p]
+    return min(pending) - 1 if pending else track.entered or 0
+
+
+def _was_left_behind(group: Group, pending: Pending) -> bool:
+    """A collective that failed, or that was never retired, in a group that has gone on."""
+    if not pending.overtaken:
+        return False
+    others = (track for track in group.tracks.values() if (track.entered or 0) >= pending.seq)
+    return any(all(p.seq != pending.seq or p.is_p2p for p in track.pending) for track in others)
+
+
+def _outdated(job: Job) -> Iterator[int]:
+    """Snapshots are not simultaneous. A peer that finished what a rank has not entered is later."""
+    for group in job.groups.values():
+        proven = 0
+        for rank, track in group.tracks.items():
+            if job.ranks[rank].end is None:  # an ending may have cut its operations short
+                numbered = zip(
+                    reversed(track.finished), reversed(track.finished_calls), strict=True
+                )
+                last = next((n for n, call in numbered if needs_everyone(track.calls[call].op)), 0)
+                proven = max(proven, last)
+        for rank, track in group.tracks.items():
+            # A live rank is read after a long wait, and older Gloo calls a timeout finished.
+            if job.ranks[rank].state is None and track.entered and track.entered < proven:
+                yield rank

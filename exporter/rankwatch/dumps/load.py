@@ -1,0 +1,66 @@
+"""From paths to snapshots."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from rankwatch.dumps import Unusable, naming, reading
+from rankwatch.dumps.sources import Source
+from rankwatch.ranks import spoken
+from rankwatch.records.snapshot import Snapshot, Track
+
+
+@dataclass(frozen=True)
+class Loaded:
+    snapshots: list[Snapshot]
+    warnings: list[str]
+    example: tuple[int, str]
+    """A rank and the name of its file."""
+
+    def name_the_missing(self, ranks: Sequence[int]) -> list[str]:
+        if not ranks:
+            return []
+        rank, name = self.example
+        head, found, tail = PurePath(name).name.rpartition(str(rank))
+        like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}" if found else ""
+        return [f"there is no usable dump of {spoken(ranks)}{like}"]
+
+
+def load(sources: Iterable[Source], advance: Callable[[], None] = lambda: None) -> Loaded:
+    files, warnings = [], []
+    for name, result in reading.read_all(sources):
+        advance()
+        if isinstance(result, str):
+            warnings.append(f"{name} is left out: {result}")
+        else:
+            files.append(result)
+    by_rank = naming.assign(files, warnings)
+    if not by_rank:
+        why = "; ".join(warnings[:3]) or "name the folder or the files that torch wrote"
+        raise Unusable(f"found no usable Flight Recorder dump: {why}")
+    folders = {rank: PurePath(found[0].name).parent for rank, found in by_rank.items()}
+    several = len(set(folders.values())) > 1
+    snapshots = [
+        _snapshot(rank, found, _host(folders[rank]) if several else None)
+        for rank, found in by_rank.items()
+    ]
+    return Loaded(snapshots, warnings, (min(by_rank), by_rank[min(by_rank)][0].name))
+
+
+def _host(folder: PurePath) -> str | None:
+    return None if re.fullmatch(r"(rank[_-]?)?\d*", folder.name) else folder.name
+
+
+def _snapshot(rank: int, files: list[reading.File], host: str | None) -> Snapshot:
+    tracks: dict[str, Track] = {}
+    for file in files:
+        # A group with two backends has two sequences, which must not be matched as one.
+        is_second = len(files) > 1 and any(
+            t.backend == "gloo" for t in file.recording.tracks.values()
+        )
+        tracks |= {name + ":gloo" * is_second: t for name, t in file.recording.tracks.items()}
+    newest = max(files, key=lambda file: file.recording.newest_ns)
+    return Snapshot(rank, tracks, newest.recording.last_call, host)

@@ -1,0 +1,89 @@
+"""An alert, and the pieces of Prometheus's template language that its text is made from.
+
+A query in a template has ``%s`` where the matchers for the alert's own job go.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+from rankwatch.options import DEFAULT_PORT
+
+# A run's name is the user's text, so it is quoted for PromQL and escaped for URLs.
+_THIS_JOB = (
+    '{{ $job := printf "cluster=%q,namespace=%q,run=%q" '
+    "$labels.cluster $labels.namespace $labels.run }}"
+)
+_AGENT = '{{ $agent := sortByLabel "instance" . | first | label "instance" }}'
+_PORT = '{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "' + str(DEFAULT_PORT) + '" }}'
+_WHERE = '  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec'
+_RUN = "?run={{ urlquery $labels.run }}"
+
+
+@dataclass(frozen=True)
+class Alert:
+    name: str
+    severity: Literal["critical", "warning"]
+    expr: str
+    summary: str
+    description: str
+    agent: str | None = None
+    """A query for series of the agent to ask."""
+    hold: str | None = None
+
+    def as_rule(self, runbook_base: str | None) -> dict[str, object]:
+        description = " ".join(self.description.split())
+        annotations = {
+            "summary": self.summary,
+            "description": _THIS_JOB * ("$job" in description) + description,
+            "runbook_url": self._runbook(runbook_base),
+        }
+        if self.agent:
+            # The commands are for the agent's own host, where no token is needed.
+            annotations |= {
+                "status_url": self._at_agent("http://{{ $agent }}/" + _RUN),
+                "stacks": self._at_agent(f"curl 'http://localhost:{_PORT}/stacks{_RUN}'{_WHERE}"),
+                "trace": self._at_agent(f"curl 'http://localhost:{_PORT}/trace{_RUN}'{_WHERE}"),
+            }
+        return {
+            "alert": self.name,
+            "expr": tidy(self.expr),
+            **({"for": self.hold} if self.hold else {}),
+            "labels": {"severity": self.severity},
+            "annotations": annotations,
+        }
+
+    def _runbook(self, base: str | None) -> str:
+        """Without a base the agent serves it. With the agent gone, the file's name must do."""
+        if base:
+            return f"{base.rstrip('/')}/{self.name}.md"
+        file = f"alerts/runbooks/{self.name}.md"
+        served = "http://{{ $agent }}/runbooks/" + self.name
+        return self._at_agent(served, otherwise=file) if self.agent else file
+
+    def _at_agent(self, text: str, otherwise: str = "") -> str:
+        return _THIS_JOB + _with(self.agent or "", _AGENT + text, otherwise)
+
+
+def tidy(expr: str) -> str:
+    return textwrap.dedent(expr).strip() + "\n"
+
+
+def first(query: str, text: str, otherwise: str = "") -> str:
+    """``text`` for the query's first sample, if it has one."""
+    return _with(query, "{{ with first . }}" + text + "{{ end }}", otherwise)
+
+
+def each(query: str, start: str, label: str) -> str:
+    """A sentence that lists a label's values, if the query has any."""
+    prefix = "rank " if label == "rank" else ""
+    one = "{{ if $i }}, {{ end }}" + prefix + "{{ $s.Labels." + label + " }}"
+    listed = '{{ range $i, $s := sortByLabel "' + label + '" . }}' + one + "{{ end }}"
+    return _with(query, f"{start}{listed}.", "")
+
+
+def _with(query: str, text: str, otherwise: str) -> str:
+    alternative = "{{ else }}" + otherwise if otherwise else ""
+    return "{{ with printf `" + query + "` $job | query }}" + text + alternative + "{{ end }}"

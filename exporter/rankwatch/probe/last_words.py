@@ -1,0 +1,60 @@
+"""What a worker that ends on an exception leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rankwatch import runtime
+
+if TYPE_CHECKING:
+    from rankwatch.probe.groups import GroupWatch
+
+_MOST_TEXT = 16_000
+_MOST_FRAMES = 100
+
+
+def fatal_error() -> BaseException | None:
+    """``mp.spawn`` catches a rank's exception and exits, which may still be under way."""
+    leaving = sys.exc_info()[1]
+    if isinstance(leaving, SystemExit):
+        leaving = leaving.__context__ if leaving.code else None
+    return leaving or getattr(sys, "last_value", None)
+
+
+def describe(error: BaseException | None) -> dict[str, object]:
+    if error is None:
+        return {}
+    frames = [
+        (frame.f_code.co_name, frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return {
+        "error": type(error).__name__,
+        "lost_peer": _is_communication_error(error),
+        "traceback": "".join(traceback.format_exception(error))[-_MOST_TEXT:],
+        "frames": frames[::-1][:_MOST_FRAMES],
+    }
+
+
+def save_traces(groups: GroupWatch, directory: Path) -> None:
+    with contextlib.suppress(Exception):  # torch may be in any state by now
+        for backend, data in groups.read_on_the_way_down():
+            (directory / f"{runtime.LAST_TRACE}{backend}").write_bytes(data)
+
+
+def _is_communication_error(error: BaseException | None) -> bool:
+    """Whether the rank ended because a peer did not answer, rather than by its own fault."""
+    for _ in range(10):
+        if error is None:
+            break
+        if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
+            return True
+        # Gloo raises a plain RuntimeError that starts with its own source file.
+        if isinstance(error, RuntimeError) and "/gloo/" in str(error.args[:1])[:300]:
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -1,0 +1,126 @@
+"""One rank at one moment: all that a diagnosis needs, from a dump file or from a live worker.
+
+Snapshots travel between agents and are stored in incidents, so a field is only ever added.
+"""
+
+from __future__ import annotations
+
+import msgspec
+
+from rankwatch.catalogue import Reason, State
+from rankwatch.ranks import Spans
+from rankwatch.records.dump import Sizes
+
+
+class Site(msgspec.Struct, frozen=True, gc=False):
+    """The innermost frame of user code. ``inside`` is the library function that it called."""
+
+    function: str
+    file: str
+    line: int | None = None
+    inside: str | None = None
+
+    @property
+    def short(self) -> str:
+        name = self.file.rpartition("/")[2]
+        return name if self.line is None else f"{name}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.function} ({self.short})"
+
+
+class Call(msgspec.Struct, frozen=True, gc=False):
+    """What was asked for. ``op`` is torch's name without its backend."""
+
+    op: str
+    inputs: Sizes = ()
+    outputs: Sizes = ()
+    dtypes: tuple[str, ...] = ()
+    site: Site | None = None
+
+
+class Pending(msgspec.Struct, frozen=True, gc=False):
+    """An unfinished operation. ``seq`` counts the group's collectives, or its sends and receives.
+
+    It is ``overtaken`` when the rank has finished later work, which shows that it did not block.
+    """
+
+    seq: int
+    call: Call
+    order: int
+    is_p2p: bool = False
+    ends: tuple[int, int] | None = None
+    """Of a send or receive: this rank and its peer, as the group numbers them."""
+    overtaken: bool = False
+
+
+class Track(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One group as one rank has seen it."""
+
+    desc: str = ""
+    backend: str = ""
+    spans: Spans = ()
+    """The members, where they are known."""
+    entered: int | None = None
+    """The number of the last collective that it entered, where entries show that."""
+    counted: int | None = None
+    """torch's count of enqueued operations, which includes sends and receives."""
+    has_p2p: bool = False
+    earlier: int | None = None
+    """``entered`` of a destroyed group that had the same name."""
+    pending: tuple[Pending, ...] = ()
+    finished: tuple[int, ...] = ()
+    finished_calls: tuple[int, ...] = ()
+    """For each number in ``finished``, an index into ``calls``."""
+    calls: tuple[Call, ...] = ()
+
+
+class LastCall(msgspec.Struct, frozen=True):
+    group: str
+    seq: int
+    call: Call
+
+
+class End(msgspec.Struct, frozen=True):
+    how: str
+    at: float = 0.0
+    """By its host's wall clock."""
+    reason: Reason | None = None
+    """None unless it is a failure."""
+    stopped: bool = False
+    cancelled: bool = False
+    """Stopped on a signal to a launcher, rather than by the launcher after a failure."""
+    is_abort: bool = False
+    is_first: bool = False
+    """The failure began with it, as far as its own host can tell."""
+    has_trace: bool = False
+
+    @property
+    def has_left(self) -> bool:
+        """It went for a reason of its own, without failing."""
+        return self.reason is None and (self.cancelled or not self.stopped)
+
+
+class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
+    """``state`` is None for a dump file, of which only the tracks are known."""
+
+    rank: int
+    tracks: dict[str, Track] = {}
+    last_call: LastCall | None = None
+    host: str | None = None
+    world_size: int | None = None
+    state: State | None = None
+    blind: bool = False
+    """The rank is there, but what it has in flight cannot be read."""
+    joined: bool = True
+    in_rendezvous: bool = False
+    site: Site | None = None
+    blocked: bool | None = None
+    """Whether its main thread waits for torch.distributed, where its stack tells."""
+    phase: str | None = None
+    """The pause that it is in."""
+    overdue: str | None = None
+    """The declared phase whose deadline has passed."""
+    waited: float = 0.0
+    """Its wait or its idleness, as a share of the threshold."""
+    end: End | None = None

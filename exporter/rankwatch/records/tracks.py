@@ -1,0 +1,204 @@
+"""Reducing a dump to what a diagnosis needs."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankwatch.records.dump import Config, Dump, Entry, Status
+from rankwatch.records.frames import user_site
+from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
+
+_P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?")
+_UNLISTED = Config("", ())
+
+
+@dataclass(frozen=True)
+class Recording:
+    tracks: dict[str, Track]
+    last_call: LastCall | None = None
+    newest_ns: int = 0
+
+
+def reduce(
+    dump: Dump, since_ns: Mapping[str, int] | None = None, raised_in: Site | None = None
+) -> Recording:
+    """Entries older than their group's ``since_ns`` belong to a destroyed group of that name.
+
+    ``raised_in`` is where the rank met a communication error. Older Gloo records the operation
+    that failed as if it had finished.
+    """
+    entries = [e for e in dump.entries if e.time_created_ns >= (since_ns or {}).get(e.group, 0)]
+    finished = _finished(dump, entries)
+    if raised_in and entries and all(finished) and entries[-1].state != "completed":
+        called_in = _site(entries[-1].frames or ())
+        finished[-1] = called_in is None or called_in.short != raised_in.short
+    lines: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for index, entry in enumerate(entries):
+        lines[entry.group, entry.pg_id].append(index)
+    reader = _Reader(entries, finished)
+    tracks: dict[str, Track] = {}
+    for (name, pg_id), indices in lines.items():  # a later id takes over a reused name
+        earlier = tracks[name].entered if name in tracks else None
+        config = dump.config.get(name, _UNLISTED)
+        tracks[name] = reader.track(indices, config, dump.status.get(pg_id), earlier)
+    status = _pair_by_order(dump, dict(lines.keys()))
+    for name, config in dump.config.items():
+        if name and name not in tracks:
+            counted = status[name].last_enqueued_collective if name in status else None
+            tracks[name] = Track(config.desc, spans=config.spans, counted=counted)
+    if not entries:
+        return Recording(tracks)
+    last = entries[-1]
+    seq = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
+    return Recording(tracks, LastCall(last.group, seq, _call(last)), last.time_created_ns)
+
+
+def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
+    """Where torch reports completion at all, an entry that is merely retired has timed out."""
+    completed = [entry.state == "completed" for entry in entries]
+    is_older_gloo = "" in dump.config or any(_name(e.profiling_name)[0] == "gloo" for e in entries)
+    if is_older_gloo and not any(completed):
+        return [entry.retired for entry in entries]
+    return completed
+
+
+def _pair_by_order(dump: Dump, linked: Mapping[str, int]) -> dict[str, Status]:
+    """Status by name, for groups without entries. Names and ids both rise as groups are made."""
+    if len(dump.config) != len(dump.status) or not all(map(str.isdecimal, dump.config)):
+        return {}
+    pairs = dict(zip(sorted(dump.config, key=int), sorted(dump.status), strict=True))
+    if not linked.items() <= pairs.items():
+        return {}
+    return {name: dump.status[pg_id] for name, pg_id in pairs.items()}
+
+
+class _Reader:
+    def __init__(self, entries: Sequence[Entry], finished: Sequence[bool]) -> None:
+        self._entries = entries
+        self._finished = finished
+        self._last_finished = max((i for i, done in enumerate(finished) if done), default=-1)
+
+    def track(
+        self, indices: list[int], config: Config, status: Status | None, earlier: int | None
+    ) -> Track:
+        last = self._entries[indices[-1]]
+        calls: dict[Call, int] = {}
+        done: dict[int, int] = {}
+        unfinished: list[tuple[int, bool]] = []
+        entered, has_p2p = None, False
+        for members, is_finished in self._batches(indices):
+            entry = self._entries[members[-1]]
+            is_p2p = entry.is_p2p or _name(entry.profiling_name)[2]
+            has_p2p |= is_p2p or entry.p2p_seq_id > 0
+            if not is_p2p or entry.seq_id is None:
+                # A send or receive carries the number of the collective before it.
+                entered = entry.collective_seq_id
+            if not is_finished:
+                unfinished += [(index, is_p2p) for index in (members if is_p2p else members[-1:])]
+            elif not is_p2p:
+                done[entry.collective_seq_id] = calls.setdefault(_call(entry), len(calls))
+        newest_done = max(done, default=0)
+        pending = [self._pending(i, is_p2p, newest_done, status) for i, is_p2p in unfinished]
+        return Track(
+            desc=last.desc or config.desc,
+            backend=_name(last.profiling_name)[0],
+            spans=config.spans,
+            entered=entered,
+            counted=status.last_enqueued_collective if status else None,
+            has_p2p=has_p2p or last.op_id > last.collective_seq_id,
+            earlier=earlier,
+            pending=tuple(pending),
+            finished=tuple(done),
+            finished_calls=tuple(done.values()),
+            calls=tuple(calls),
+        )
+
+    def _batches(self, indices: list[int]) -> Iterator[tuple[list[int], bool]]:
+        """Each operation's entries, and whether it has finished.
+
+        The members of a coalesced batch stay "scheduled" for good, and the entry that closes the
+        batch speaks for them. A dump of unfinished entries leaves that one out once it is done.
+        """
+        entries, finished = self._entries, self._finished
+        batches: list[list[int]] = []
+        numbers = None
+        for index in indices:
+            entry = entries[index]
+            if numbers != (numbers := (entry.collective_seq_id, entry.p2p_seq_id)):
+                batches.append([])
+            batches[-1].append(index)
+        for before, batch in zip([None, *batches], batches, strict=False):
+            closes_alone = len(batch) == 1 and self._closes(batch[0])
+            if closes_alone and before and before[-1] + 1 == batch[0] and self._is_open(before):
+                batch[:0], before[:] = before, []  # some versions number it apart from its members
+        for batch in filter(None, batches):
+            if len(batch) == 1:
+                yield batch, finished[batch[0]]
+            elif self._closes(batch[-1]):
+                is_p2p = _name(entries[batch[0]].profiling_name)[2]
+                yield (batch[:-1] if is_p2p else batch), finished[batch[-1]]
+            elif any(finished[index] for index in batch) or not entries[batch[0]].p2p_seq_id:
+                yield from (([index], finished[index]) for index in batch)
+            else:
+                yield batch, self._is_closed_out_of_sight(batch[-1])
+
+    def _closes(self, index: int) -> bool:
+        return "coalesced" in self._entries[index].profiling_name
+
+    def _is_open(self, batch: list[int]) -> bool:
+        entry = self._entries[batch[-1]]
+        return _name(entry.profiling_name)[2] and not (entry.retired or self._finished[batch[-1]])
+
+    def _is_closed_out_of_sight(self, index: int) -> bool:
+        """Whether the record after a batch's last member is missing from the dump."""
+        if index + 1 == len(self._entries):
+            return self._last_finished < 0
+        return self._entries[index + 1].record_id > self._entries[index].record_id + 1
+
+    def _pending(
+        self, index: int, is_p2p: bool, newest_done: int, status: Status | None
+    ) -> Pending:
+        entry = self._entries[index]
+        order = entry.time_created_ns or index
+        if not is_p2p:
+            seq = entry.collective_seq_id
+            return Pending(seq, _call(entry), order, overtaken=seq < newest_done)
+        overtaken = index < self._last_finished
+        if status and self._last_finished < 0:  # only unfinished entries, so status has to tell
+            overtaken = status.last_completed_collective == status.last_enqueued_collective
+        seq = entry.p2p_seq_id or entry.collective_seq_id
+        return Pending(seq, _call(entry), order, True, _name(entry.profiling_name)[3], overtaken)
+
+
+@functools.lru_cache(maxsize=4096)
+def _name(profiling_name: str) -> tuple[str, str, bool, tuple[int, int] | None]:
+    """``nccl:send 0->3`` gives the backend, the op, that it is p2p, and its two ends."""
+    backend, _, op = profiling_name.rpartition(":")
+    if p2p := _P2P_NAME.fullmatch(op):
+        return backend, p2p[1], True, (int(p2p[2]), int(p2p[3])) if p2p[3] else None
+    return backend, op, False, None
+
+
+def _call(entry: Entry) -> Call:
+    return Call(
+        _name(entry.profiling_name)[1],
+        entry.input_sizes or (),
+        entry.output_sizes or (),
+        entry.input_dtypes or entry.output_dtypes or (),
+        _site(entry.frames) if entry.frames else None,
+    )
+
+
+def _site(frames: Any) -> Site | None:
+    """Frames are most of a dump, so they are not checked until one is needed."""
+    try:
+        site = user_site((f["name"], f["filename"], f.get("line")) for f in frames)
+    except (TypeError, KeyError, AttributeError):
+        return None
+    plain = site and type(site.function) is str and isinstance(site.line, int | None)
+    return site if plain and site and isinstance(site.inside, str | None) else None
