@@ -104,26 +104,34 @@ class Search:
         for component in components(waiters, self._plainly_waits_for):
             yield from self._cycle(component)
         for component in components(waiters, self._waits_for):
-            exits = {n for node in component for n in self._waits_for(node)} - component
-            if all(isinstance(node, Wait) and self._is_only_queued(node) for node in exits):
+            if all(n in component for node in component for n in self._waits_for(node)):
                 yield from self._cycle(component)
 
     def _waits_for(self, node: Node) -> Iterable[Node]:
         if isinstance(node, Wait):
-            return node.awaited
-        return () if node in self._lagging else self._waits.strong(node)
+            if node.is_p2p or node.awaited or node.unseen:
+                return node.awaited
+            return [rank for rank in node.waiters if self._messages_ahead(rank)]
+        if node in self._lagging:
+            return ()
+        waits = self._waits.strong(node)
+        if ahead := self._messages_ahead(node):
+            return [w for w in waits if w in ahead or w.awaited or w.unseen]
+        return waits
+
+    def _messages_ahead(self, rank: int) -> list[Wait]:
+        """On a device, an unanswered send or receive holds up what was enqueued after it."""
+        return [
+            wait
+            for wait in self._waits.strong(rank)
+            if wait.is_p2p and wait.awaited and wait.group.tracks[rank].backend != "gloo"
+        ]
 
     def _plainly_waits_for(self, node: Node) -> Iterable[Node]:
         if isinstance(node, Wait):
             return node.missing
         count = sum(len(track.pending) for track in self._job.ranks[node].tracks.values())
         return self._waits_for(node) if count == 1 else ()
-
-    def _is_only_queued(self, wait: Wait) -> bool:
-        """All have enqueued this collective, and an older send or receive holds one of them up."""
-        if wait.is_p2p or wait.awaited or wait.unseen:
-            return False
-        return any(len(self._waits.strong(rank)) > 1 for rank in wait.waiters)
 
     def _cycle(self, component: set[Node]) -> Iterator[Root]:
         if len(component) < 2:
@@ -135,7 +143,9 @@ class Search:
         # A rank that merely has something in flight may yet enter what it is missing from.
         must_move = {rank for wait in on_cycle for rank in wait.missing if rank in component}
         is_closed = all(self._job.ranks[rank].blocked for rank in must_move)
-        awaited_in = {rank: wait for wait in sorted(on_cycle, key=str) for rank in wait.awaited}
+        awaited_in = {
+            rank: wait for wait in sorted(on_cycle, key=str) for rank in self._waits_for(wait)
+        }
         for rank in ranks:
             own = next(wait for wait in self._waits.strong(rank) if wait in component)
             yield Root(rank, Cause.DEADLOCK, awaited_in[rank], own, cannot_heal=is_closed)

@@ -78,7 +78,7 @@ class Wording:
         if found := root.mismatch:
             return describe_mismatch(found, root.rank, who, site)
         if root.cause is Cause.DEADLOCK and root.waits_in:
-            peers = self._ranks(root.waits_in.awaited)[0]
+            peers = self._ranks(root.waits_in.awaited)[0] if root.waits_in.awaited else "its peers"
             return f"{who} waits for {peers} in {root.waits_in}{called_in}"
         if root.cause is Cause.DEVICE and root.waits_in:
             peers = self._ranks(root.waits_in.finished)[0]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -80,6 +81,7 @@ def _pool(count: int) -> ProcessPoolExecutor:
 
 def _prepare() -> None:
     gc.disable()  # it would spend a third of the time on dumps, which have no cycles
+    faulthandler.disable()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
