@@ -10,7 +10,7 @@ demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

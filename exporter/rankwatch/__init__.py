@@ -6,12 +6,13 @@ Every Python process under ``rankwatch run`` imports this module, so it imports 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 
 from rankwatch.probe import progress as _progress
 
 __version__ = "0.1.0"
-__all__ = ["phase", "start", "step"]
+__all__ = ["capture_expired_timers", "phase", "register_source", "start", "step"]
 
 
 def start(
@@ -22,6 +23,9 @@ def start(
     linger: str | float | timedelta | None = None,
     token_file: str | os.PathLike[str] | None = None,
     incident_dir: str | os.PathLike[str] | None = None,
+    incident_every: str | float | timedelta | None = None,
+    incident_keep: int | None = None,
+    incident_bytes: int | str | None = None,
     runtime_dir: str | os.PathLike[str] | None = None,
     nccl_entries: str | None = None,
     spawn_agent: bool | None = None,
@@ -53,3 +57,26 @@ def phase(name: str, timeout: str | float | timedelta | None = None) -> _progres
     pages. Without one, it holds the page back until torch's own timeout nears.
     """
     return _progress.Phase(name, timeout)
+
+
+def register_source(name: str, function: Callable[[], object]) -> None:
+    """Serve what ``function`` returns at ``/sources/<name>``, and save it in incidents.
+
+    It is called on a thread of its own, and has 2 s to return up to 1 MB. What is not JSON is
+    shown by its ``repr``.
+    """
+    from rankwatch.probe import session
+
+    session.register_source(name, function)
+
+
+def capture_expired_timers(run_id: str, expired_timers: Mapping[int, Iterable[object]]) -> None:
+    """Save the traces and stacks of workers whose elastic timers have expired, by their pids.
+
+    It takes the arguments of torch's ``log_debug_info_for_expired_timers``, and can stand in its
+    place for your own ``FileTimerServer``. It returns within 4 s and never raises.
+    """
+    if expired_timers:
+        from rankwatch.probe import session
+
+        session.capture_expired_timers(run_id, expired_timers)

@@ -127,6 +127,11 @@ PAUSED = _metric(
     "run rank",
     "1 during a phase that is not overdue, and after it for the threshold or 90 s if that is less.",
 )
+EXPIRED = _metric(
+    "torch_worker_deadlines_expired_total",
+    "run rank source scope",
+    "Deadlines that have passed. The source is timer, for torch's elastic timers, or phase.",
+)
 WAIT_ACTIVE = _metric(
     "torch_wait_active",
     "run rank counter",
@@ -216,6 +221,11 @@ GROUP_STUCK_AFTER = _metric(
     "rankwatch_group_stuck_after_seconds",
     "run group",
     "The threshold of a group whose own timeout makes it differ from the job's.",
+)
+INCIDENTS = _metric(
+    "rankwatch_incidents_total",
+    "run trigger",
+    "Incidents that this agent has saved of the job. Absent until the first.",
 )
 LIVE_WORKERS = _metric(
     "rankwatch_live_workers",

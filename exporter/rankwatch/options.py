@@ -15,6 +15,9 @@ from typing import Any
 DEFAULT_PORT = 29310
 DEFAULT_STUCK_AFTER = 300.0
 DEFAULT_LINGER = 60.0
+DEFAULT_INCIDENT_KEEP = 50
+DEFAULT_INCIDENT_BYTES = 1 << 30
+SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d)"
@@ -46,6 +49,9 @@ class Options:
     linger: float | None = None
     token_file: Path | None = None
     incident_dir: Path | None = None
+    incident_every: float | None = None
+    incident_keep: int | None = None
+    incident_bytes: int | None = None
     runtime_dir: Path | None = None
     nccl_entries: str | None = None
     spawn_agent: bool = True
@@ -58,6 +64,10 @@ class Options:
             "linger": self.linger,
             "token_file": str(self.token_file) if self.token_file else None,
             "nccl_entries": self.nccl_entries,
+            "incident_dir": str(self.incident_dir) if self.incident_dir else None,
+            "incident_every": self.incident_every,
+            "incident_keep": self.incident_keep,
+            "incident_bytes": self.incident_bytes,
         }
 
     def as_environment(self) -> dict[str, str]:
@@ -78,6 +88,11 @@ def variable(name: str) -> str:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def default_incident_dir() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "rankwatch", "incidents").absolute()
 
 
 def is_loopback(host: str) -> bool:
@@ -134,6 +149,22 @@ def _threshold(value: object) -> float:
     return seconds
 
 
+def _count(value: object) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(value).strip()):
+        raise ValueError("expected a whole number above zero")
+    return int(str(value))
+
+
+def _size(value: object) -> int:
+    match = re.fullmatch(
+        r"([0-9]{1,18}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B?)", str(value).strip().upper()
+    )
+    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
+    if size < 1024:
+        raise ValueError("expected a size of at least 1KB, such as 500MB or 2GB")
+    return size
+
+
 def _name(value: object) -> str:
     name = str(value)
     if not name.strip() or len(name) > 256 or "\0" in name:
@@ -173,6 +204,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "linger": parse_duration,
     "token_file": _token_file,
     "incident_dir": _path,
+    "incident_every": _threshold,
+    "incident_keep": _count,
+    "incident_bytes": _size,
     "runtime_dir": _path,
     "nccl_entries": _nccl_entries,
     "spawn_agent": _switch,

@@ -4,8 +4,9 @@
 
     /tmp/rankwatch-<uid>/<listen address>/
         agent.json, agent.log
-        worker-<pid>-<random>/      journal, probe.sock, torch.sock, phases, roster, last-trace-*
-        launcher-<pid>-<random>/    journal, lingering
+        worker-<pid>-<random>/      journal, probe.sock, torch.sock, phases, roster, last-trace-*,
+                                    expired, covered
+        launcher-<pid>-<random>/    journal, lingering, notices
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
 when the process ends, a forked child does not inherit it, and asking about it gives the holder's
@@ -20,9 +21,12 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import socket
 import stat
 import struct
+import sys
+import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +41,9 @@ TORCH_SOCKET = "torch.sock"
 PHASES = "phases"
 ROSTER = "roster"
 LAST_TRACE = "last-trace-"
+EXPIRED = "expired"
+COVERED = "covered"
+NOTICES = "notices"
 LINGERING = "lingering"
 
 # TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.
@@ -146,6 +153,13 @@ def bind(address: Address) -> socket.socket:
             "choose another address with --listen or RANKWATCH_LISTEN"
         ) from None
     return sock
+
+
+def find_program(name: str) -> str | None:
+    """Also beside this Python, whose environment need not be on PATH."""
+    scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
+    search = [*scripts, os.path.dirname(sys.executable), *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(search))
 
 
 def take_lock(fd: int) -> bool:

@@ -14,7 +14,7 @@ def program(*names):
     for name in names:
         if path := shutil.which(name):
             return path
-    message = f"{names[0]} is not on PATH; `make test` fetches it"
+    message = f"{names[0]} is not on PATH; docs/development.md says how to get it"
     return pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
 
 

@@ -109,6 +109,7 @@ class Site(Client):
             "RANKWATCH_RUNTIME_DIR": str(self.runtime),
             "RANKWATCH_INCIDENT_DIR": str(self.incidents),
             "XDG_CACHE_HOME": str(directory / "cache"),
+            "XDG_STATE_HOME": str(directory / "state"),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "PUPPET_SOCKET": self._mark,
@@ -153,6 +154,15 @@ class Site(Client):
         ranks = self.ranks(count)
         until(lambda: {rank.rank for rank in ranks} <= self.states().keys())
         return ranks
+
+    def saved(self, complete=True):
+        """The incidents' folders, oldest first."""
+        found = [
+            (json.loads(path.read_text()), path.parent)
+            for path in self.incidents.glob("*/incident.json")
+        ]
+        found.sort(key=lambda pair: pair[0]["created"])
+        return [folder for manifest, folder in found if manifest["complete"] or not complete]
 
     def agent_pid(self):
         return json.loads((self.runtime / self.address / "agent.json").read_text())["pid"]

@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE = 60.0
+PATIENCE = 35.0
 
 
 def until(check, patience=PATIENCE):

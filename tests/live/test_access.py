@@ -14,7 +14,7 @@ from rankwatch.records.journal import Settings
 from rankwatch.runtime import Place
 
 OPEN = ["/", "/metrics", "/-/healthy", "/health"]
-GUARDED = ["/trace", "/stacks", "/wait-counters"]
+GUARDED = ["/trace", "/stacks", "/wait-counters", "/store", "/sources", "/incidents", "/doctor"]
 
 
 def from_elsewhere(tmp_path, path, settings, headers=None):

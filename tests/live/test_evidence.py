@@ -106,7 +106,7 @@ def test_stacks_show_every_thread_under_a_held_gil(site, gil_held):
     assert "io" in [thread["thread_name"] for thread in threads]
     text = site.get("/stacks").text
     assert "average (" in text
-    assert "(holds the GIL)" in text
+    assert "(rank 2: holds the GIL)" in text
 
 
 def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
@@ -135,7 +135,7 @@ def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
         ("/trace?format=pickle", 400, "add rank=N, or use format=tar"),
         ("/stacks?rnak=1", 400, "unknown parameter 'rnak'"),
         ("/metrics?rank=9", 404, "ranks here: 0, 1, 2"),
-        ("/trace?rank=9", 404, "rank 9"),
+        ("/trace?rank=9", 404, "there is no rank 9; the job has 3 ranks"),
         ("/health?run=other", 404, "runs here: 'llm'"),
         ("/traces", 404, "there is no route '/traces'; routes: /metrics"),
     ],

@@ -53,8 +53,8 @@ def test_from_a_wheel_the_demo_delivers_the_page(tmp_path, checkout):
     (wheel,) = checkout.glob("dist/*.whl")
     shown = sh(install(tmp_path, wheel), "demo", cwd=tmp_path, stdin=subprocess.DEVNULL)
     assert "Alertmanager delivered this" in shown
-    assert "[FIRING] TorchCollectiveStuck" in shown
-    assert "In no collective: rank 2." in shown
+    assert "[FIRING] TorchRankCulprit" in shown
+    assert "it is in load_batch" in " ".join(shown.split())
     assert "/stacks?rank=2" in shown
 
 
@@ -63,4 +63,4 @@ def test_from_a_git_url_and_without_prometheus_the_demo_shows_the_agents_view(tm
     env = {**os.environ, "PATH": str(rankwatch.parent)}
     shown = sh(rankwatch, "demo", cwd=tmp_path, env=env, stdin=subprocess.DEVNULL)
     assert "apt-get install prometheus prometheus-alertmanager" in shown
-    assert "stuck" in shown.partition("The agent's own view")[2]
+    assert "stuck: rank 2 on" in shown.partition("The agent's own view")[2]

@@ -35,7 +35,7 @@ def ends_cleanly(site, ranks, *jobs):
     for rank in ranks:
         rank.close()
     assert [job.wait() for job in jobs] == [0] * len(jobs)
-    assert not any("rankwatch:" in job.output for job in jobs)
+    assert not any(job.our_lines("warning") for job in jobs)
     until(lambda: not site.is_up())
     becomes(lambda: list(site.runtime.glob("*/*-*")), [])
 

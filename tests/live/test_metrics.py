@@ -46,7 +46,9 @@ def test_the_page_has_the_series_that_users_depend_on(site, ranks):
         page = site.get("/metrics?rank=0").text
         page = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', page)
         lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in page.splitlines()]
-        others = re.compile(r'(# \w+ )?process_|.*counter="(?!mine")')
+        others = re.compile(
+            r'(# \w+ )?(process|torch_job|rankwatch_incidents)_|.*counter="(?!mine")'
+        )
         return "".join(f"{line}\n" for line in lines if not others.match(line))
 
     golden = ROOT / "tests/data/metrics.txt"
@@ -212,6 +214,8 @@ def test_a_destroyed_group_goes_away_and_counts_are_exact_after_reinitialisation
 
 
 def test_nothing_was_logged(site, ranks):
-    assert "rankwatch" not in site.job.output
+    assert all(
+        "saved an incident" in line for line in site.job.output.splitlines() if "rankwatch" in line
+    )
     assert "warning" not in site.agent_log()
     assert "error" not in site.agent_log()

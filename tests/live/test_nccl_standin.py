@@ -55,14 +55,18 @@ def test_in_flight_counts_are_those_of_the_dump(site, case, backend):
 
 
 def test_the_older_backends_entries_are_read_once_per_stall_and_never_when_idle(site):
-    replay(site, "lock_gil_1st", "nccl", [0, 9], "--stuck-after=15s")
-    becomes(site.states, {0: "stuck", 9: "idle"})
+    replay(site, "lock_gil_1st", "nccl", [0, 9], "--stuck-after=20s")
+    oldest = "torch_collective_oldest_in_flight_seconds"
+    until(lambda: (site.metrics().value(oldest, rank=0, group=35) or 0) > 12)
     assert reads(site) == [0]
+    until(site.saved)  # which reads the stuck rank again, for its frames
+    assert set(reads(site)) == {0}
 
 
 def test_those_reads_can_be_turned_off(site):
     replay(site, "gpu_error_1st", "nccl", [0], "--stuck-after=8s", "--nccl-entries=off")
     becomes(site.states, {0: "stuck"})
+    until(site.saved)
     assert reads(site) == []
     # Status says 11986 enqueued and 11983 completed, while send 11981 is pending too.
     assert site.metrics().in_flight(0)["43"] == 3
@@ -74,3 +78,11 @@ def test_a_backend_error_makes_the_worker_unhealthy(site):
     jobs[9].process.send_signal(signal.SIGUSR1)
     until(lambda: site.metrics().reasons() == {9: "backend"})
     assert site.get("/health").json()["workers"][0]["detail"] == "nccl2 reports an error"
+    assert "-backend-" in until(site.saved)[0].name
+
+
+def test_the_live_verdict_on_a_whole_recorded_job(site):
+    site.agent("--stuck-after=7s")
+    replay(site, "gpu_error_1st", "nccl", range(16))
+    culprits = "torch_job_culprit_info"
+    becomes(lambda: site.metrics().label_by_rank("cause", culprits), {12: "device", 14: "device"})

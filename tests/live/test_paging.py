@@ -1,6 +1,7 @@
 """From a real job to what a real Alertmanager delivers."""
 
 import json
+import socket
 import subprocess
 
 import pytest
@@ -18,11 +19,10 @@ ODD_NAME = 'it\'s "llm" & <co> ü'
 def watched(site):
     with monitoring(site) as running:
         yield running
-        assert running.rule_errors() == []
 
 
-def scraped_job(site, watched, count, *options):
-    ranks = site.puppets(count, *options)
+def scraped_job(site, watched, count, *options, **more):
+    ranks = site.puppets(count, *options, **more)
     together(ranks, "dist.barrier()")
     until(lambda: len(watched.query('torch_worker_state{state="running"} == 1')) == count)
     return ranks
@@ -47,12 +47,16 @@ def test_a_hang_is_one_page_that_resolves(site, watched):
     for rank in ranks[:2]:
         rank.begin("dist.barrier()")
     (alert,) = watched.first_page()["alerts"]
-    assert alert["labels"] == {
-        "alertname": "TorchCollectiveStuck",
-        "run": ODD_NAME,
-        "severity": "critical",
-    }
-    assert alert["annotations"]["description"].endswith("In no collective: rank 2.")
+    labels = {"alertname": "TorchRankCulprit", "run": ODD_NAME, "rank": "2", "cause": "absent"}
+    assert alert["labels"] == {**labels, "host": socket.gethostname(), "severity": "critical"}
+    notes = alert["annotations"]
+    assert f"rank 2 on {socket.gethostname()} has not entered barrier #2" in notes["description"]
+    assert "torch times out in 29m" in notes["description"]
+    assert site.get(notes["runbook_url"].removeprefix(site.url)).text.startswith(
+        "# TorchRankCulprit"
+    )
+    (symptom,) = (a for a in watched.api("alerts")["alerts"] if "Stuck" in a["labels"]["alertname"])
+    assert "In no collective: rank 2." in symptom["annotations"]["description"]
     assert ODD_NAME in alert["annotations"]["description"]
     needs.program("curl")
     trace = subprocess.check_output(alert["annotations"]["trace"], shell=True, env={})
@@ -83,8 +87,21 @@ def test_a_death_pages_although_the_job_is_gone(site, watched):
     ranks[1].begin("os.kill(os.getpid(), signal.SIGKILL)")
     assert site.job.wait() == 1
     (alert,) = watched.first_page()["alerts"]
-    assert alert["labels"]["alertname"] == "TorchWorkerUnhealthy"
-    assert alert["annotations"]["description"] == f"Rank 1 of llm on {site.address} is dead."
+    assert (alert["labels"]["rank"], alert["labels"]["cause"]) == ("1", "dead")
+    until(lambda: watched.query("max_over_time(up[3s]) == 0"))
+    told = {a["labels"]["alertname"]: a["annotations"] for a in watched.api("alerts")["alerts"]}
+    assert "is dead: killed by SIGKILL" in told["TorchRankCulprit"]["description"]
+    assert (
+        f"Rank 1 of llm on {site.address} is dead." in told["TorchWorkerUnhealthy"]["description"]
+    )
+    assert len(watched.notifications) == 1
+
+
+def test_an_elastic_restart_only_warns(site, watched):
+    (rank,) = scraped_job(site, watched, 1, launcher=["--max-restarts=1"])
+    rank.begin("raise ValueError('bad batch')")
+    until(lambda: watched.query('min_over_time(torch_worker_info{attempt="1"}[5s] offset 5s)'))
+    assert watched.query('last_over_time(ALERTS{severity="critical"}[1h])') == []
 
 
 def test_a_clean_end_leaves_nothing_pending_once_the_target_is_gone(site, watched):

@@ -60,10 +60,11 @@ def test_a_signal_arrives_exactly_once(site, number, send):
 
 def test_the_terminal_stays_the_commands(site):
     code = """
-import os
+import os, time
 try:
     print("foreground", os.tcgetpgrp(0) == os.getpgrp(), input("name? "), flush=True)
-    input()
+    while True:
+        time.sleep(0.05)
 except KeyboardInterrupt:
     raise SystemExit(5)
 """

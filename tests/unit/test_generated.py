@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from rankwatch import catalogue
+from rankwatch import catalogue, runbooks
+from rankwatch.diagnosis.verdict import Cause
 from rankwatch.mixin import dashboards, files, reference, rules
 from tests.harness import needs
 from tests.harness.site import RANKWATCH, ROOT
@@ -42,6 +43,12 @@ def test_the_rules_pass_their_promtool_tests():
 def test_every_alert_fires_in_some_promtool_test():
     told = files.contents()["alerts/rankwatch.tests.yml"]
     assert set(re.findall(r'alertname="(\w+)"', told)) == {alert.name for alert in rules.ALERTS}
+
+
+def test_every_alert_has_a_runbook_and_every_cause_is_in_the_culprits():
+    assert runbooks.every().keys() == {alert.name for alert in rules.ALERTS}
+    of_ranks = set(Cause) - {Cause.NETWORK, Cause.IDLE}
+    assert all(f"| `{cause.value}` |" in runbooks.every()["TorchRankCulprit"] for cause in of_ranks)
 
 
 def test_amtool_accepts_the_routing():

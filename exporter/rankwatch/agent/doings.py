@@ -57,7 +57,7 @@ class Doings:
         """``quiet`` is the time since the worker last made progress."""
         now, ended = self._clock(), self._declared.ended
         self._quiet = quiet
-        if self.stack and now - self.stack.at > quiet + 1:
+        if self.stack and self.stack.at < now - quiet - 0.01:
             self.stack, self._looked_at = None, -math.inf
         with contextlib.suppress(OSError, RecordError):  # none yet, or caught in a write
             self._declared = read_phases(self._path.read_bytes())

@@ -34,6 +34,11 @@ class Ending:
     left_groups: bool = False
     restarts_left: bool = False
     stop_requested_at: float | None = None
+    cancelled_elsewhere: bool = False
+    timer: str | None = None
+    """The scopes of the elastic timers for which it was killed."""
+    was_waiting: bool = False
+    out_of_memory: bool = False
     launcher_gave_up: bool = False
     launcher_status: int | None = None
 
@@ -43,7 +48,9 @@ class Ending:
 
     @property
     def was_cancelled(self) -> bool:
-        return _was_cancelled(self, self.stop_requested_at)
+        """A stop on another host explains a lost connection, but not a crash."""
+        is_explained = self.cancelled_elsewhere and _kind(self) in (_Kind.LOST_PEER, _Kind.STOPPED)
+        return is_explained or _was_cancelled(self, self.stop_requested_at)
 
     @property
     def was_stopped(self) -> bool:
@@ -66,7 +73,10 @@ class Ending:
         if self.status >= 0:
             return f"exited with status {self.status}"
         names = {member.value: member.name for member in signal.Signals}
-        return f"killed by {names.get(-self.status, f'signal {-self.status}')}"
+        how = f"killed by {names.get(-self.status, f'signal {-self.status}')}"
+        if self.timer:
+            return f"{how} when its timer {self.timer} expired"
+        return how + " as the out-of-memory killer struck" * self.out_of_memory
 
 
 class _Kind(Enum):
@@ -125,6 +135,8 @@ def _kind(ending: Ending) -> _Kind:
     error = farewell.error if farewell else None
     if status == 0:
         return _Kind.CLEAN
+    if ending.timer:  # a victim's timer may well be the first to run out
+        return _Kind.LOST_PEER if ending.was_waiting else _Kind.CRASHED
     if error == "KeyboardInterrupt":
         return _Kind.STOPPED
     if farewell and error:

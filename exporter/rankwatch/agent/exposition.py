@@ -19,8 +19,8 @@ from rankwatch.agent.collectors import (
     verdict,
     wait_counters,
 )
+from rankwatch.agent.job.following import Following
 from rankwatch.agent.view import WorkerView
-from rankwatch.diagnosis.verdict import Verdict
 
 _COLLECTORS: tuple[Collector, ...] = (
     state.collect,
@@ -35,9 +35,9 @@ _agent_process = ProcessCollector(registry=None)
 class Page:
     """A prometheus-client collector for some of this host's workers."""
 
-    def __init__(self, workers: Sequence[WorkerView], verdicts: Mapping[str, Verdict]) -> None:
-        self._verdicts = verdicts
+    def __init__(self, workers: Sequence[WorkerView], jobs: Mapping[str, Following]) -> None:
         self._workers = workers
+        self._jobs = jobs
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
@@ -58,8 +58,11 @@ class Page:
                         yield metric, identity + labels, value
                 except Exception as error:  # one collector's fault must not cost the scrape
                     logs.warn_once(f"{collect.__module__}: {error!r}", worker.run, worker.rank)
-        for run, found in self._verdicts.items():
-            yield from verdict.collect(run, found)
+        for run, found in self._jobs.items():
+            if found.watch.exported:
+                yield from verdict.collect(run, found.watch.exported)
+            for trigger, count in found.incidents.counts.items():
+                yield catalogue.INCIDENTS, (run, trigger), count
         yield from self._thresholds()
         yield catalogue.LIVE_WORKERS, (), sum(not worker.has_ended for worker in self._workers)
         yield catalogue.BUILD_INFO, (rankwatch.__version__,), 1

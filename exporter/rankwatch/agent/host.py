@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine
+from pathlib import Path
 from typing import Any
 
 from rankwatch.agent import endings, logs, traces
@@ -15,6 +17,7 @@ from rankwatch.agent.job.following import Following
 from rankwatch.agent.job.peers import Caller
 from rankwatch.agent.job.whole import Surroundings
 from rankwatch.agent.member import Launcher, Member
+from rankwatch.agent.memory_killer import MemoryKiller
 from rankwatch.agent.scrapers import Scrapers
 from rankwatch.agent.view import WorkerView
 from rankwatch.agent.worker import Worker
@@ -34,6 +37,8 @@ class Host:
         self.launchers: dict[str, Launcher] = {}
         self.jobs: dict[str, Following] = {}
         self._surroundings = Surroundings(place.listen, clock, Caller())
+        self.past_incident_dirs: dict[Path, None] = {}
+        self._memory_killer = MemoryKiller(clock)
         self._directory = place.path
         self._began = time.monotonic()
         self._workers: dict[str, Worker] = {}
@@ -67,6 +72,7 @@ class Host:
 
     def refresh(self) -> None:
         now = self.clock()
+        self._memory_killer.look()
         self._discover()
         for launcher in self.launchers.values():
             launcher.poll()
@@ -91,6 +97,7 @@ class Host:
             if run not in self.jobs:
                 self.jobs[run] = Following(run, self._surroundings)
             self.jobs[run].update(workers)
+            self.past_incident_dirs[self.jobs[run].job.incident_dir] = None
 
     def _discover(self) -> None:
         try:
@@ -174,6 +181,9 @@ class Host:
     def _judge(self) -> None:
         for run, workers in self.runs.items():
             ended = [worker for worker in workers.values() if worker.has_ended]
+            for worker in ended:
+                if worker.ending().status == -signal.SIGKILL and worker.final_since is None:
+                    worker.out_of_memory |= self._memory_killer.just_struck()
             verdicts = endings.judge([worker.ending() for worker in ended])
             for worker, verdict in zip(ended, verdicts, strict=True):
                 worker.set_verdict(verdict, self.jobs[run].watch.has_explained)

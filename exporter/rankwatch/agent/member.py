@@ -8,7 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
-from rankwatch import runtime
+from rankwatch import log, runtime
 from rankwatch.agent.process import Process, Sighting
 from rankwatch.records import RecordError, journal
 
@@ -100,6 +100,11 @@ class Launcher:
                     self.gave_up = event
                 case journal.Finished():
                     self.finished = event
+
+    def notify(self, level: str, message: str, run: str) -> None:
+        """The launcher prints it into the job's log."""
+        with open(self.member.directory / runtime.NOTICES, "a", errors="replace") as notices:
+            print(log.line(level, message, run), file=notices)
 
     def ask_to_wait(self) -> None:
         """Without this sign, the launcher takes a silent agent for a broken one and leaves."""

@@ -6,7 +6,9 @@ import contextlib
 import fcntl
 import os
 import struct
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 _PF_EXITING = 0x4
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15
@@ -69,6 +71,18 @@ class Process:
                 os.close(fd)
         except OSError:
             return b""
+
+
+def descendants(ancestor: int) -> list[int]:
+    children = defaultdict(list)
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            children[int(parent)].append(int(path.name))
+    found = list(children[ancestor])
+    for pid in found:
+        found += children[pid]
+    return found
 
 
 def _exit_code(wait_status: int) -> int:

@@ -60,7 +60,9 @@ class Profile:
 
     @property
     def has_joined(self) -> bool:
-        return self.identity is not None and self.identity.joined
+        """A job that uses TorchComms alone has groups, but never calls ``init_process_group``."""
+        is_ours = any(group.serial < 0 for group in self.groups.values())
+        return is_ours or (self.identity is not None and self.identity.joined)
 
     @property
     def linger(self) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,8 +14,14 @@ from rankwatch.agent.gather import Question
 from rankwatch.agent.sampler import WAIT_COUNTERS as _COUNTERS_SOURCE
 from rankwatch.agent.worker import Worker
 from rankwatch.catalogue import Reason, State
+from rankwatch.options import SOURCE_NAME
+from rankwatch.records.incident import Details
 from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Snapshot
+
+_T = TypeVar("_T")
+_SOURCE_PATIENCE = 2.0
+_BY_NAME: dict[str, Question[Any]] = {}
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -54,14 +62,81 @@ async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
     return await worker.sampler.read_wait_counters()
 
 
-HEALTH = Question("health", Health, _health)
-WAIT_COUNTERS = Question("wait-counters", dict[str, WaitCounter], _wait_counters)
-STACKS = Question("stacks", Stacks, stacks.take)
-TRACE = Question("trace", bytes, traces.take_packed)
-GLANCE = Question("glance", Snapshot, snapshots.glance)
-SNAPSHOT = Question("snapshot", Snapshot, snapshots.with_stack)
-THOROUGH_SNAPSHOT = Question("thorough-snapshot", Snapshot, snapshots.thorough)
+async def _details(worker: Worker) -> Details:
+    profile = worker.profile
+    return Details(
+        host=profile.hello.host,
+        pid=profile.hello.pid,
+        attempt=profile.hello.attempt,
+        torch=profile.torch.version if profile.torch else None,
+        python=profile.hello.python,
+        rankwatch=profile.hello.rankwatch,
+        state=worker.view().condition.state,
+        end=snapshots.end_of(worker),
+        exception=profile.farewell.traceback if profile.farewell else None,
+        history=tuple(worker.history),
+    )
 
-BY_NAME: dict[str, Question[Any]] = {
-    found.name: found for found in list(globals().values()) if isinstance(found, Question)
+
+async def _source(name: str, worker: Worker) -> Any:
+    worker.require_running()
+    if worker.sampler.probe_is_late:
+        raise Unavailable("Python cannot run in the worker")
+    give_up_at, request = worker.clock() + _SOURCE_PATIENCE, "source"
+    while worker.clock() < give_up_at:
+        _, parts = await worker.sampler.probe.ask(f"{request} {name}")
+        if "value" in parts:
+            try:
+                return msgspec.msgpack.decode(
+                    msgspec.msgpack.encode(msgspec.json.decode(parts["value"]))
+                )
+            except (msgspec.MsgspecError, OverflowError, RecursionError) as error:
+                raise Unavailable(f"what it returned cannot be passed on: {error}") from None
+        request = "source-again"
+    raise Unavailable(f"it did not return within {_SOURCE_PATIENCE:g} s")
+
+
+@functools.lru_cache(maxsize=256)
+def source(name: str) -> Question[Any]:
+    return Question(f"source {name}", object, functools.partial(_source, name))
+
+
+def stacks_with(*, native: bool = False, subprocesses: bool = False) -> Question[Stacks]:
+    return _BY_NAME["stacks" + "-native" * native + "-subprocesses" * subprocesses]
+
+
+def by_name(name: str) -> Question[Any] | None:
+    kind, _, rest = name.partition(" ")
+    return source(rest) if kind == "source" and SOURCE_NAME.fullmatch(rest) else _BY_NAME.get(name)
+
+
+def _known(
+    name: str, shape: type[_T], read: Callable[[Worker], Coroutine[Any, Any, _T]]
+) -> Question[_T]:
+    _BY_NAME[name] = question = Question(name, shape, read)
+    return question
+
+
+def _trace(depth: traces.Depth, *, asked: bool) -> Question[bytes]:
+    name = f"trace-{depth.name.lower()}{'' if asked else '-unasked'}"
+    return _known(name, bytes, functools.partial(traces.take_packed, depth=depth, asked=asked))
+
+
+HEALTH = _known("health", Health, _health)
+DETAILS = _known("details", Details, _details)
+WAIT_COUNTERS = _known("wait-counters", dict[str, WaitCounter], _wait_counters)
+GLANCE = _known("glance", Snapshot, snapshots.glance)
+SNAPSHOT = _known("snapshot", Snapshot, snapshots.with_stack)
+THOROUGH_SNAPSHOT = _known("thorough-snapshot", Snapshot, snapshots.thorough)
+TRACE = _trace(traces.Depth.BEST, asked=True)
+INCIDENT_TRACES = {
+    asked: (_trace(traces.Depth.PLAIN, asked=asked), _trace(traces.Depth.FRAMES, asked=asked))
+    for asked in (False, True)
 }
+STACKS = _known("stacks", Stacks, stacks.take)
+for _native, _below in [(True, False), (False, True), (True, True)]:
+    _known(
+        "stacks" + "-native" * _native + "-subprocesses" * _below,
+        Stacks,
+        functools.partial(stacks.take_more, native=_native, subprocesses=_below),
+    )

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.agent import logs
+from rankwatch.agent import logs, torchcomms
 from rankwatch.agent.channels import ProbeChannel, ServerChannel, Unavailable
 from rankwatch.agent.ledger import Ledger
 from rankwatch.agent.pacing import Pacing, Read
@@ -18,17 +18,24 @@ from rankwatch.agent.profile import Profile
 from rankwatch.agent.view import Reading
 from rankwatch.records import RecordError, replies
 from rankwatch.records.dump import Dump, read_dump
-from rankwatch.records.journal import Group
+from rankwatch.records.journal import Group, Recorder
 from rankwatch.records.snapshot import Track
 from rankwatch.records.tracks import Recording, reduce
 
 COLLECTIVES = "collectives"
 WAIT_COUNTERS = "wait_counters"
 BACKEND_HEALTH = "backend_health"
+TORCHCOMMS_HEALTH = "torchcomms_health"
 
-_HANDLERS = {WAIT_COUNTERS: "wait_counter_values", BACKEND_HEALTH: "c10d_health_check"}
+_HANDLERS = {
+    WAIT_COUNTERS: "wait_counter_values",
+    BACKEND_HEALTH: "c10d_health_check",
+    TORCHCOMMS_HEALTH: "torchcomms_health_check",
+}
 # Each request to the C++ server costs the worker about as much as the heartbeat does.
-_INTERVALS = {WAIT_COUNTERS: 2.0, BACKEND_HEALTH: 4.0}
+_INTERVALS = {WAIT_COUNTERS: 2.0, BACKEND_HEALTH: 4.0, TORCHCOMMS_HEALTH: 4.0}
+# A library that is imported later adds its handlers.
+_LIST_HANDLERS_EVERY = 15.0
 _HEARTBEAT = 1.0
 _TICK = 0.5
 _LATE = 1.0
@@ -65,7 +72,9 @@ class Sampler:
         self.steps: int | None = None
         self.stepped_at = -math.inf
         self.wait_counters: dict[str, replies.WaitCounter] = {}
-        self.health = replies.BackendHealth(healthy=True)
+        self.sources: tuple[str, ...] = ()
+        self._health: dict[str, replies.BackendHealth] = {}
+        self._listed_at = -math.inf
         self.reading_device = False
         self._readings: dict[str, Reading] = {}
         self._profile = profile
@@ -104,7 +113,9 @@ class Sampler:
         readings = dict(self._readings)
         silent = self.server.silence() > _INTERVALS[WAIT_COUNTERS]
         for source, handler in _HANDLERS.items():
-            if self.handlers is not None:
+            if self.handlers is not None and (
+                source != TORCHCOMMS_HEALTH or handler in self.handlers
+            ):
                 reading = readings.get(source, Reading(handler in self.handlers))
                 readings[source] = (
                     Reading(success=False) if silent and reading.supported else reading
@@ -121,10 +132,25 @@ class Sampler:
             readings[COLLECTIVES] = Reading(success=False)
         return readings
 
+    def unhealthy_backends(self) -> list[str]:
+        found: list[str] = []
+        for source, health in self._health.items():
+            if not health.healthy:
+                unnamed = torchcomms.BACKEND if source == TORCHCOMMS_HEALTH else "a backend"
+                found += health.unhealthy_backends or [unnamed]
+        return found
+
     def server_handler(self, ledger: Ledger) -> str | None:
         """The handler that reads a recorder without the GIL, where this torch has one."""
+        if ledger.kind == torchcomms.KIND:
+            return self._torchcomms_handler()
         name = f"dump_{ledger.backend}_trace_json" if ledger.kind == "device" else "fr_trace_json"
         return name if name in (self.handlers or ()) else None
+
+    def _torchcomms_handler(self) -> str | None:
+        return next(
+            (name for name in torchcomms.TRACE_HANDLERS if name in (self.handlers or ())), None
+        )
 
     async def read_wait_counters(self) -> dict[str, replies.WaitCounter]:
         with self._measured(WAIT_COUNTERS):
@@ -134,19 +160,22 @@ class Sampler:
         self.wait_counters = {**still, **changed}
         return counters
 
-    async def read_through_server(self, ledger: Ledger) -> Dump:
+    async def read_through_server(self, ledger: Ledger, *, only_active: bool = False) -> Dump:
         """Entries without frames. A hooked recorder gives only the unfinished ones this way."""
         handler = self.server_handler(ledger)
         if handler is None:
             raise Unavailable(f"this torch cannot read {ledger.backend}'s trace without the GIL")
         # Older torch ignores `backend`, but there Gloo is the only recorder behind this handler.
         parameters = {"backend": ledger.backend} if ledger.kind == "hook" else {}
+        parameters |= {"onlyactive": "true"} if only_active else {}
         self.reading_device = ledger.kind == "device"
         try:
             dump = await asyncio.to_thread(read_dump, await self.server.call(handler, **parameters))
         finally:
             self.reading_device = False
-        self._observe(ledger, dump, complete=ledger.kind != "hook", frames=False)
+        self._observe(
+            ledger, dump, complete=ledger.kind != "hook" and not only_active, frames=False
+        )
         return dump
 
     async def read_through_probe(self, ledger: Ledger, *, frames: bool) -> Dump:
@@ -157,9 +186,18 @@ class Sampler:
 
     def _observe(self, ledger: Ledger, dump: Dump, *, complete: bool, frames: bool) -> None:
         self._catch_up()
+        if ledger.kind == torchcomms.KIND:
+            for group in torchcomms.new_groups(dump, self._profile):
+                self._profile.apply(group)
         mark = dump.status, [entry.record_id for entry in dump.entries if not entry.is_finished]
         kept = self.kept.get(ledger.backend)
-        if kept is None or kept.mark != mark or frames or (complete and not kept.has_frames):
+        if (
+            kept is None
+            or kept.groups != self._profile.groups
+            or kept.mark != mark
+            or frames
+            or (complete and not kept.has_frames)
+        ):
             recording = reduce(dump, self._profile.renewed_since())
             self.kept[ledger.backend] = Kept(recording, dict(self._profile.groups), mark, frames)
         ledger.observe_entries(dump, self._clock(), time.time_ns(), complete=complete)
@@ -178,6 +216,7 @@ class Sampler:
         with self._measured(COLLECTIVES):
             header, parts = await self.probe.ask("status")
             self._catch_up()  # the probe writes its journal before it answers
+            self.sources = header.sources
             if header.steps != self.steps:
                 self.steps, self.stepped_at = header.steps, self._clock()
             for backend, data in parts.items():
@@ -189,15 +228,20 @@ class Sampler:
         torch = self._profile.torch
         if torch is None:
             return
-        if self.handlers is None:
+        if self.handlers is None or self._clock() - self._listed_at > _LIST_HANDLERS_EVERY:
             listed = await self.server.handlers() if torch.has_server else b"[]"
-            self.handlers = replies.read_handlers(listed)
-        if self._is_due(WAIT_COUNTERS):
+            self.handlers, self._listed_at = replies.read_handlers(listed), self._clock()
+            if self._torchcomms_handler() and torchcomms.BACKEND not in self.ledgers:
+                self._profile.apply(Recorder(torchcomms.BACKEND, torchcomms.KIND, on=True))
+                self.ledgers[torchcomms.BACKEND] = ledger = torchcomms.PolledLedger(self._clock())
+                self._pacing[torchcomms.BACKEND] = torchcomms.PolledPacing(ledger, self._clock())
+        source = next(filter(self._is_due, _HANDLERS), None)
+        if source == WAIT_COUNTERS:
             await self.read_wait_counters()
-        elif self._is_due(BACKEND_HEALTH):
-            with self._measured(BACKEND_HEALTH):
-                reply = await self.server.call(_HANDLERS[BACKEND_HEALTH])
-                self.health = replies.read_backend_health(reply)
+        elif source:
+            with self._measured(source):
+                reply = await self.server.call(_HANDLERS[source])
+                self._health[source] = replies.read_backend_health(reply)
         elif self.probe_is_late and "ping" in self.handlers:
             await self.server.call("ping")  # tells a held GIL from a frozen process
 
@@ -210,13 +254,15 @@ class Sampler:
 
     async def _poll_entries(self) -> None:
         profile = self._profile
-        if self.handlers is None or not profile.groups:
+        if self.handlers is None or not (profile.groups or torchcomms.BACKEND in self.ledgers):
             return
         for backend, ledger in list(self.ledgers.items()):
             pacing = self._pacing[backend]
             read = pacing.due(
                 self._clock(),
-                threshold=min(map(profile.stuck_after, profile.groups.values()), default=0.0),
+                threshold=min(
+                    map(profile.stuck_after, profile.groups.values()), default=profile.stuck_after()
+                ),
                 probe_is_late=self.probe_is_late,
                 device_reads=profile.settings.nccl_entries != "off",
             )
@@ -231,7 +277,9 @@ class Sampler:
 
     async def _read(self, ledger: Ledger, read: Read) -> int:
         handler = self.server_handler(ledger)
-        if handler and read is Read.STATUS:
+        if ledger.kind == torchcomms.KIND:
+            dump = await self.read_through_server(ledger, only_active=read is Read.UNFINISHED)
+        elif handler and read is Read.STATUS:
             dump = read_dump(await self.server.call(handler, includecollectives="false"))
             ledger.observe_status(dump.status, self._clock())
         elif handler and not (read is Read.EVERYTHING and ledger.kind == "hook"):

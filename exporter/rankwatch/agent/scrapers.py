@@ -30,6 +30,10 @@ class Scrapers:
         if len(self._times) > _MOST:
             del self._times[next(iter(self._times))]
 
+    def is_monitored(self, now: float) -> bool:
+        recent = (s for s, seen in self._times.items() if now - seen[-1] < _FORGET_AFTER)
+        return any(scraper.is_periodic for scraper in recent)
+
     def have_seen(
         self, run: str, rank: int, *, since: float, times: int, now: float, periodic_only: bool
     ) -> bool:

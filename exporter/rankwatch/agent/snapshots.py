@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Iterator
 
 import msgspec
 
-from rankwatch.agent import stacks, traces
+from rankwatch.agent import stacks, torchcomms, traces
 from rankwatch.agent.view import WorkerView
 from rankwatch.agent.worker import Worker
 from rankwatch.catalogue import Reason
@@ -74,9 +74,12 @@ def from_memory(worker: Worker, history: int | None = _RECENT) -> Snapshot:
         site=site,
         blocked=blocked,
         phase=next((phase.name for phase in view.phases if view.is_paused), None),
-        overdue=next((phase.name for phase in view.phases if phase.is_overdue), None),
+        overdue=next(
+            (phase.name for phase in view.phases if phase.is_overdue), worker.deadlines.doom
+        ),
+        has_incident=worker.deadlines.is_covered,
         waited=view.waited,
-        end=_end(worker, has_trace=bool(left) or worker.remains.was_rescued),
+        end=end_of(worker),
     )
 
 
@@ -95,7 +98,8 @@ def _tracks(
             yield group.name, Track(group.desc, spans=group.spans), False
         for backend in backends:
             # A group with two backends has two sequences, which must not be matched as one.
-            name = f"{group.name}:gloo" if backend == "gloo" and backends[1:] else group.name
+            is_second = backends[1:] and backend in ("gloo", torchcomms.BACKEND)
+            name = f"{group.name}:{backend}" if is_second else group.name
             known = {"desc": group.desc, "spans": group.spans, "backend": backend, "earlier": None}
             if backend in left:
                 track = left[backend].tracks.get(group.name, Track())
@@ -139,11 +143,23 @@ def _whereabouts(worker: Worker, view: WorkerView) -> tuple[Site | None, bool | 
     return stack.site, stack.blocked
 
 
+def _doing(view: WorkerView) -> str | None:
+    parts = [f"in the phase {phase.name}" for phase in view.phases[:1]]
+    parts += [f"at step {view.steps}"] * (view.steps is not None)
+    for found in view.groups[:4]:
+        if found.activity and found.activity.completed:
+            count, name = found.activity.completed, found.group.name
+            parts.append(
+                f"with {count} done and {found.activity.in_flight} in flight in group {name}"
+            )
+    return ", ".join(parts) or None
+
+
 def _stopped(worker: Worker) -> bool:
     return worker.is_cancelled or worker.ending().was_stopped
 
 
-def _end(worker: Worker, *, has_trace: bool) -> End | None:
+def end_of(worker: Worker) -> End | None:
     if not worker.has_ended:
         return None
     ending = worker.ending()
@@ -155,5 +171,6 @@ def _end(worker: Worker, *, has_trace: bool) -> End | None:
         cancelled=worker.is_cancelled,
         is_abort=ending.was_aborted,
         is_first=worker.failure is Reason.DEAD,
-        has_trace=has_trace,
+        has_trace=bool(worker.remains.recordings(worker.profile)) or worker.remains.was_rescued,
+        doing=_doing(worker.last_view) if worker.last_view else None,
     )

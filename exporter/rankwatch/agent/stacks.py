@@ -6,16 +6,25 @@ import asyncio
 import contextlib
 import linecache
 import os
-import shutil
-import sys
-import sysconfig
+from collections import defaultdict
+from collections.abc import Mapping
 
+import msgspec
+
+from rankwatch import runtime
 from rankwatch.agent.channels import Unavailable
 from rankwatch.agent.doings import Stack
+from rankwatch.agent.process import descendants
 from rankwatch.agent.worker import Worker
+from rankwatch.diagnosis.stacks import merge
+from rankwatch.ranks import spoken
 from rankwatch.records import RecordError, frames
 from rankwatch.records.replies import Frame, Stacks, Thread, read_threads
 
+SLOW_DEADLINE = 20.0
+"""For native frames and subprocesses."""
+
+_MOST_SUBPROCESSES = 32
 _SPY_PATIENCE = 5.0
 _PROBE_PATIENCE = 1.5
 # Where a quiet rank's stack is first read unasked, to recognise a pause before it can page.
@@ -49,31 +58,75 @@ def _source_line(frame: Frame) -> str:
     return linecache.getline(frame.filename, frame.line or 0) if is_source else ""
 
 
+async def take_more(worker: Worker, *, native: bool, subprocesses: bool) -> Stacks:
+    found = await take(worker)
+    process = worker.member.process
+    if found.note or process is None:
+        return found
+    threads, note = found.threads, None
+    if native:
+        try:
+            threads = _main_first(await _spy_natively(worker, process.pid))
+        except Unavailable as error:
+            note = f"no native frames: {error}"
+    for pid in descendants(process.pid)[:_MOST_SUBPROCESSES] if subprocesses else ():
+        with contextlib.suppress(Unavailable):  # it is not Python, or it has ended
+            threads += tuple(
+                msgspec.structs.replace(t, thread_name=f"{t.thread_name} of a subprocess", pid=pid)
+                for t in _main_first(await _spy_on(pid, "--nonblocking", _SPY_PATIENCE))
+            )
+    return Stacks(found.source, threads, note)
+
+
+def as_text(found: Mapping[int, Stacks], errors: Mapping[int, str]) -> str:
+    remarks = defaultdict(list)
+    for rank, why in errors.items():
+        remarks[f"stacks unavailable: {why}"].append(rank)
+    for rank, taken in found.items():
+        if taken.note:
+            remarks[taken.note].append(rank)
+    merged = merge({rank: taken.threads for rank, taken in found.items()})
+    blocks = [stack.as_text() for stack in merged]
+    return "\n\n".join([*blocks, *(f"{spoken(v)}: {why}" for why, v in remarks.items())]) + "\n"
+
+
 async def _read(worker: Worker) -> Stacks:
     try:
-        return Stacks("py-spy", _main_first(await _spy_on(worker)))
+        if worker.member.process is None:
+            raise Unavailable("the agent cannot see its process; share the pod's process namespace")
+        # Without --nonblocking the worker is paused. With it, a stack that moves can spoil a read.
+        threads = await _spy_on(worker.member.process.pid, "--nonblocking", _SPY_PATIENCE)
+        return Stacks("py-spy", _main_first(threads))
     except Unavailable as error:
         why = str(error)
     if not worker.sampler.probe_is_late and not worker.frozen():
         with contextlib.suppress(asyncio.TimeoutError):
             _, parts = await asyncio.wait_for(worker.sampler.probe.ask("stacks"), _PROBE_PATIENCE)
-            return Stacks("probe", _main_first(read_threads(parts.get("stacks", b""))))
+            threads = _main_first(read_threads(parts.get("stacks", b"")))
+            return Stacks("probe", threads, f"only its own Python frames: {why}")
     raise Unavailable(f"Python cannot run in the worker, and {why}")
 
 
-async def _spy_on(worker: Worker) -> tuple[Thread, ...]:
-    if worker.member.process is None:
-        raise Unavailable("the agent cannot see its process; share the pod's process namespace")
-    scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
-    search = os.pathsep.join([*scripts, os.path.dirname(sys.executable), *os.get_exec_path()])
-    program = shutil.which("py-spy", path=search)
+async def _spy_natively(worker: Worker, pid: int) -> tuple[Thread, ...]:
+    """This pauses the worker. A frozen one would keep py-spy waiting, attached."""
+    worker.require_running()
+    if worker.is_being_traced:
+        raise Unavailable("they are being read for another request")
+    worker.is_being_traced = True
+    try:
+        return await _spy_on(pid, "--native", SLOW_DEADLINE - 3)
+    finally:
+        worker.member.sighting, worker.is_being_traced = None, False
+
+
+async def _spy_on(pid: int, mode: str, patience: float) -> tuple[Thread, ...]:
+    program = runtime.find_program("py-spy")
     if program is None:
         raise Unavailable("py-spy is not installed; run: pip install py-spy")
-    # Without --nonblocking the worker is paused. With it, a stack that moves can spoil a read.
-    command = [program, "dump", "--json", "--nonblocking", "--pid", str(worker.member.process.pid)]
+    command = [program, "dump", "--json", "--full-filenames", mode, "--pid", str(pid)]
     complaint = ""
-    for _ in range(2):
-        output, complaint = await _run(command)
+    for _ in range(1 if mode == "--native" else 2):
+        output, complaint = await _run(command, patience)
         with contextlib.suppress(RecordError):
             return read_threads(output)
         if "permission" in complaint.lower() or "not permitted" in complaint.lower():
@@ -81,14 +134,14 @@ async def _spy_on(worker: Worker) -> tuple[Thread, ...]:
     raise Unavailable(f"py-spy failed: {' '.join(complaint.split())[:200]}")
 
 
-async def _run(command: list[str]) -> tuple[bytes, str]:
+async def _run(command: list[str], patience: float) -> tuple[bytes, str]:
     pipe = asyncio.subprocess.PIPE
     try:
         child = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise Unavailable(f"py-spy cannot be run ({error})") from None
     try:
-        output, complaint = await asyncio.wait_for(child.communicate(), _SPY_PATIENCE)
+        output, complaint = await asyncio.wait_for(child.communicate(), patience)
     except asyncio.TimeoutError:
         raise Unavailable("py-spy did not finish") from None
     finally:

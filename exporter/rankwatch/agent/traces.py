@@ -6,8 +6,10 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from enum import Enum, auto
 from pathlib import Path
 
+from rankwatch.agent import torchcomms
 from rankwatch.agent.channels import Unavailable
 from rankwatch.agent.ledger import Ledger
 from rankwatch.agent.worker import Worker
@@ -19,8 +21,16 @@ _PROBE_PATIENCE = 1.1
 _FILE_PATIENCE = 0.8
 
 
-async def take_packed(worker: Worker) -> bytes:
-    return await asyncio.to_thread((await take(worker)).pack)
+class Depth(Enum):
+    PLAIN = auto()
+    """Without frames, so without the GIL where torch allows."""
+    FRAMES = auto()
+    """With frames, or not at all."""
+    BEST = auto()
+
+
+async def take_packed(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True) -> bytes:
+    return await asyncio.to_thread((await take(worker, depth, asked=asked)).pack)
 
 
 async def rescue(worker: Worker) -> None:
@@ -34,7 +44,7 @@ async def rescue(worker: Worker) -> None:
             worker.remains.rescued[backend] = Part(backend, dump, False, ledger.kind != "hook")
 
 
-async def take(worker: Worker) -> Trace:
+async def take(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True) -> Trace:
     profile, parts, missing = worker.profile, [], {}
     groups = {**profile.destroyed, **profile.groups}
     if worker.has_ended and (left := await asyncio.to_thread(worker.remains.parts)):
@@ -47,26 +57,45 @@ async def take(worker: Worker) -> Trace:
                 raise Unavailable(f"torch {version} does not record {backend}")
             if not recorder.on:
                 raise Unavailable("the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
-            parts.append(await _take_part(worker, worker.sampler.ledgers[backend]))
+            ledger = worker.sampler.ledgers[backend]
+            if ledger.kind == "device" and not (asked or _may_read_device(worker)):
+                raise Unavailable(f"{backend}'s entries are read unasked only from a stalled rank")
+            parts.append(await _take_part(worker, ledger, depth))
         except (Unavailable, RecordError) as error:
             missing[backend] = str(error)
     if not parts:
         raise Unavailable("; ".join(missing.values()) or "it has no process group yet")
+    if depth is Depth.FRAMES and not any(part.frames for part in parts):
+        raise Unavailable("its frames cannot be read")
     return Trace(profile.run, profile.rank, tuple(parts), groups, missing)
 
 
-async def _take_part(worker: Worker, ledger: Ledger) -> Part:
+def _may_read_device(worker: Worker) -> bool:
+    """A rank with nothing in flight may be capturing a CUDA graph."""
+    return worker.profile.settings.nccl_entries != "off" and worker.view().is_waiting
+
+
+async def _take_part(worker: Worker, ledger: Ledger, depth: Depth) -> Part:
     sampler, backend = worker.sampler, ledger.backend
     has_fallback = sampler.server_handler(ledger) is not None
     plain = None
+    if has_fallback and (depth is Depth.PLAIN or ledger.kind == torchcomms.KIND):
+        return Part(
+            backend, await sampler.read_through_server(ledger), False, ledger.kind != "hook"
+        )
+    frames = depth is not Depth.PLAIN
     if ledger.kind == "device" and has_fallback:
         # If the device's driver hangs, let it hang a C++ thread and not one that holds the GIL.
         plain = await sampler.read_through_server(ledger)
     if not sampler.probe_is_late:
         with contextlib.suppress(asyncio.TimeoutError, Unavailable):
             patience = _PROBE_PATIENCE if has_fallback else 2 * _PROBE_PATIENCE
-            dump = await asyncio.wait_for(sampler.read_through_probe(ledger, frames=True), patience)
-            return Part(backend, dump, frames=True)
+            dump = await asyncio.wait_for(
+                sampler.read_through_probe(ledger, frames=frames), patience
+            )
+            return Part(backend, dump, frames=frames)
+    if depth is Depth.FRAMES:
+        raise Unavailable("Python cannot run in the worker")
     if ledger.kind == "hook" and (whole := await _through_dump_file(worker, backend)):
         return Part(backend, whole, frames=False)
     plain = plain or await sampler.read_through_server(ledger)

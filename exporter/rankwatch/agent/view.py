@@ -69,6 +69,7 @@ class WorkerView:
     """Time since an operation completed or a step was counted, or else since the worker began."""
     rendezvous: float | None
     steps: int | None
+    expired: Mapping[tuple[str, str], int]
     phases: Sequence[Phase]
     is_paused: bool
     groups: Sequence[GroupView]

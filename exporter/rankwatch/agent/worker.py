@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable
 
 from rankwatch.agent.channels import Unavailable
+from rankwatch.agent.deadlines import Deadlines
 from rankwatch.agent.doings import Doings
 from rankwatch.agent.endings import Ending
 from rankwatch.agent.ledger import Activity
@@ -17,10 +19,12 @@ from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.view import Condition, GroupView, WorkerView
 from rankwatch.catalogue import Reason, State
 from rankwatch.records import journal
+from rankwatch.records.incident import Moment
 
 _SILENT = 2.5
 _UNINTERRUPTIBLE = 3.0
 _SETTLE = 2.0
+_HISTORY, _HISTORY_STEP = 300.0, 2.0
 
 
 class Worker:
@@ -37,6 +41,7 @@ class Worker:
         self.sampler = Sampler(member.directory, self.profile, clock, self.poll)
         self.doings = Doings(member.directory, clock)
         self.remains = Remains()
+        self.deadlines = Deadlines(member.directory)
         self.failure: Reason | None = None
         self.final_since: float | None = None
         """From when scrapes show the verdict on its ending, as that stands now."""
@@ -46,7 +51,11 @@ class Worker:
         self.clock = clock
         self._began = clock() - (time.monotonic() - member.hello.at)
         self._ended_at = 0.0
-        self._cancelled_elsewhere_at: float | None = None
+        self._is_cancelled_elsewhere = False
+        self.out_of_memory = False
+        self.is_being_traced = False
+        """py-spy has paused it for native stacks."""
+        self.history: deque[Moment] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
         self._shown: Reason | None = None
         self._asleep: tuple[bytes, float] | None = None
         self._trouble: Condition | None = None
@@ -72,7 +81,8 @@ class Worker:
         return self._ended_at + (_SETTLE / 2 if is_over else _SETTLE)
 
     def hear_of_cancellation(self) -> None:
-        self._cancelled_elsewhere_at = self._cancelled_elsewhere_at or time.monotonic()
+        """A failure that has been reported stays one."""
+        self._is_cancelled_elsewhere |= self._shown is None
 
     def require_running(self) -> None:
         if self.has_ended:
@@ -92,11 +102,15 @@ class Worker:
                 self._ended_at = now
                 self.last_view = self._view(now, has_ended=False)
                 self.ended_on_the_wall = time.time() - (time.monotonic() - self.ending().at)
+                self.history.append(_moment(self.last_view))
                 self.remains.collect(self.member.directory)
             return
         self.doings.update(self._quiet(now), self.sampler.wait_counters, self.profile.stuck_after())
+        self.deadlines.update(self.doings.phases)
+        if not self.history or abs(time.time() - self.history[-1].at) >= _HISTORY_STEP:
+            self.history.append(_moment(self.view()))
         self._watch_sleep(now)
-        found = self._find_trouble(now)
+        found = self._trouble if self.is_being_traced else self._find_trouble(now)
         if found is None or self._trouble is None or found.reason is not self._trouble.reason:
             self._trouble_since = now
         self._trouble = found
@@ -116,8 +130,11 @@ class Worker:
             was_stuck=self.last_view is not None and self.last_view.condition.state is State.STUCK,
             left_groups=self.profile.has_joined and not self.profile.groups,
             restarts_left=member.hello.restarts_left,
-            stop_requested_at=(launcher and launcher.stop_requested_at)
-            or self._cancelled_elsewhere_at,
+            stop_requested_at=launcher.stop_requested_at if launcher else None,
+            cancelled_elsewhere=self._is_cancelled_elsewhere,
+            timer=self.deadlines.doom,
+            was_waiting=self.last_view is not None and self.last_view.is_waiting,
+            out_of_memory=self.out_of_memory,
             launcher_gave_up=gave_up is not None,
             launcher_status=finished.status if finished else None,
         )
@@ -153,6 +170,7 @@ class Worker:
             quiet=0.0 if has_ended else self._quiet(now),
             rendezvous=None if since is None else time.monotonic() - since,
             steps=self.sampler.steps,
+            expired=self.deadlines.counts,
             phases=[] if has_ended else self.doings.phases,
             is_paused=self.doings.is_paused and not has_ended,
             groups=groups,
@@ -165,6 +183,8 @@ class Worker:
         if self.has_ended:
             last = self._trouble
             return last.detail if last and last.state is State.FROZEN else None
+        if self.is_being_traced:
+            return None
         sighting, probe, server = self.member.sighting, self.sampler.probe, self.sampler.server
         if sighting and sighting.state in "Tt":
             return "the process is stopped"
@@ -214,8 +234,7 @@ class Worker:
         return Condition(State.RUNNING)
 
     def _find_trouble(self, now: float) -> Condition | None:
-        if not (health := self.sampler.health).healthy:
-            names = ", ".join(health.unhealthy_backends) or "a backend"
+        if names := ", ".join(self.sampler.unhealthy_backends()):
             return Condition(State.FAILED, f"{names} reports an error", Reason.BACKEND)
         if why := self.frozen():
             return Condition(State.FROZEN, why, Reason.FROZEN)
@@ -241,6 +260,16 @@ class Worker:
             self._asleep = None
         elif (switches := process.context_switches()) != (self._asleep or (None,))[0]:
             self._asleep = switches, now
+
+
+def _moment(view: WorkerView) -> Moment:
+    groups = {
+        found.group.name: (found.activity.completed, found.activity.in_flight)
+        for found in view.groups[:32]
+        if found.activity
+    }
+    phase = view.phases[0].name if view.phases else None
+    return Moment(round(time.time(), 2), view.condition.state, groups, view.steps, phase)
 
 
 def _combine(parts: list[Activity | None]) -> Activity | None:

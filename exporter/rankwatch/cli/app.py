@@ -43,8 +43,11 @@ TokenFile = Annotated[
     str | None, _option("PATH", "A file with the token that traces and stacks then need.")
 ]
 IncidentDir = Annotated[
-    str | None, _option("DIR", "Where incidents belong. Only checked: none are saved yet.")
+    str | None, _option("DIR", "Where incidents go. Default: ~/.local/state/rankwatch/incidents.")
 ]
+IncidentEvery = Annotated[str | None, _option("DURATION", "Also save an incident this often.")]
+IncidentKeep = Annotated[str | None, _option("COUNT", "The most incidents to keep. Default: 50.")]
+IncidentBytes = Annotated[str | None, _option("SIZE", "The most space for them. Default: 1GB.")]
 RuntimeDir = Annotated[
     str | None, _option("DIR", "Where workers and agent meet. Default: /tmp/rankwatch-UID.")
 ]
@@ -84,6 +87,9 @@ def run_command(
     linger: Linger = None,
     token_file: TokenFile = None,
     incident_dir: IncidentDir = None,
+    incident_every: IncidentEvery = None,
+    incident_keep: IncidentKeep = None,
+    incident_bytes: IncidentBytes = None,
     runtime_dir: RuntimeDir = None,
     nccl_entries: NcclEntries = None,
     spawn_agent: Annotated[
@@ -108,6 +114,9 @@ def agent(
     linger: Linger = None,
     token_file: TokenFile = None,
     incident_dir: IncidentDir = None,
+    incident_every: IncidentEvery = None,
+    incident_keep: IncidentKeep = None,
+    incident_bytes: IncidentBytes = None,
     runtime_dir: RuntimeDir = None,
     nccl_entries: NcclEntries = None,
 ) -> None:
@@ -139,7 +148,7 @@ def diagnose(
     run: WhichRun = None,
     token_file: OurToken = None,
 ) -> None:
-    """Name the rank and the cause, from dump files, an archive or a live agent.
+    """Name the rank and the cause, from dump files, an archive, an incident or a live agent.
 
     Exits with 0 for a healthy job, 1 for any other verdict, and 2 for unusable input.
     """
@@ -164,6 +173,12 @@ def diagnose(
 def stacks(
     url: Annotated[str, typer.Argument(metavar="URL", show_default=False)],
     rank: Annotated[str | None, _option("RANKS", "Only these, such as 3 or 0-7,16.")] = None,
+    native: Annotated[
+        bool, typer.Option("--native", help="Add C++ frames. This pauses each worker briefly.")
+    ] = False,
+    subprocesses: Annotated[
+        bool, typer.Option("--subprocesses", help="Add DataLoader workers and other children.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
     run: WhichRun = None,
     token_file: OurToken = None,
@@ -174,11 +189,34 @@ def stacks(
     from rankwatch.dumps import Unusable
 
     query = {"run": run, "rank": rank, "format": "json" if as_json else "text"}
+    query |= {"native": "1" if native else None, "subprocesses": "1" if subprocesses else None}
     try:
         text = remote.get(url, "/stacks", query, _token(token_file)).decode(errors="replace")
     except Unusable as error:
         _fail(printable(str(error)))
     typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    url: Annotated[str | None, typer.Argument(metavar="[URL]", show_default=False)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
+    listen: Listen = None,
+    run: WhichRun = None,
+    token_file: OurToken = None,
+    incident_dir: IncidentDir = None,
+    runtime_dir: RuntimeDir = None,
+) -> None:
+    """Check what can be seen on this host, or by the agent at URL. Exits with 1 on a problem."""
+    import msgspec
+
+    from rankwatch.cli import doctor as command
+
+    chosen = _resolve(context.params)
+    checks = command.of_agent(url, run, chosen.token_file) if url else command.of_this_host(chosen)
+    typer.echo(msgspec.json.encode(checks) if as_json else command.as_text(checks))
+    raise typer.Exit(1 if any(check.result == "problem" for check in checks) else 0)
 
 
 @app.command()

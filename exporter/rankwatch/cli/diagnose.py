@@ -18,7 +18,9 @@ from rankwatch.diagnosis import engine
 from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.dumps import Unusable, load, sources
+from rankwatch.dumps.incidents import Incident
 from rankwatch.ranks import spoken
+from rankwatch.records import incident
 from rankwatch.records.snapshot import Snapshot
 
 _QUIET_FOR = 1.0
@@ -52,10 +54,25 @@ class _Traces(msgspec.Struct):
 
 
 def from_files(paths: Sequence[Path]) -> Finding:
-    with _progress() as advance:
-        loaded = load.load(sources.find(paths), advance)
-    verdict = engine.diagnose(loaded.snapshots)
-    warnings = [*loaded.warnings, *loaded.name_the_missing(verdict.no_data)]
+    saved = Incident()
+    try:
+        with _progress() as advance:
+            loaded = load.load(saved.sift(sources.find(paths)), advance)
+    except Unusable:
+        if not saved or saved.is_ambiguous:
+            raise
+        loaded = load.Loaded([], [], (0, ""))  # a partial incident may have no traces
+    warnings = list(loaded.warnings)
+    verdict = None
+    if saved:
+        saved.check_format()
+        verdict = saved.read(incident.VERDICT, Verdict)
+        if verdict is None and (snapshots := saved.read(incident.SNAPSHOTS, list[Snapshot])):
+            verdict = engine.diagnose(snapshots)
+        warnings += saved.warnings
+    if verdict is None:
+        verdict = engine.diagnose(loaded.snapshots)
+        warnings += loaded.name_the_missing(verdict.no_data)
     return Finding(verdict, loaded.snapshots, warnings)
 
 

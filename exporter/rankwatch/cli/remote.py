@@ -14,7 +14,7 @@ from rankwatch.dumps import Unusable
 from rankwatch.options import DEFAULT_PORT, is_loopback, read_token
 
 _PATIENCE = 60.0
-_ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters)?/*$")
+_ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|incidents|store)?/*$")
 
 
 def is_url(text: str) -> bool:

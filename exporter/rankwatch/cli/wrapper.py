@@ -48,6 +48,8 @@ class _Wrapper:
         self._journal.write_settings(options)
         self._keeper = Keeper(self._place, may_spawn=options.spawn_agent, warn=self._warn)
         self._stop_requested_at = -_STOPPING_TAKES
+        # Kept open, since the agent may remove the directory right after its last notice.
+        self._notices = os.open(self._journal.directory / runtime.NOTICES, os.O_CREAT, 0o600)
 
     def run(self, command: Sequence[str]) -> int:
         if problem := runtime.incident_dir_problem(self._options):
@@ -63,6 +65,7 @@ class _Wrapper:
                     self._keeper.check()
             self._write("finished", pid=child.pid, status=child.status)
             self._linger(child)
+            self._note(None)
         finally:
             self._journal.tidy()
         return child.status
@@ -84,6 +87,9 @@ class _Wrapper:
             self._note(child.wait(0.05))
 
     def _note(self, received: int | None) -> None:
+        with contextlib.suppress(OSError):
+            if notices := os.read(self._notices, 1 << 16):
+                os.write(2, notices)
         if received in STOP_SIGNALS:
             self._stop_requested_at = time.monotonic()
             self._write("stop_requested", at=self._stop_requested_at)

@@ -10,10 +10,11 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+from rankwatch.agent.process import descendants
 
 _T = TypeVar("_T")
 
@@ -91,15 +92,3 @@ def kill_tree(process: subprocess.Popen[bytes]) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
     process.wait()
-
-
-def descendants(ancestor: int) -> list[int]:
-    children = defaultdict(list)
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            children[int(parent)].append(int(path.name))
-    found = list(children[ancestor])
-    for pid in found:
-        found += children[pid]
-    return found

@@ -64,7 +64,11 @@ class _Case:
                     f"{who} went first, {self._ends[dead[0]].how}; the cause is unknown, since "
                     "a backend also aborts a rank for another rank's mistake",
                 )
-        return self._blame([Root(rank, Cause.DEAD, cannot_heal=True) for rank in crashed or dead])
+        awaited = {r: w for w in self._search.active for r in (*w.unseen, *w.awaited)}
+        in_order = sorted(crashed or dead, key=lambda rank: self._ends[rank].at)
+        return self._blame(
+            [Root(r, Cause.DEAD, awaited.get(r), cannot_heal=True) for r in in_order]
+        )
 
     def hang(self) -> Verdict | None:
         if roots := self._search.roots():
@@ -121,7 +125,7 @@ class _Case:
     def failure(self) -> Verdict | None:
         if self._failed:
             rank = min(self._failed, key=lambda rank: self._ends[rank].at)
-            lost = self._ends[rank].reason is Reason.ABORTED
+            lost = self._ends[rank].reason is Reason.ABORTED and not self._job.ranks[rank].overdue
             how = self._ends[rank].how + " on a timeout or a lost connection" * lost
             return self._verdict(
                 Status.FAILED, f"{self._job.who(rank)} {how}; the cause is unknown"
@@ -130,6 +134,11 @@ class _Case:
             return self._verdict(
                 Status.FAILED, f"a backend reports an error on {spoken(self._erring)}"
             )
+        for rank, snapshot in sorted(self._job.ranks.items()):
+            if snapshot.overdue and not snapshot.end:
+                where = f"; it is in {snapshot.site}" if snapshot.site else ""
+                summary = f"{self._job.who(rank)} is past the deadline of {snapshot.overdue}{where}"
+                return self._verdict(Status.STUCK, summary)
         return None
 
     def calm(self) -> Verdict:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankwatch.diagnosis.job import Group, Job
-from rankwatch.diagnosis.operations import Signature, signature
+from rankwatch.diagnosis.operations import Signature, needs_everyone, signature
 from rankwatch.records.snapshot import Call, Track
 
 
@@ -60,6 +60,9 @@ def _disputes(group: Group) -> Iterator[tuple[int, int]]:
     for seq, number in seen:
         by_seq[seq].append(signatures[number])
     for seq in sorted(seq for seq, versions in by_seq.items() if len(versions) > 1):
+        # Without numbers, a rank may have finished a broadcast and gone on to the next.
+        if seq == 0 and not all(needs_everyone(op or "") for op, _, _ in by_seq[seq]):
+            continue
         for field, values in enumerate(zip(*by_seq[seq], strict=True)):
             if len(set(values) - {None}) > 1:
                 yield seq, field

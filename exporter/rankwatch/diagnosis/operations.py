@@ -43,6 +43,11 @@ def signature(call: Call) -> Signature:
     return op or None, None, (dtype or None) if op in _OWN_SIZE else None
 
 
+def numbered(op: str, seq: int) -> str:
+    """0 stands for a recorder whose numbers mean nothing to another rank."""
+    return f"{op} #{seq}" if seq else op
+
+
 def shapes(call: Call) -> str:
     """``Float[8, 16]``"""
     sizes = call.inputs or call.outputs

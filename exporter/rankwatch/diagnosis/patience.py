@@ -29,7 +29,7 @@ class Patience:
             return Verdict(status=Status.HEALTHY, summary="the job has ended")
         if any(s.end and s.end.reason for s in snapshots) or longest_wait(found, snapshots) >= 1:
             return found
-        if {c.rank for c in found.culprits} & {s.rank for s in snapshots if s.overdue}:
+        if any(snapshot.overdue for snapshot in snapshots):
             return found
         if any(s.end and s.end.cancelled for s in snapshots):
             return Verdict(status=Status.HEALTHY, summary="the job is being cancelled")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.job import Group, Job
-from rankwatch.diagnosis.operations import needs_everyone
+from rankwatch.diagnosis.operations import needs_everyone, numbered
 from rankwatch.records.snapshot import Call, Pending, Snapshot, Track
 
 Head = tuple[Group, Pending]
@@ -44,7 +44,7 @@ class Wait:
         return self.missing + self.behind
 
     def __str__(self) -> str:
-        return f"{self.call.op} #{self.seq} of {self.group}"
+        return f"{numbered(self.call.op, self.seq)} of {self.group}"
 
 
 class Waits:
@@ -79,7 +79,7 @@ class Waits:
                 heads = [pending for _, pending in self._heads.get(rank, ())]
                 for found in group.tracks[rank].pending:
                     is_queued = not (found.is_p2p or found.overtaken or found in heads)
-                    if is_queued and found.seq <= furthest and needs_everyone(found.call.op):
+                    if is_queued and 0 < found.seq <= furthest and needs_everyone(found.call.op):
                         peers = [peer for peer, reached in done.items() if reached >= found.seq]
                         yield Wait(group, found.seq, found.call, waiters=[rank], finished=peers)
                         break
@@ -196,10 +196,12 @@ def _outdated(job: Job) -> Iterator[int]:
         proven = 0
         for rank, track in group.tracks.items():
             if job.ranks[rank].end is None:  # an ending may have cut its operations short
-                numbered = zip(
+                newest_first = zip(
                     reversed(track.finished), reversed(track.finished_calls), strict=True
                 )
-                last = next((n for n, call in numbered if needs_everyone(track.calls[call].op)), 0)
+                last = next(
+                    (n for n, call in newest_first if needs_everyone(track.calls[call].op)), 0
+                )
                 proven = max(proven, last)
         for rank, track in group.tracks.items():
             # A live rank is read after a long wait, and older Gloo calls a timeout finished.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rankwatch.diagnosis.job import Job
 from rankwatch.diagnosis.mismatch import Mismatch
-from rankwatch.diagnosis.operations import shapes
+from rankwatch.diagnosis.operations import numbered, shapes
 from rankwatch.diagnosis.roots import Root
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link
 from rankwatch.diagnosis.waits import Wait
@@ -38,7 +38,9 @@ class Wording:
             names, waiters = self._ranks(wait.waiters)
             evidence.append(f"{names} {_verb(wait.waiters, 'wait')} for it in {_with_shapes(wait)}")
         if (last := snapshot.last_call) and snapshot.site and not (root.waits_in or root.mismatch):
-            evidence.append(f"its last recorded operation is {last.call.op} #{last.seq}")
+            evidence.append(f"its last recorded operation is {numbered(last.call.op, last.seq)}")
+        if snapshot.end and snapshot.end.doing:
+            evidence.append(f"it was last seen {snapshot.end.doing}")
         return Culprit(
             rank=root.rank,
             cause=root.cause,
@@ -106,14 +108,15 @@ class Wording:
     def _whereabouts(self, snapshot: Snapshot) -> str:
         pause = f", during the phase {snapshot.phase}" if snapshot.phase else ""
         if snapshot.overdue:
-            pause = f", past the deadline of the phase {snapshot.overdue}"
+            pause = f", past the deadline of {snapshot.overdue}"
         if site := snapshot.site:
             inside = f"{site.inside}, called from " if site.inside else ""
             return f"; it {'was' if snapshot.end else 'is'} in {inside}{site}{pause}"
         if last := snapshot.last_call:
             where = f", called in {last.call.site}" if last.call.site else ""
             group = self._job.groups.get(last.group, f"group {last.group}")
-            return f"; its last recorded operation is {last.call.op} #{last.seq} of {group}{where}"
+            what = numbered(last.call.op, last.seq)
+            return f"; its last recorded operation is {what} of {group}{where}"
         return pause
 
     @staticmethod
@@ -157,7 +160,7 @@ def describe_mismatch(
         call = found.calls[side[0]]
         return f"called {call.op} {shapes(call)}".rstrip()
 
-    where = f"collective #{found.seq} of {found.group}"
+    where = f"{numbered('collective', found.seq)} of {found.group}"
     if found.is_tie:
         sides = ", ".join(f"{spoken(side)} {called(side)}" for side in found.sides[:_MOST_CLAUSES])
         return f"a mismatch in {where} is a tie, so either side may be wrong: {sides}"

@@ -17,10 +17,14 @@ C10D = "torch.distributed.distributed_c10d"
 
 def after_torch(callback: Callable[[], None]) -> None:
     """Call back once torch.distributed is loaded, which may be now."""
-    if C10D in sys.modules:
+    after(C10D, callback)
+
+
+def after(module: str, callback: Callable[[], None]) -> None:
+    if module in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(callback))
+        sys.meta_path.insert(0, _Watcher(module, callback))
 
 
 def boot() -> None:
@@ -35,14 +39,15 @@ def boot() -> None:
 class _Watcher:
     """A finder that lets the other finders do the work, and adds a step after the import."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, module: str, callback: Callable[[], None]) -> None:
+        self._module = module
         self._callback = callback
         self._searching = False
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname != C10D or self._searching:
+        if fullname != self._module or self._searching:
             return None
         self._searching = True
         try:

@@ -83,7 +83,7 @@ def _line(event: str, fields: dict[str, object]) -> bytes:
 def of_ancestors(place: runtime.Place) -> dict[str, dict[str, Any]]:
     """The journals of this process's ancestors, by name: the latest event of each kind."""
     found = {}
-    for pid in _ancestors():
+    for pid in ancestors_of(os.getpid()):
         for directory in place.path.glob(f"[!.]*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
                 latest: dict[str, Any] = {}
@@ -95,11 +95,13 @@ def of_ancestors(place: runtime.Place) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _ancestors() -> list[int]:
-    pids, pid = [], os.getppid()
+def ancestors_of(pid: int) -> list[int]:
+    pids: list[int] = []
     with contextlib.suppress(OSError):
-        while pid > 0 and pid not in pids:
-            pids.append(pid)
+        while True:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 pid = int(file.read().rpartition(b")")[2].split()[1])
+            if pid <= 0 or pid in pids:
+                break
+            pids.append(pid)
     return pids

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankwatch import runtime
+from rankwatch.probe.secrets import hide
 
 if TYPE_CHECKING:
     from rankwatch.probe.groups import GroupWatch
@@ -35,7 +36,7 @@ def describe(error: BaseException | None) -> dict[str, object]:
     return {
         "error": type(error).__name__,
         "lost_peer": _is_communication_error(error),
-        "traceback": "".join(traceback.format_exception(error))[-_MOST_TEXT:],
+        "traceback": hide("".join(traceback.format_exception(error)))[-_MOST_TEXT:],
         "frames": frames[::-1][:_MOST_FRAMES],
     }
 

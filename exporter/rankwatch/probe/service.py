@@ -22,7 +22,7 @@ Reply = tuple[dict[str, object], dict[str, bytes]]
 
 _MAX_REQUEST = 1024
 _IDLE_INTERVAL = 1.0
-_PR_SET_PTRACER = 0x59616D61
+PR_SET_PTRACER = 0x59616D61
 _FAULT_SIGNALS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 
 
@@ -110,4 +110,4 @@ def _let_peer_read_stacks(connection: socket.socket) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid = struct.unpack("3i", credentials)[0]
         if scope.read().strip() == "1" and pid > 0:
-            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+            ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

@@ -13,11 +13,20 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec
 
 from rankwatch import log, options, runtime
-from rankwatch.probe import environment, identity, imports, journal, progress, service
+from rankwatch.probe import (
+    environment,
+    identity,
+    imports,
+    journal,
+    progress,
+    service,
+    sources,
+    timers,
+)
 from rankwatch.probe.keeper import Keeper
 from rankwatch.probe.worker import Worker
 
@@ -84,6 +93,7 @@ class _Session:
             torch_api.enable_recorder()
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
+            imports.after(torch_api.TIMER_SERVER, self._watch_timers)
         if self._worker:
             self._worker.attach()
         elif identity.is_launched_worker(os.environ):
@@ -92,6 +102,24 @@ class _Session:
             self._claim(launched, None, initialising=False)
         if self._has_group():
             self._on_group_created(just_now=False)
+
+    def register_source(self, name: str, function: Callable[[], object]) -> None:
+        try:
+            sources.register(name, function)
+        except ValueError as error:
+            self._warn("source", f"register_source({name!r}): {error}. It is not served")
+
+    def capture_expired_timers(self, run_id: str, expired: Mapping[int, Iterable[object]]) -> None:
+        try:
+            timers.capture(self._place or self._configure({}), run_id, expired)
+        except Exception as error:  # the kill must go ahead
+            self._warn("timers", f"nothing was saved of an expired timer ({error!r})")
+
+    def _watch_timers(self) -> None:
+        from rankwatch.probe import torch_api
+
+        with contextlib.suppress(KeyError):  # this torch has no such hook
+            torch_api.on_expired_timers(self.capture_expired_timers)
 
     def give_up(self, why: str) -> None:
         self.off = True
@@ -253,5 +281,7 @@ def _is_helper_of(events: dict[str, Any], position: identity.Position, initialis
 _session = _Session()
 start = _session.start
 boot = _session.attach
+register_source = _session.register_source
+capture_expired_timers = _session.capture_expired_timers
 atexit.register(_session.end)
 os.register_at_fork(after_in_child=_session.forget_parent_process)

@@ -76,6 +76,23 @@ def on_rendezvous(callback: Callable[[str, int | None, int | None], None]) -> No
     c10d.rendezvous = hooked
 
 
+TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
+
+
+def on_expired_timers(callback: Callable[[str, Any], None]) -> None:
+    """Call back before a ``FileTimerServer`` kills. It uses the name that its module imported."""
+    module = vars(sys.modules[TIMER_SERVER])
+    original = module["log_debug_info_for_expired_timers"]
+
+    @functools.wraps(original)
+    def hooked(run_id: str, expired_timers: Any) -> object:
+        if expired_timers:
+            callback(run_id, expired_timers)
+        return original(run_id, expired_timers)
+
+    module["log_debug_info_for_expired_timers"] = hooked
+
+
 def default_group() -> Any:
     return c10d._world.default_pg
 

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -13,9 +14,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import rankwatch
 from rankwatch import runtime
 from rankwatch.options import Options
-from rankwatch.probe import identity, last_words, progress, service
+from rankwatch.probe import identity, last_words, progress, service, sources
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.keeper import Warn
 
@@ -54,6 +56,8 @@ class Worker:
             place,
             "worker",
             host=socket.gethostname(),
+            python=sys.version.split()[0],
+            rankwatch=rankwatch.__version__,
             launcher=launcher,
             ancestors=ancestors,
             fingerprint=identity.fingerprint(os.environ),
@@ -187,6 +191,9 @@ class Worker:
                 case ["entries" | "frames" as detail, backend] if self._groups:
                     dump = self._groups.read_entries(backend, frames=detail == "frames")
                     return {}, {backend: dump}
+                case ["source" | "source-again" as how, name]:
+                    header, parts = sources.read(name, is_new=how == "source")
+                    return dict(header), parts
                 case ["stacks"]:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}
@@ -201,4 +208,5 @@ class Worker:
         if status != self._status:
             self._status, self._status_since = status, now
         # With this, an agent that starts in the middle of a hang knows how long it has lasted.
-        return {"unchanged_for": now - self._status_since, "steps": progress.steps}, status
+        header = {"steps": progress.steps, "sources": sources.names()}
+        return {"unchanged_for": now - self._status_since, **header}, status

@@ -169,7 +169,7 @@ def _config(found: _Config | tuple[int, ...]) -> Config:
 @functools.lru_cache(maxsize=64)
 def _spans(members: str | tuple[int, ...]) -> ranks.Spans:
     if isinstance(members, str):
-        members = msgspec.json.decode(members or "[]", type=tuple[int, ...])
+        members = msgspec.json.decode(f"[{members.strip('[] ')}]", type=tuple[int, ...])
     if not all(0 <= rank < ranks.MOST for rank in members):
         raise ValueError(f"a group has a rank outside 0 to {ranks.MOST}")
     return ranks.to_spans(members)

@@ -23,6 +23,8 @@ class Hello(_Event, frozen=True, tag="hello"):
     ancestors: tuple[str, ...] = ()
     attempt: int = 0
     restarts_left: bool = False
+    python: str | None = None
+    rankwatch: str | None = None
 
 
 class Settings(_Event, frozen=True, tag="settings"):
@@ -33,6 +35,10 @@ class Settings(_Event, frozen=True, tag="settings"):
     linger: float | None = None
     token_file: str | None = None
     nccl_entries: str | None = None
+    incident_dir: str | None = None
+    incident_every: float | None = None
+    incident_keep: int | None = None
+    incident_bytes: int | None = None
 
     def over(self, fallback: Settings) -> Settings:
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
@@ -74,6 +80,8 @@ class Recorder(_Event, frozen=True, tag="recorder"):
         Gloo's own, before that. Counts from 1; send and recv advance the count but leave no entry.
     ``device``
         The older NCCL backend's, or XCCL's. Counts from 1; reading entries calls the device.
+    ``polled``
+        TorchComms', which the agent finds by itself.
     ``none``
         This torch does not record the backend.
     """

@@ -30,6 +30,7 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     error: str | None = None
     unchanged_for: float = 0.0
     steps: int | None = None
+    sources: tuple[str, ...] = ()
 
 
 class DeclaredPhase(msgspec.Struct, frozen=True):
@@ -57,6 +58,7 @@ class Thread(msgspec.Struct, frozen=True):
     frames: tuple[Frame, ...]
     thread_name: str | None = None
     owns_gil: bool | None = None
+    pid: int | None = None
 
 
 class Stacks(msgspec.Struct, frozen=True):
@@ -64,6 +66,8 @@ class Stacks(msgspec.Struct, frozen=True):
 
     source: str
     threads: tuple[Thread, ...]
+    note: str | None = None
+    """Why they are not what was asked for, and the fix."""
 
 
 def read_handlers(data: bytes) -> frozenset[str]:

@@ -94,6 +94,8 @@ class End(msgspec.Struct, frozen=True):
     is_first: bool = False
     """The failure began with it, as far as its own host can tell."""
     has_trace: bool = False
+    doing: str | None = None
+    """What its last status showed."""
 
     @property
     def has_left(self) -> bool:
@@ -124,3 +126,5 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     waited: float = 0.0
     """Its wait or its idleness, as a share of the threshold."""
     end: End | None = None
+    has_incident: bool = False
+    """Its present trouble has been saved already."""

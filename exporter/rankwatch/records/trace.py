@@ -45,7 +45,9 @@ class Trace:
 
     def _merge(self) -> dict[str, Any]:
         # Gloo goes last, so that the accelerator's recorder keeps torch's own numbers and names.
-        parts = sorted(self.parts, key=lambda part: (part.backend == "gloo", part.backend))
+        parts = sorted(
+            self.parts, key=lambda part: (part.backend in ("gloo", "torchcomms"), part.backend)
+        )
         config: dict[str, Any] = {}
         status: dict[str, Any] = {}
         entries: list[dict[str, Any]] = []

@@ -45,7 +45,10 @@ def reduce(
     for (name, pg_id), indices in lines.items():  # a later id takes over a reused name
         earlier = tracks[name].entered if name in tracks else None
         config = dump.config.get(name, _UNLISTED)
-        tracks[name] = reader.track(indices, config, dump.status.get(pg_id), earlier)
+        if _is_torchcomms(entries[indices[-1]], dump):
+            tracks[name] = _unnumbered([entries[index] for index in indices], config)
+        else:
+            tracks[name] = reader.track(indices, config, dump.status.get(pg_id), earlier)
     status = _pair_by_order(dump, dict(lines.keys()))
     for name, config in dump.config.items():
         if name and name not in tracks:
@@ -55,7 +58,30 @@ def reduce(
         return Recording(tracks)
     last = entries[-1]
     seq = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
+    seq = 0 if _is_torchcomms(last, dump) else seq
     return Recording(tracks, LastCall(last.group, seq, _call(last)), last.time_created_ns)
+
+
+def _is_torchcomms(entry: Entry, dump: Dump) -> bool:
+    """It has no status, and describes each group by its backend's name."""
+    return entry.pg_id not in dump.status and entry.desc == _name(entry.profiling_name)[0] != ""
+
+
+def _unnumbered(entries: Sequence[Entry], config: Config) -> Track:
+    """TorchComms numbers operations per process, not per group, so ranks cannot be compared.
+
+    Its members' first pending collectives are taken for the same one.
+    """
+    pending: dict[bool, Pending] = {}
+    for index, entry in enumerate(entries):
+        if not entry.retired:
+            is_p2p = _name(entry.profiling_name)[2] or entry.profiling_name.endswith(
+                "batch_op_issue"
+            )
+            overtaken = any(later.retired for later in entries[index + 1 :][-1:])
+            found = Pending(0, _call(entry), entry.time_created_ns, is_p2p, None, overtaken)
+            pending.setdefault(is_p2p, found)
+    return Track(config.desc, "torchcomms", config.spans, pending=tuple(pending.values()))
 
 
 def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:

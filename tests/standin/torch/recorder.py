@@ -13,7 +13,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 BACKEND = os.environ["STANDIN_BACKEND"]
 HOOKED = BACKEND != "nccl"
-DUMP = pickle.loads(Path(os.environ["STANDIN_DUMP"]).read_bytes())
+DUMP = {"pg_config": {}, "pg_status": {}}
+if "STANDIN_DUMP" in os.environ:
+    DUMP = pickle.loads(Path(os.environ["STANDIN_DUMP"]).read_bytes())
 ENTRIES = DUMP.pop("entries", [])
 HEALTH = {"healthy": True, "unhealthy_backends": []}
 

@@ -16,6 +16,8 @@ def collect(worker: WorkerView) -> Iterator[Sample]:
         yield catalogue.STEPS, (), worker.steps
     if worker.is_paused:
         yield catalogue.PAUSED, (), 1
+    for labels, count in worker.expired.items():
+        yield catalogue.EXPIRED, labels, count
     for phase in worker.phases:
         yield catalogue.PHASE, (phase.name, phase.source), 1
         if phase.remaining is not None:

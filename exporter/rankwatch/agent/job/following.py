@@ -17,13 +17,14 @@ class Following:
     def __init__(self, run: str, surroundings: Surroundings) -> None:
         self.job = Job(run, surroundings)
         self.watch = Watch(self.job)
-        steps = [self._meet_peers, self._look_for_pauses, self.watch.step]
+        self.incidents = self.watch.incidents
+        steps = [self._meet_peers, self._look_for_pauses, self.watch.step, self.incidents.step]
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     def update(self, workers: dict[int, Worker]) -> None:
-        """After a restart the job keeps its old workers, until their failure is explained."""
+        """After a restart the job keeps its old workers until their failure has been saved."""
         replaced = [w for rank, w in self.job.workers.items() if workers.get(rank) is not w]
-        if any(w.failure and not self.watch.has_explained(w) for w in replaced):
+        if any(w.failure and (self.is_busy or not self.watch.has_explained(w)) for w in replaced):
             return
         if replaced:
             self.watch.start_afresh()
@@ -34,6 +35,7 @@ class Following:
         return self.watch.is_busy
 
     def stop(self) -> None:
+        self.incidents.stop()
         for task in self._tasks:
             task.cancel()
 

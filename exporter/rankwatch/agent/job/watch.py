@@ -15,9 +15,10 @@ import msgspec
 
 from rankwatch.agent import questions, snapshots
 from rankwatch.agent.gather import Question
+from rankwatch.agent.incidents.recorder import Recorder
 from rankwatch.agent.job.whole import Job
 from rankwatch.agent.worker import Worker
-from rankwatch.catalogue import State
+from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import engine
 from rankwatch.diagnosis.patience import Patience, longest_wait
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -25,6 +26,7 @@ from rankwatch.records.snapshot import Snapshot
 
 _CALL_PATIENCE = 1.2
 _LEASE = 3.0
+_HOST_TICK = 0.5
 _EXPLAINED_WITHIN = 15.0
 _HOSTS_PER_SECOND = 200
 _NEED_STACKS = {Cause.DEADLOCK, Cause.MISMATCH, Cause.DEAD}
@@ -35,6 +37,8 @@ class Lead(msgspec.Struct, frozen=True):
 
     verdict: Verdict | None = None
     is_cancelled: bool = False
+    is_saving: bool = False
+    has_incident: bool = False
 
 
 class Watch:
@@ -42,7 +46,11 @@ class Watch:
         self.verdict: Verdict | None = None
         """The latest, our own or the leader's, for as long as there is trouble."""
         self.exported: Verdict | None = None
+        self.states: dict[int, State] = {}
+        """Of all ranks, as the latest look found them."""
+        self.incidents = Recorder(job, self.diagnose)
         self._job = job
+        self._leader_is_saving = False
         self._patience = Patience()
         self._endings: dict[int, Snapshot] = {}
         self._told: set[Worker] = set()
@@ -62,17 +70,24 @@ class Watch:
     @property
     def is_busy(self) -> bool:
         """Whether the workers must stay, though they have all ended."""
-        return bool(self._job.roster.others and self._untold())
+        is_saving = self.incidents.is_busy or self._leader_is_saving
+        return is_saving or bool(self._job.roster.others and self._untold())
 
     def start_afresh(self) -> None:
         """The launcher has started the workers again."""
         self._endings, self._told, self._is_cancelled = {}, set(), False
+        self.incidents.start_afresh()
 
     # What other agents ask.
 
     def lead(self) -> Lead:
         self._asked_until = self._job.clock() + _LEASE + self._interval()
-        return Lead(self.verdict and _brief(self.verdict), self._is_cancelled)
+        return Lead(
+            self.verdict and _brief(self.verdict),
+            self._is_cancelled,
+            self.incidents.is_busy,
+            any(worker.deadlines.is_covered for worker in self._job.workers.values()),
+        )
 
     def note_endings(self, ended: Sequence[Snapshot]) -> None:
         """Their agent may be gone by the time that we need them."""
@@ -86,6 +101,13 @@ class Watch:
         answers = await self._job.ask(question)
         known = {rank: found for rank, found in self._endings.items() if rank in answers.errors}
         taken = list((known | answers.found).values())
+        if (
+            any(snapshot.end and snapshot.end.cancelled for snapshot in taken)
+            and not self._is_cancelled
+        ):
+            self._cancel()
+            await asyncio.sleep(_HOST_TICK)  # our own workers' endings are judged anew
+            return await self.diagnose(question)
         found = await asyncio.to_thread(engine.diagnose, taken, self._job.roster.hosts)
         return self._patience.judge(found, taken, self._job.clock()), taken
 
@@ -99,17 +121,21 @@ class Watch:
             return
         if not (has_failure or began < self._asked_until or any(map(_is_troubled, workers))):
             self.verdict = self.exported = None
-            self._wants_stacks = False
+            self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
+            self.incidents.calm()
             return
         if began < self._next_look:
             return
         lead = await job.call_first(job.roster.predecessors, "lead", None, Lead, _CALL_PATIENCE)
+        self._leader_is_saving = lead is not None and lead.is_saving
         if lead is None:
             await self._look(has_failure)
         else:
             self.verdict = lead.verdict
             # After a failure, any agent may be the last one that is scraped.
             self.exported = lead.verdict if has_failure and _is_failure(lead.verdict) else None
+            if lead.has_incident:
+                self.incidents.cover()
             if lead.is_cancelled:
                 self._cancel()
         if _is_failure(self.verdict):
@@ -118,6 +144,10 @@ class Watch:
 
     async def _look(self, has_failure: bool) -> None:
         """Most waits are harmless, so stacks are taken only once they could matter."""
+        known = self.verdict
+        is_over = has_failure and all(worker.has_ended for worker in self._job.workers.values())
+        if is_over and known and _is_failure(known) and known.culprits and not known.will_restart:
+            return None  # the other agents are leaving, so a new look would only see less
         self._wants_stacks |= has_failure
         verdict, taken = await self.diagnose(
             questions.SNAPSHOT if self._wants_stacks else questions.GLANCE
@@ -130,6 +160,8 @@ class Watch:
             self._wants_stacks = True
             return await self._look(has_failure)
         self.verdict = verdict
+        self.states = {snapshot.rank: snapshot.state for snapshot in taken if snapshot.state}
+        self.incidents.consider(verdict, taken)
         self.exported = verdict if _is_for_export(verdict, taken, is_long) else None
         return None
 
@@ -165,7 +197,8 @@ def _is_troubled(worker: Worker) -> bool:
     if worker.has_ended:
         return False
     view = worker.view()
-    return view.is_waiting or view.condition.state in (State.IDLE, State.FAILED)
+    is_overdue = view.condition.reason is Reason.OVERDUE
+    return view.is_waiting or is_overdue or view.condition.state in (State.IDLE, State.FAILED)
 
 
 def _is_failure(verdict: Verdict | None) -> bool:

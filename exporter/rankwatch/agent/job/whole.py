@@ -17,8 +17,9 @@ from rankwatch.agent.gather import Answers, Question
 from rankwatch.agent.job.peers import Caller
 from rankwatch.agent.job.roster import Peer, Roster
 from rankwatch.agent.worker import Worker
-from rankwatch.options import Address, read_token
+from rankwatch.options import Address, default_incident_dir, read_token
 from rankwatch.ranks import from_spans, to_ranges
+from rankwatch.records.journal import Settings
 
 _T = TypeVar("_T")
 
@@ -65,6 +66,14 @@ class Job:
         found = (worker.profile.settings.token_file for worker in self.workers.values())
         return {path for path in found if path}
 
+    @property
+    def settings(self) -> Settings:
+        return self.workers[min(self.workers)].profile.settings
+
+    @property
+    def incident_dir(self) -> Path:
+        return Path(self.settings.incident_dir or default_incident_dir())
+
     def key(self) -> str | None:
         """What the job's agents show each other. With a token, reading the store is not enough."""
         try:
@@ -108,6 +117,7 @@ class Job:
     async def ask_here(
         self, question: Question[_T], ranks: Collection[int] | None, deadline: float
     ) -> Answers[_T]:
+        ranks = None if ranks is None else set(ranks)
         workers = {n: w for n, w in self.workers.items() if ranks is None or n in ranks}
         return await question.ask(workers, deadline)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import hmac
 import socket
 from pathlib import Path
@@ -31,7 +33,9 @@ def require(request: web.Request, host: Host, run: str | None) -> None:
     if is_allowed(request, host, run):
         return
     if _token_files(host, run):
-        raise web.HTTPUnauthorized(text=_NEEDS_TOKEN, headers={"WWW-Authenticate": "Bearer"})
+        in_browser = "text/html" in request.headers.get("Accept", "")
+        challenge = 'Basic realm="rankwatch token"' if in_browser else "Bearer"
+        raise web.HTTPUnauthorized(text=_NEEDS_TOKEN, headers={"WWW-Authenticate": challenge})
     raise web.HTTPForbidden(text=_FROM_ELSEWHERE)
 
 
@@ -41,8 +45,15 @@ def is_allowed(request: web.Request, host: Host, run: str | None) -> bool:
     return is_loopback(request.remote or "") and _names_this_host(request)
 
 
+def has_token(host: Host, run: str | None) -> bool:
+    return bool(_token_files(host, run))
+
+
 def bearer(request: web.Request) -> str:
     scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":  # a browser can send it only as a password
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(offered).decode().partition(":")[2]
     return offered.strip() if scheme.lower() == "bearer" else ""
 
 

@@ -9,14 +9,16 @@ from rankwatch import runbooks
 from rankwatch.agent.host import Host
 from rankwatch.agent.web import queries
 from rankwatch.agent.web.evidence import EvidenceRoutes
+from rankwatch.agent.web.incidents import IncidentRoutes
 from rankwatch.agent.web.peers import PeerRoutes
 from rankwatch.agent.web.state import StateRoutes
+from rankwatch.agent.web.status_page import StatusPage
 
 _LARGEST_REQUEST = 16 << 20
 
 
 def make_app(host: Host) -> web.Application:
-    state, evidence = StateRoutes(host), EvidenceRoutes(host)
+    state, evidence, incidents = StateRoutes(host), EvidenceRoutes(host), IncidentRoutes(host)
     routes: dict[str, Handler] = {
         "/metrics": state.metrics,
         "/health": state.health,
@@ -24,8 +26,12 @@ def make_app(host: Host) -> web.Application:
         "/trace": evidence.trace,
         "/stacks": evidence.stacks,
         "/wait-counters": evidence.wait_counters,
+        "/store": evidence.store,
+        "/sources": evidence.sources,
+        "/incidents": incidents.listing,
+        "/doctor": evidence.doctor,
         "/-/healthy": state.liveness,
-        "/": state.overview,
+        "/": StatusPage(host).show,
     }
 
     @web.middleware
@@ -44,6 +50,10 @@ def make_app(host: Host) -> web.Application:
     app = web.Application(middlewares=[explain_refusals], client_max_size=_LARGEST_REQUEST)
     for path, handler in routes.items():
         app.router.add_get(path, handler)
+    app.router.add_post("/incidents", incidents.capture)
+    app.router.add_get("/incidents/{id}", incidents.download)
+    app.router.add_get("/incidents/{id}/{file}", incidents.download)
+    app.router.add_get("/sources/{name}", evidence.sources)
     app.router.add_get("/runbooks/{alert}", _runbook)
     app.router.add_post("/peer/{verb}", PeerRoutes(host).answer)
     return app

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -11,16 +10,17 @@ from typing import Generic, TypeVar
 import msgspec
 from aiohttp import web
 
-from rankwatch.agent import questions
+from rankwatch.agent import checkup, questions, stacks
+from rankwatch.agent.channels import Unavailable
 from rankwatch.agent.gather import Answers, Question
 from rankwatch.agent.host import Host
-from rankwatch.agent.job.whole import Job
+from rankwatch.agent.job import keys
+from rankwatch.agent.job.whole import DEADLINE, Job
 from rankwatch.agent.web import access, queries
 from rankwatch.agent.web.replies import as_json, download
 from rankwatch.diagnosis.stacks import merge
-from rankwatch.ranks import spoken
+from rankwatch.options import SOURCE_NAME
 from rankwatch.records import trace
-from rankwatch.records.replies import Stacks
 
 _T = TypeVar("_T")
 
@@ -63,10 +63,12 @@ class EvidenceRoutes:
         return as_json(msgspec.Raw(await asyncio.to_thread(trace.to_json, found[rank])))
 
     async def stacks(self, request: web.Request) -> web.Response:
-        job, query = self._admit(request, ["text", "json"])
-        reply = await _ask(request, job, questions.STACKS, query)
+        job, query = self._admit(request, ["text", "json"], ["rank", "native", "subprocesses"])
+        more = {name: queries.switch(request, name) for name in ("native", "subprocesses")}
+        deadline = stacks.SLOW_DEADLINE if any(more.values()) else DEADLINE
+        reply = await _ask(request, job, questions.stacks_with(**more), query, deadline)
         if query.format == "text":
-            return web.Response(text=stacks_as_text(reply.answers))
+            return web.Response(text=stacks.as_text(reply.answers.found, reply.answers.errors))
         found = reply.answers.found
         return reply.as_json(found, merged=merge({n: one.threads for n, one in found.items()}))
 
@@ -75,26 +77,59 @@ class EvidenceRoutes:
         reply = await _ask(request, job, questions.WAIT_COUNTERS, query)
         return reply.as_json(reply.answers.found)
 
-    def _admit(self, request: web.Request, formats: Sequence[str]) -> tuple[Job, queries.Query]:
+    async def store(self, request: web.Request) -> web.Response:
+        job, _ = self._admit(request, ["json"], ["prefix", "offset", "limit"])
+        offset = queries.number(request, "offset", 0, 0, 10**9)
+        limit = queries.number(request, "limit", 100, 1, 1000)
+        try:
+            return as_json(
+                await keys.list_keys(job, request.query.get("prefix", ""), offset, limit)
+            )
+        except Unavailable as error:
+            raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
+
+    async def sources(self, request: web.Request) -> web.Response:
+        job, query = self._admit(request, ["json"])
+        known = sorted({name for worker in job.workers.values() for name in worker.sampler.sources})
+        name = request.match_info.get("name")
+        if name is None:
+            return as_json({"run": job.run, "sources": known})
+        # Only another host's ranks may have registered it.
+        is_possible = SOURCE_NAME.fullmatch(name) and (name in known or job.roster.others)
+        if not is_possible:
+            raise queries.not_found(
+                f"there is no source {name!r}; sources: {', '.join(known) or 'none'}"
+            )
+        reply = await _ask(request, job, questions.source(name), query)
+        return reply.as_json(reply.answers.found)
+
+    async def doctor(self, request: web.Request) -> web.Response:
         access.require(request, self._host, request.query.get("run"))
-        query = queries.parse(request, formats)
+        query = queries.parse(request, more=())
+        queries.check_run(self._host, query)
+        return as_json(
+            await checkup.examine(self._host, queries.intended_runs(self._host, query.run))
+        )
+
+    def _admit(
+        self, request: web.Request, formats: Sequence[str], more: Sequence[str] = ("rank",)
+    ) -> tuple[Job, queries.Query]:
+        access.require(request, self._host, request.query.get("run"))
+        query = queries.parse(request, formats, more)
         return queries.select(self._host, query).job, query
 
 
 async def _ask(
-    request: web.Request, job: Job, question: Question[_T], query: queries.Query
+    request: web.Request,
+    job: Job,
+    question: Question[_T],
+    query: queries.Query,
+    deadline: float = DEADLINE,
 ) -> _Reply[_T]:
-    answers = await job.ask(question, query.ranks and frozenset(filter(job.has_rank, query.ranks)))
+    answers = await job.ask(
+        question, query.ranks and frozenset(filter(job.has_rank, query.ranks)), deadline
+    )
     if query.rank is not None and (why := answers.errors.get(query.rank)):
         what = request.path.lstrip("/")
         raise web.HTTPServiceUnavailable(text=f"rank {query.rank}: {what} unavailable: {why}\n")
     return _Reply(job.run, answers)
-
-
-def stacks_as_text(answers: Answers[Stacks]) -> str:
-    silent = defaultdict(list)
-    for rank, why in answers.errors.items():
-        silent[why].append(rank)
-    blocks = [f"{spoken(ranks)}: stacks unavailable: {why}" for why, ranks in silent.items()]
-    merged = merge({rank: found.threads for rank, found in answers.found.items()})
-    return "\n\n".join([*(stack.as_text() for stack in merged), *blocks]) + "\n"

@@ -50,13 +50,14 @@ class PeerRoutes:
 
 
 async def _ask(found: Following, ask: Ask) -> object:
-    if ask.question not in questions.BY_NAME:
+    question = questions.by_name(ask.question)
+    if question is None:
         raise queries.not_found(f"this agent does not know {ask.question!r}; upgrade it")
     try:
         wanted = None if ask.ranks is None else ranks.from_ranges(ask.ranks)
     except ValueError as error:
         raise queries.bad(str(error)) from None
-    return await found.job.ask_here(questions.BY_NAME[ask.question], wanted, ask.deadline)
+    return await found.job.ask_here(question, wanted, ask.deadline)
 
 
 async def _body(request: web.Request, shape: type[_T]) -> _T:

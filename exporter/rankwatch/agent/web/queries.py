@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,20 @@ def parse(
     if formats and chosen not in formats:
         raise bad(f"format must be one of {', '.join(formats)}, not {chosen!r}")
     return Query(request.query.get("run"), wanted, chosen)
+
+
+def switch(request: web.Request, name: str) -> bool:
+    value = request.query.get(name, "0").lower()
+    if value not in ("0", "1", "true", "false", ""):
+        raise bad(f"{name} must be 1 or 0, not {value!r}")
+    return value in ("1", "true", "")
+
+
+def number(request: web.Request, name: str, default: int, least: int, most: int) -> int:
+    text = request.query.get(name, str(default))
+    if not (re.fullmatch(r"[0-9]{1,12}", text) and least <= int(text) <= most):
+        raise bad(f"{name} must be a whole number from {least} to {most}, not {text!r}")
+    return int(text)
 
 
 def check_run(host: Host, query: Query) -> None:

@@ -25,17 +25,6 @@ class StateRoutes:
     async def liveness(self, request: web.Request) -> web.Response:
         return web.Response(text="rankwatch is running\n")
 
-    async def overview(self, request: web.Request) -> web.Response:
-        lines = [
-            f"run {run}: {remembered(found).summary}" for run, found in self._host.jobs.items()
-        ]
-        lines += [
-            f"run {view.run}  rank {view.rank}  {view.condition.state.value}  "
-            f"{view.condition.detail}".rstrip()
-            for view in self._host.views()
-        ]
-        return web.Response(text="\n".join(lines or ["No worker has reported yet."]) + "\n")
-
     async def metrics(self, request: web.Request) -> web.Response:
         host, query = self._host, queries.parse(request)
         queries.check_is_here(host, query)
@@ -49,15 +38,10 @@ class StateRoutes:
         if request.method == "GET":
             host.scrapers.record(scraper, host.clock())
         views = host.views(query.run, query.ranks)
-        verdicts = {}
-        for view in views:  # scraped rank by rank, a verdict goes with the host's lowest
-            verdict = host.jobs[view.run].watch.exported
-            if verdict and view.rank == min(host.runs[view.run]):
-                verdicts[view.run] = verdict
+        # Scraped rank by rank, the job's own series go with the host's lowest.
+        jobs = {v.run: host.jobs[v.run] for v in views if v.rank == min(host.runs[v.run])}
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(
-            body=encode(Page(views, verdicts)), headers={"Content-Type": content_type}
-        )
+        return web.Response(body=encode(Page(views, jobs)), headers={"Content-Type": content_type})
 
     async def health(self, request: web.Request) -> web.Response:
         host, query = self._host, queries.parse(request)

@@ -1,0 +1,1 @@
+"""Incidents: evidence that outlives the job."""

@@ -1,0 +1,110 @@
+"""The incident directory. These functions block and the disk may be remote, so use threads."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from rankwatch.records.incident import MANIFEST, NAME, Manifest
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    size: int
+    files: list[str]
+    manifest: Manifest | None
+
+
+class Folder:
+    """A new incident. It never takes more than ``budget`` bytes."""
+
+    def __init__(self, directory: Path, run: str, trigger: str, budget: int) -> None:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", run).strip("-.")[:60] or "run"
+        self.path = directory / f"{stamp}-{slug}-{trigger}-{os.urandom(3).hex()}"
+        self.path.mkdir(mode=0o700)
+        self._budget = budget
+        self._sizes: dict[str, int] = {}
+
+    def write(self, name: str, data: bytes) -> None:
+        """All of it or nothing. An older file of that name stays until the new one is whole."""
+        others = sum(size for other, size in list(self._sizes.items()) if other != name)
+        if others + len(data) > self._budget and name != MANIFEST:
+            raise OSError(errno.EDQUOT, "over --incident-bytes")
+        fd, draft = tempfile.mkstemp(dir=self.path, prefix=".")
+        try:
+            with open(fd, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(fd)
+            os.replace(draft, self.path / name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+        self._sizes[name] = len(data)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+
+def listing(directory: Path) -> list[Stored]:
+    """Newest first. Whatever is not named like an incident is not ours, and is left alone."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in directory.iterdir():
+            if stored := look_up(directory, path.name):
+                found.append(stored)
+    return sorted(
+        found, key=lambda s: (s.manifest.created if s.manifest else "", s.path), reverse=True
+    )
+
+
+def look_up(directory: Path, name: str) -> Stored | None:
+    path = directory / name
+    if not NAME.fullmatch(name) or path.is_symlink():
+        return None
+    try:
+        sizes = {
+            e.name: e.stat().st_size for e in os.scandir(path) if e.is_file(follow_symlinks=False)
+        }
+    except OSError:
+        return None
+    manifest = None
+    with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeError):
+        manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
+    whole = sorted(name for name in sizes if not name.startswith("."))
+    return Stored(path, sum(sizes.values()), whole, manifest)
+
+
+def prune(directory: Path, newest: Path, most: int, most_bytes: int) -> None:
+    """Periodic incidents go before those about a fault, and older before newer."""
+    stored = listing(directory)
+    count, size = len(stored), sum(found.size for found in stored)
+    for found in sorted(
+        stored[::-1], key=lambda s: not s.manifest or s.manifest.trigger != "periodic"
+    ):
+        if found.path != newest and (count > most or size > most_bytes):
+            shutil.rmtree(found.path, ignore_errors=True)
+            count, size = count - 1, size - found.size
+
+
+def pack(stored: Stored, into: IO[bytes]) -> None:
+    with tarfile.open(fileobj=into, mode="w|") as archive:
+        for name in stored.files:
+            with contextlib.suppress(FileNotFoundError):
+                archive.add(stored.path / name, f"{stored.path.name}/{name}")

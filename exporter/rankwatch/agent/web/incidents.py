@@ -1,0 +1,98 @@
+"""Listing, downloading and asking for incidents."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from rankwatch.agent.host import Host
+from rankwatch.agent.incidents import shelf
+from rankwatch.agent.web import access, queries
+from rankwatch.agent.web.replies import as_json
+from rankwatch.options import default_incident_dir
+
+_CHUNK = 1 << 20
+
+
+class IncidentRoutes:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def listing(self, request: web.Request) -> web.Response:
+        access.require(request, self._host, request.query.get("run"))
+        run = queries.parse(request, more=()).run
+        return as_json({"incidents": await described(self._host, run)})
+
+    async def capture(self, request: web.Request) -> web.Response:
+        access.require(request, self._host, request.query.get("run"))
+        if request.headers.get("Origin", f"//{request.host}").partition("//")[2] != request.host:
+            raise web.HTTPForbidden(text="another site's page may not ask for an incident\n")
+        found = queries.select(self._host, queries.parse(request, more=()))
+        capture = await found.incidents.on_request()
+        if capture.path is None:
+            raise web.HTTPInsufficientStorage(text=f"{capture.problem}\n")
+        if "text/html" in request.headers.get("Accept", ""):  # the status page's button
+            raise web.HTTPSeeOther(
+                str(request.rel_url.with_path("/", keep_query=True)) + "#incidents"
+            )
+        stored = await asyncio.to_thread(shelf.look_up, capture.path.parent, capture.path.name)
+        return as_json(stored and _describe(stored), 201)
+
+    async def download(self, request: web.Request) -> web.StreamResponse:
+        name, file = request.match_info["id"].removesuffix(".tar"), request.match_info.get("file")
+        run = queries.parse(request, more=()).run
+        access.require(request, self._host, run)
+        found = await asyncio.to_thread(
+            lambda: [shelf.look_up(directory, name) for directory in _directories(self._host, run)]
+        )
+        stored = next(filter(None, found), None)
+        if stored is None or (file and file not in stored.files):
+            raise queries.not_found("there is no such incident or file; /incidents lists them")
+        if stored.manifest and stored.manifest.run in self._host.runs:
+            access.require(request, self._host, stored.manifest.run)
+        headers = {
+            "Content-Disposition": f'attachment; filename="{file or name + ".tar"}"',
+            "Content-Type": "application/octet-stream",
+        }
+        if file:
+            return web.FileResponse(stored.path / file, headers=headers)
+        with tempfile.SpooledTemporaryFile(16 * _CHUNK) as archive:
+            await asyncio.to_thread(shelf.pack, stored, archive)
+            response = web.StreamResponse(headers=headers)
+            response.content_length = archive.tell()
+            archive.seek(0)
+            await response.prepare(request)
+            while request.method == "GET" and (
+                chunk := await asyncio.to_thread(archive.read, _CHUNK)
+            ):
+                await response.write(chunk)
+        return response
+
+
+async def described(host: Host, run: str | None) -> list[dict[str, Any]]:
+    """Newest first. Without ``run``, those of earlier jobs too."""
+    directories = _directories(host, run)
+    stored = await asyncio.to_thread(lambda: [s for d in directories for s in shelf.listing(d)])
+    return [_describe(s) for s in stored if run is None or (s.manifest and s.manifest.run == run)]
+
+
+def _directories(host: Host, run: str | None) -> list[Path]:
+    current = [host.jobs[name].job.incident_dir for name in queries.intended_runs(host, run)]
+    own = Path(host.defaults.incident_dir) if host.defaults.incident_dir else default_incident_dir()
+    return list(dict.fromkeys(current or [*host.past_incident_dirs, own]))
+
+
+def _describe(stored: shelf.Stored) -> dict[str, Any]:
+    known = ("run", "trigger", "created", "summary", "complete")
+    return {
+        "id": stored.path.name,
+        **{name: getattr(stored.manifest, name, None) for name in known},
+        "bytes": stored.size,
+        "files": stored.files,
+        "path": str(stored.path),
+        "url": f"/incidents/{stored.path.name}",
+    }

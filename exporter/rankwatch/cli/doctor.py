@@ -1,0 +1,122 @@
+"""``rankwatch doctor``: what can and cannot be seen here, and how to mend it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from rankwatch import runtime
+from rankwatch.cli import remote
+from rankwatch.cli.diagnose import printable
+from rankwatch.dumps import Unusable
+from rankwatch.options import DEFAULT_INCIDENT_BYTES, Address, Options, default_incident_dir
+from rankwatch.probe.service import PR_SET_PTRACER
+from rankwatch.records.checks import Check, check_torch
+
+# Like a worker, it is no child of py-spy and names the process above that as its tracer.
+_IDLER = (
+    f"import ctypes, os; ctypes.CDLL(None).prctl({PR_SET_PTRACER}, os.getppid(), 0, 0, 0); "
+    "print(flush=True); os.read(0, 1)"
+)
+
+
+def of_this_host(options: Options) -> list[Check]:
+    if sys.platform != "linux":
+        return [Check("system", "problem", f"this is {sys.platform}", "workers need Linux")]
+    checks = [_torch(), _recorder(), _ptrace(), _incident_dir(options)]
+    try:
+        place = runtime.open_place(options)
+    except runtime.SetupError as error:
+        return [*checks, Check.failed("runtime", str(error)), _port(options.listen)]
+    checks.append(Check("runtime", "ok", f"workers and agent meet in {place.path}"))
+    if not place.agent().alive:
+        return [
+            *checks,
+            _port(options.listen),
+            Check("peers", "note", "checked only while a job runs"),
+        ]
+    host = "127.0.0.1" if place.listen.host in ("", "0.0.0.0", "::") else place.listen.host
+    url = f"http://{Address(host, place.listen.port)}"
+    return [*checks, *of_agent(url, options.run, options.token_file)]
+
+
+def of_agent(url: str, run: str | None, token_file: Path | None) -> list[Check]:
+    try:
+        found = msgspec.json.decode(
+            remote.get(url, "/doctor", {"run": run}, token_file), type=list[Check]
+        )
+    except (Unusable, msgspec.MsgspecError) as error:
+        return [Check.failed("agent", str(error))]
+    return [Check("agent", "ok", f"answers at {url}"), *found]
+
+
+def as_text(checks: Sequence[Check]) -> str:
+    lines = []
+    for check in checks:
+        lines.append(f"{check.result:<8} {check.name:<10} {check.detail}")
+        if check.fix:
+            lines.append(f"{'':<19} fix: {check.fix}")
+    return "\n".join(map(printable, lines))
+
+
+def _torch() -> Check:
+    try:
+        return check_torch(importlib.metadata.version("torch"))
+    except importlib.metadata.PackageNotFoundError:
+        return Check("torch", "note", "not in this environment; only the workers need it")
+
+
+def _recorder() -> Check:
+    for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        if value := os.environ.get(name):
+            if re.match(r"\s*\+?0*[1-9]", value):
+                return Check("recorder", "ok", f"on, with {name}={value}")
+            return Check("recorder", "problem", f"off, by {name}={value}", f"unset {name}")
+    return Check("recorder", "ok", "on by default, or turned on by rankwatch")
+
+
+def _ptrace() -> Check:
+    program = runtime.find_program("py-spy")
+    if program is None:
+        return Check("ptrace", "problem", "py-spy is not installed", "pip install py-spy")
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-I", "-c", _IDLER], stdin=pipe, stdout=pipe) as idler:
+        assert idler.stdout
+        idler.stdout.readline()
+        command = [program, "dump", "--nonblocking", "--pid", str(idler.pid)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    if done.returncode == 0:
+        return Check("ptrace", "ok", "py-spy can read a worker's stacks")
+    why = " ".join(done.stderr.split())[:150]
+    fix = "add the capability SYS_PTRACE, or set the sysctl kernel.yama.ptrace_scope to 1"
+    return Check("ptrace", "problem", f"no stacks under a held GIL: {why}", fix)
+
+
+def _incident_dir(options: Options) -> Check:
+    directory = options.incident_dir or default_incident_dir()
+    if problem := runtime.incident_dir_problem(
+        dataclasses.replace(options, incident_dir=directory)
+    ):
+        return Check.failed("incidents", problem)
+    free = shutil.disk_usage(directory).free
+    detail = f"saved in {directory}, which has {free >> 20} MB free"
+    if free < min(options.incident_bytes or DEFAULT_INCIDENT_BYTES, 100 << 20):
+        return Check("incidents", "problem", detail, "free space there, or change --incident-dir")
+    return Check("incidents", "ok", detail)
+
+
+def _port(listen: Address) -> Check:
+    try:
+        runtime.bind(listen).close()
+    except runtime.SetupError as error:
+        return Check.failed("port", str(error))
+    return Check("port", "ok", f"{listen} is free, and no agent runs yet")

@@ -1,0 +1,21 @@
+"""Keeping the values of secret variables out of text that leaves the worker."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY($|_)|APIKEY", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]+:)[^/\s@]+@")
+# Shorter values are switches and counts, such as TOKENIZERS_PARALLELISM=false.
+_SHORTEST = 6
+
+
+def hide(text: str) -> str:
+    values = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    for value in sorted((v for v in values if len(v) >= _SHORTEST), key=len, reverse=True):
+        if not value.isdecimal():  # inside JSON it may be a number
+            for spelling in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
+                text = text.replace(spelling, "<hidden>")
+    return _PASSWORD_IN_URL.sub(r"\1<hidden>@", text)

@@ -1,0 +1,57 @@
+"""The demo job's faults that need no threshold, as the verdict's metric shows them."""
+
+import pytest
+
+from tests.harness import needs
+from tests.harness.client import blame
+from tests.harness.site import FAULTY_JOB, torchrun
+from tests.harness.waiting import becomes, until
+
+PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
+
+
+def start(site, fault, *options):
+    needs.torch_at_least(2, 8)
+    script = [FAULTY_JOB, f"--fault={fault}", "--rank=1", "--steps=100000"]
+    return site.run([*torchrun(4), *script], *options)
+
+
+def culprits(site):
+    return site.metrics(PROMETHEUS).label_by_rank("cause", "torch_job_culprit_info")
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [("op-mismatch", {1: "mismatch"}), ("order-deadlock", {0: "deadlock", 1: "deadlock"})],
+)
+def test_what_cannot_heal_skips_the_threshold(site, fault, expected):
+    start(site, fault, "--stuck-after=1h")
+    assert until(lambda: culprits(site)) == expected
+    (sample, *_) = site.metrics().select("torch_job_culprit_info")
+    assert sample.labels["site"].startswith("job.py:")
+    assert blame(site.verdict()) == expected
+
+
+def test_a_mismatch_that_hangs_nothing_is_found_only_on_request(site):
+    job = start(site, "dtype-mismatch")
+    until(lambda: "sum=" in job.output)
+    becomes(lambda: blame(site.verdict()), {1: "mismatch"})
+    assert site.verdict()["status"] == "failed"
+    assert culprits(site) == {}
+
+
+def test_an_abort_never_blames_the_innocent_rank_that_it_hits(site):
+    start(site, "size-mismatch")
+    page = until(lambda: (p := site.metrics(PROMETHEUS)).select("torch_job_verdict_info") and p)
+    named = page.label_by_rank("cause", "torch_job_culprit_info")
+    (verdict,) = page.select("torch_job_verdict_info", status="failed")
+    assert named == {1: "mismatch"} or (not named and "unknown" in verdict.labels["summary"])
+
+
+def test_a_job_in_which_nothing_moves_is_idle_and_shows_the_shared_stack(site):
+    job = start(site, "all-stall", "--stuck-after=3s")
+    until(lambda: "FAULT" in job.output)
+    until(lambda: site.metrics().select("torch_job_verdict_info", cause="idle"))
+    verdict = site.verdict()
+    assert (verdict["cause"], verdict["culprits"]) == ("idle", [])
+    assert "ranks 0-3 are in load_batch (job.py:" in verdict["summary"]

@@ -1,0 +1,100 @@
+"""Incidents on disk. Those under tests/data/incidents must open in every later release."""
+
+import errno
+import os
+import shutil
+
+import pytest
+
+from rankwatch.agent.incidents import shelf
+from rankwatch.agent.memory_killer import MemoryKiller
+from rankwatch.cli.diagnose import from_files
+from rankwatch.dumps import Unusable
+from tests.harness.incidents import diagnose, read
+from tests.harness.site import ROOT
+
+RELEASED = sorted((ROOT / "tests/data/incidents").glob("*/*"))
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(RELEASED[0], tmp_path / RELEASED[0].name)
+
+
+def test_a_released_incident_opens_whole():
+    assert RELEASED
+    for folder in RELEASED:
+        shown = diagnose(folder)
+        assert read(folder, "verdict.json").items() <= shown.items()
+        assert shown["warnings"] == []
+        assert len(from_files([folder]).snapshots) == len(list(folder.glob("rank_*")))
+        assert shelf.look_up(folder.parent, folder.name).manifest.summary == shown["summary"]
+
+
+def test_it_gives_its_culprit_from_whatever_is_left(copy):
+    def culprits():
+        return [(c.rank, c.cause, c.site) for c in from_files([copy]).verdict.culprits]
+
+    whole = culprits()
+    (copy / "verdict.json").write_text('{"format": 1, "stat')
+    assert culprits() == whole
+    (copy / "snapshots.json").unlink()
+    (copy / "incident.json").unlink()
+    assert [found[:2] for found in culprits()] == [found[:2] for found in whole]
+
+
+def test_one_that_was_killed_after_its_manifest_opens(copy):
+    for path in copy.iterdir():
+        if path.name != "incident.json":
+            path.rename(path.with_name(f".{path.name}"))
+    assert from_files([copy]).verdict.status == "unknown"
+
+
+def test_a_later_format_and_a_folder_of_several_are_refused_with_the_fix(copy):
+    shutil.copytree(copy, copy.with_name("second"))
+    with pytest.raises(Unusable, match=r"several incidents.*name one"):
+        from_files([copy.parent])
+    (copy / "incident.json").write_text('{"format": 99}')
+    with pytest.raises(Unusable, match="upgrade rankwatch"):
+        from_files([copy])
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
+    folder = shelf.Folder(tmp_path, "llm", "stuck", 1000)
+    folder.write("rank_0", b"without frames")
+
+    def full(fd):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        folder.write("rank_0", b"with frames")
+    assert [path.read_bytes() for path in folder.path.iterdir()] == [b"without frames"]
+
+
+def test_incidents_of_one_second_and_any_run_name_get_their_own_folders(tmp_path):
+    for run in ["../../etc", "../../etc", "a/b\n", "ü" * 256]:
+        shelf.Folder(tmp_path, run, "stuck", 1000)
+    assert len(shelf.listing(tmp_path)) == len(list(tmp_path.iterdir())) == 4
+
+
+def test_the_oldest_go_when_the_bytes_run_out(tmp_path):
+    folders = []
+    for index in range(4):
+        folders.append(shelf.Folder(tmp_path, "llm", "stuck", 1000))
+        manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "stuck", "created": "{index}"}}'
+        folders[-1].write("incident.json", manifest.encode().ljust(400))
+    shelf.prune(tmp_path, folders[-1].path, most=10, most_bytes=1000)
+    assert set(tmp_path.iterdir()) == {folder.path for folder in folders[2:]}
+
+
+def test_a_kill_is_put_down_to_memory_only_when_the_kernels_count_rises_with_it(tmp_path):
+    now, vmstat = [0.0], tmp_path / "vmstat"
+    vmstat.write_text("pgfault 1\noom_kill 5\n")
+    killer = MemoryKiller(lambda: now[0], vmstat)
+    killer.look()
+    assert not killer.just_struck()
+    vmstat.write_text("pgfault 1\noom_kill 6\n")
+    assert killer.just_struck()
+    now[0] = 60
+    assert not killer.just_struck()
