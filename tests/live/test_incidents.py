@@ -180,7 +180,8 @@ def test_the_same_capture_for_a_timer_server_of_ones_own(site):
     (rank,) = site.puppets(1)
     rank.do("dist.barrier()")
     rank.begin(LOAD)
-    code = f"import rankwatch; rankwatch.capture_expired_timers('mine', {{{rank.pid}: ['step'], 1: []}})"
+    expired = {rank.pid: ["step"], 1: []}
+    code = f"import rankwatch; rankwatch.capture_expired_timers('mine', {expired})"
     caller = site.start([sys.executable, "-c", code])
     assert (caller.wait(), caller.output) == (0, "")
     (folder,) = site.saved(complete=False)

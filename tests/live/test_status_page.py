@@ -78,7 +78,7 @@ def test_user_text_stays_text_and_the_evidence_needs_the_token(site, browser):
     assert locked.locator("pre, table, img").count() == 0
     credentials = {"username": "", "password": "sesame"}
     opened = visit(browser, f"{site.url}/?login=1", "markup", http_credentials=credentials)
-    assert f"{MARKUP}.py:1" in opened.locator("pre").first.inner_text()
+    assert f"{MARKUP}.py:1" in "".join(opened.locator("pre").all_text_contents())
     assert MARKUP in opened.text_content("#store")
     assert opened.locator("img, script").count() == 0
 

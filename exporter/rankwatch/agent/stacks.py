@@ -123,7 +123,7 @@ async def _spy_on(pid: int, mode: str, patience: float) -> tuple[Thread, ...]:
     program = runtime.find_program("py-spy")
     if program is None:
         raise Unavailable("py-spy is not installed; run: pip install py-spy")
-    command = [program, "dump", "--json", "--full-filenames", mode, "--pid", str(pid)]
+    command = [program, "dump", "--json", mode, "--pid", str(pid)]
     complaint = ""
     for _ in range(1 if mode == "--native" else 2):
         output, complaint = await _run(command, patience)

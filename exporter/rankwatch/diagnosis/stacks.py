@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from rankwatch.ranks import spoken
 from rankwatch.records.replies import Frame, Thread
 
+# A C++ template's name can run to pages.
+_LONGEST_NAME = 160
+
 
 @dataclass(frozen=True)
 class Merged:
@@ -25,7 +28,8 @@ class Merged:
         lines = [f"{spoken(self.ranks, most=32)}, thread {self.thread}{holds}"]
         for frame in self.frames:
             line = f":{frame.line}" if frame.line else ""
-            lines.append(f"    {frame.name} ({frame.filename}{line})")
+            name = frame.name[:_LONGEST_NAME] + "..." * (len(frame.name) > _LONGEST_NAME)
+            lines.append(f"    {name} ({frame.filename}{line})")
         return "\n".join(lines)
 
 

@@ -95,9 +95,9 @@ def prune(directory: Path, newest: Path, most: int, most_bytes: int) -> None:
     """Periodic incidents go before those about a fault, and older before newer."""
     stored = listing(directory)
     count, size = len(stored), sum(found.size for found in stored)
-    for found in sorted(
-        stored[::-1], key=lambda s: not s.manifest or s.manifest.trigger != "periodic"
-    ):
+    stored.reverse()
+    stored.sort(key=lambda found: not found.manifest or found.manifest.trigger != "periodic")
+    for found in stored:
         if found.path != newest and (count > most or size > most_bytes):
             shutil.rmtree(found.path, ignore_errors=True)
             count, size = count - 1, size - found.size
