@@ -65,9 +65,11 @@ groups:
       ((run:torch_job_verdict:max and on (cluster, namespace, run) (rank_group:torch_collective_stuck_seconds:max or rank:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m)) unless on (cluster, namespace, run) torch_job_verdict_info)
   - record: rank_cause:torch_job_culprit_unexcused:max
     expr: |
-      rank_cause:torch_job_culprit:max{cause!~"absent|gil|frozen|init"}
+      rank_cause:torch_job_culprit:max{cause!~"absent|gil|frozen|init|unreachable"}
       or
-      (rank_cause:torch_job_culprit:max unless on (cluster, namespace, run, rank) torch_worker_paused)
+      (rank_cause:torch_job_culprit:max{cause="unreachable"} unless on (cluster, namespace, run, rank) torch_worker_state)
+      or
+      (rank_cause:torch_job_culprit:max{cause!="unreachable"} unless on (cluster, namespace, run, rank) torch_worker_paused)
   - record: run:torch_job_paused:max
     expr: |
       max by (cluster, namespace, run) (torch_worker_paused) unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max

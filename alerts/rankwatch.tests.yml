@@ -613,6 +613,48 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 200s
     exp_samples: []
+- name: a rank is unreachable only if prometheus cannot see it either
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x10 10+10x168 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x9 1+0x169 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_job_culprit_info{cause="unreachable", host="node", instance="node:29310", rank="1",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x162 stale
+  - series: torch_job_culprit_info{cause="unreachable", host="node", instance="node:29310", rank="2",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x159 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 190s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 200s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchRankCulprit", cause="unreachable", host="node", rank="2", run="llm", severity="critical"}'
+      value: 1
 - name: a checkpoint warns and pages only as the timeout nears
   interval: 10s
   input_series:

@@ -76,7 +76,7 @@ def test_an_earlier_timeout_dump_is_left_as_it_was(site, gil_held):
     earlier = site.directory / "cache/torch/comm_lib_trace_rank_2"
     earlier.parent.mkdir(parents=True, exist_ok=True)
     earlier.write_bytes(b"evidence")
-    assert site.get("/trace?rank=2").json()["rankwatch"]["complete"]
+    assert not site.get("/trace?rank=2").json()["rankwatch"]["complete"]
     assert [path.read_bytes() for path in earlier.parent.iterdir()] == [b"evidence"]
 
 

@@ -67,6 +67,7 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
     until(lambda: not site.is_up())
     assert list(site.incidents.iterdir()) == [folder]
     assert "Timed out" in read(folder, "endings.json")["0"]["exception"]
+    assert "when the job then failed: rank 1 on" in diagnose(folder)["notes"][0]
     assert f"rankwatch diagnose {folder}" in site.job.output
 
 

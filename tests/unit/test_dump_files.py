@@ -295,3 +295,39 @@ def test_only_unfinished_entries(tmp_path):
 def test_entries_that_a_timeout_retired_are_still_pending(tmp_path):
     dumps = edited("2.16-order-deadlock", each_entry(lambda entry: entry.update(retired=True)))
     assert blame(verdict(save(tmp_path, dumps))) == {2: "deadlock", 3: "deadlock"}
+
+
+def test_only_entries_that_a_timeout_retired(tmp_path):
+    def timed_out(dump, rank):
+        return {**dump, "entries": [{**dump["entries"][-1], "retired": True}]}
+
+    assert blame(verdict(save(tmp_path, edited("2.16-no-dump", timed_out)))) == {2: "unreachable"}
+
+
+def test_older_gloo_hides_a_timeout_and_the_verdict_says_so(tmp_path):
+    found = verdict(
+        save(tmp_path, edited("2.13-sleep", each_entry(lambda e: e.update(retired=True))))
+    )
+    assert found["notes"][0].startswith("rank 2 had not reached #10 of default_pg")
+
+
+@pytest.mark.parametrize(("case", "culprits"), [("2.13-sleep", ABSENT), ("2.16-no-dump", {})])
+def test_a_waiting_rank_whose_entries_are_lost_is_not_blamed(tmp_path, case, culprits):
+    found = verdict(
+        save(tmp_path, edited(case, lambda d, rank: d if rank else {**d, "entries": []}))
+    )
+    assert blame(found).items() <= {**culprits, 2: "absent" if culprits else "unreachable"}.items()
+    assert found["status"] != "healthy"
+
+
+@pytest.mark.parametrize(
+    ("case", "culprits"), [("gpu_error_1st", {12, 14}), ("lock_gil_1st", {9, 14})]
+)
+def test_a_ring_that_dropped_pending_entries_gets_no_innocent_rank_named(tmp_path, case, culprits):
+    folder = needs.recordings(f"dumps/nccl/{case}")
+    dumps = {rank: pickle.loads((folder / f"_dump_{rank}").read_bytes()) for rank in range(16)}
+    for rank in range(16):
+        for kept in (slice(3, None), slice(-2, None)):
+            cut = {**dumps[rank], "entries": dumps[rank].get("entries", [])[kept]}
+            named = blame(verdict(save(tmp_path, {**dumps, rank: cut}))).keys()
+            assert culprits - {rank} <= named <= culprits, (rank, kept)

@@ -32,6 +32,10 @@ CASES = {
         [python_exit(10, 1, "ValueError"), sudden(10.55, -15)],
         ["dead", None],
     ),
+    "an exception whose `finally` lets its peers fail first": (
+        [lost_peer(10), python_exit(10.02, 1, "ValueError")],
+        ["aborted", "dead"],
+    ),
     "an early exit": ([python_exit(10, 0), lost_peer(11)], ["dead", "aborted"]),
     "an exit long before a timeout": ([python_exit(10, 0), lost_peer(600)], [None, "aborted"]),
     "a cancellation that one rank notices first": (

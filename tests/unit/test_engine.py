@@ -171,6 +171,19 @@ def test_a_live_ranks_state_gives_the_cause(fields, cause):
     assert blame(*but(live(STUCK), rank(2, FIRST, **fields))) == {2: cause}
 
 
+def test_a_rank_that_left_after_its_share_of_a_gather_is_not_dead():
+    gathering = live([rank(n, FIRST, waiting("gather")) for n in (0, 3)])
+    left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
+    job = [*gathering, left, *live([IDLE[1]])]
+    assert blame(*job) == {1: "absent"}
+    assert judged(Patience(), job, 9).status == "healthy"
+
+
+def test_a_dead_rank_does_not_hurry_the_verdict_on_a_slow_one():
+    left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
+    assert judged(Patience(), but(live(STUCK), left, *live([IDLE[1]])), 0).culprits == ()
+
+
 def test_a_victim_that_holds_its_gil_is_still_a_victim():
     assert blame(*but(live(STUCK, state=State.GIL), *live([IDLE[1]]))) == {1: "absent"}
 

@@ -88,6 +88,17 @@ def test_the_oldest_go_when_the_bytes_run_out(tmp_path):
     assert set(tmp_path.iterdir()) == {folder.path for folder in folders[2:]}
 
 
+def test_a_periodic_incident_never_evicts_one_about_a_fault(tmp_path):
+    folders = {
+        trigger: shelf.Folder(tmp_path, "llm", trigger, 1000) for trigger in ("stuck", "periodic")
+    }
+    for trigger, folder in folders.items():
+        manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "{trigger}", "created": ""}}'
+        folder.write("incident.json", manifest.encode())
+    shelf.prune(tmp_path, folders["periodic"].path, most=1, most_bytes=1000)
+    assert list(tmp_path.iterdir()) == [folders["stuck"].path]
+
+
 def test_a_kill_is_put_down_to_memory_only_when_the_kernels_count_rises_with_it(tmp_path):
     now, vmstat = [0.0], tmp_path / "vmstat"
     vmstat.write_text("pgfault 1\noom_kill 5\n")

@@ -104,7 +104,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     reasons: list[Reason | None] = [None] * len(endings)
     departed: int | None = None
     stopped_at: float | None = None
-    failed = False
+    failed, failed_at = False, 0.0
     for i in order:
         ending, kind = endings[i], kinds[i]
         if ending.was_cancelled or _was_cancelled(ending, stopped_at):
@@ -117,9 +117,13 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
         elif kind is _Kind.UNKNOWN:
             reasons[i] = Reason.VANISHED
         elif failed:
-            reasons[i] = Reason.ABORTED
+            # A rank that closes its groups in `finally` is outrun by its peers' errors.
+            has_raised = kind is _Kind.CRASHED and ending.farewell is not None
+            is_cause = has_raised and ending.at - failed_at < _PEER_NOTICES_WITHIN
+            is_first = is_cause and Reason.DEAD not in reasons
+            reasons[i] = Reason.DEAD if is_first else Reason.ABORTED
         else:
-            failed = True
+            failed, failed_at = True, ending.at
             follows = (
                 departed is not None and ending.at - endings[departed].at < _PEER_NOTICES_WITHIN
             )

@@ -76,6 +76,7 @@ class Sampler:
         self._health: dict[str, replies.BackendHealth] = {}
         self._listed_at = -math.inf
         self.reading_device = False
+        self.dump_file_in_use = asyncio.Lock()
         self._readings: dict[str, Reading] = {}
         self._profile = profile
         self._clock = clock

@@ -117,6 +117,7 @@ def _tracks(
                 **known,
                 entered=track.entered if is_exact else None,
                 counted=ledger.enqueued(group.name) if backend != "gloo" else None,
+                backlog=track.backlog if is_exact else 0,
                 pending=track.pending if keeps else (),
             )
             is_hidden = is_busy and view.is_quiet and not track.pending

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
 from enum import Enum, auto
 from pathlib import Path
 
@@ -109,39 +108,22 @@ async def _through_dump_file(worker: Worker, backend: str) -> Dump | None:
         return None
     # Through /proc, because the worker may have other mounts and another working directory.
     path = Path(f"/proc/{process.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}")
-    try:
-        async with _set_aside(path):
+    async with worker.sampler.dump_file_in_use:
+        # A file that is there is the dump of an earlier timeout, which is the user's evidence.
+        # It may be on a network file system that hangs, so it is touched only from threads.
+        if await asyncio.to_thread(os.path.lexists, path):
+            return None
+        with contextlib.suppress(OSError, Unavailable):
             await worker.sampler.server.call("fr_dump_file", backend=backend)
             deadline = asyncio.get_running_loop().time() + _FILE_PATIENCE
             while asyncio.get_running_loop().time() < deadline:
                 await asyncio.sleep(0.05)
                 with contextlib.suppress(FileNotFoundError, RecordError):  # not yet written
-                    return await asyncio.to_thread(lambda: read_dump(path.read_bytes()))
-    except (OSError, Unavailable):
-        pass
+                    return await asyncio.to_thread(_take_away, path)
     return None
 
 
-@contextlib.asynccontextmanager
-async def _set_aside(path: Path) -> AsyncIterator[None]:
-    """The file may hold the dump of an earlier timeout, which is the user's evidence.
-
-    It may also be on a network file system that hangs, so it is touched only from threads.
-    """
-    saved = path.with_name(f".rankwatch-saved-{os.urandom(4).hex()}")
-
-    def move_away() -> None:
-        with contextlib.suppress(FileNotFoundError):
-            path.rename(saved)
-
-    def move_back() -> None:
-        try:
-            saved.replace(path)
-        except FileNotFoundError:
-            path.unlink(missing_ok=True)
-
-    await asyncio.to_thread(move_away)
-    try:
-        yield
-    finally:
-        await asyncio.to_thread(move_back)
+def _take_away(path: Path) -> Dump:
+    dump = read_dump(path.read_bytes())
+    path.unlink()
+    return dump

@@ -69,6 +69,9 @@ def from_files(paths: Sequence[Path]) -> Finding:
         verdict = saved.read(incident.VERDICT, Verdict)
         if verdict is None and (snapshots := saved.read(incident.SNAPSHOTS, list[Snapshot])):
             verdict = engine.diagnose(snapshots)
+        if verdict and (final := saved.read(incident.FINAL_VERDICT, Verdict)):
+            notes = (*verdict.notes, f"when the job then failed: {final.summary}")
+            verdict = msgspec.structs.replace(verdict, notes=notes)
         warnings += saved.warnings
     if verdict is None:
         verdict = engine.diagnose(loaded.snapshots)

@@ -156,7 +156,22 @@ class _Case:
         if job.is_live and all(s.waited >= 1 and s.joined for s in living) and not job.no_data:
             return self._idle(living)
         rest = f"; there is no data from {spoken(job.no_data)}" if job.no_data else ""
-        return self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")
+        calm = self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")
+        return calm if job.is_live else msgspec.structs.replace(calm, notes=self._doubts()[:3])
+
+    def _doubts(self) -> tuple[str, ...]:
+        notes = []
+        for group in self._job.groups.values():
+            entered = {
+                r: t.entered for r, t in group.tracks.items() if t.entered and t.backend == "gloo"
+            }
+            last = max(entered.values(), default=0)
+            if behind := [rank for rank, seq in entered.items() if seq < last]:
+                notes.append(
+                    f"{spoken(behind)} had not reached #{last} of {group}. That is normal in a "
+                    "running job, but Gloo before torch 2.15 also records a timeout as finished"
+                )
+        return tuple(notes)
 
     def _idle(self, living: Sequence[Snapshot]) -> Verdict:
         summary = "the job is idle: nobody is in a collective and nothing moves"

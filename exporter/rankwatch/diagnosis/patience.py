@@ -33,7 +33,7 @@ class Patience:
             return found
         if any(s.end and s.end.cancelled for s in snapshots):
             return Verdict(status=Status.HEALTHY, summary="the job is being cancelled")
-        if found.status is Status.FAILED and found.cause is not Cause.DEAD:
+        if found.status is Status.FAILED and all(c.cause is not Cause.DEAD for c in found.culprits):
             return found
         if found.status is Status.UNKNOWN and not found.victims:
             return found

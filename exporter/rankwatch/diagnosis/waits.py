@@ -110,7 +110,10 @@ class Waits:
     def _place(self, wait: Wait, rank: int, reference: Track) -> list[int]:
         """The list of ``wait`` that a member belongs in."""
         if not self._is_readable(rank):
-            return wait.missing if self._is_surely_missing(rank) else wait.unseen
+            is_missing = self._is_surely_missing(rank) and not self._may_have_done_its_part(
+                wait, rank
+            )
+            return wait.missing if is_missing else wait.unseen
         track = wait.group.tracks.get(rank, Track())
         if any(p.seq == wait.seq and not p.is_p2p and not p.overtaken for p in track.pending):
             return wait.behind
@@ -124,7 +127,17 @@ class Waits:
         has_entered = entered is not None and entered >= wait.seq
         if end and (end.reason or (has_entered and end.stopped)):
             return wait.unseen  # it was cut short, and older Gloo calls that finished
-        return wait.finished if has_entered else wait.missing
+        if entered is None and self._may_have_done_its_part(wait, rank):
+            return wait.unseen
+        if entered is None or not has_entered:
+            return wait.missing
+        # Otherwise the ring has dropped the entry while it was pending.
+        is_proven = wait.seq <= entered - track.backlog or wait.seq in track.finished
+        return wait.finished if is_proven or not track.backlog else wait.unseen
+
+    def _may_have_done_its_part(self, wait: Wait, rank: int) -> bool:
+        """A rank can send its share of a gather, and leave, while the root waits for the others."""
+        return self._job.ranks[rank].end is not None and not needs_everyone(wait.call.op)
 
     def _is_surely_missing(self, rank: int) -> bool:
         """Whatever it had entered, it takes no part now."""
@@ -179,7 +192,9 @@ def _heads(job: Job, snapshot: Snapshot) -> list[Head]:
 
 def _finished_up_to(track: Track) -> int:
     pending = [found.seq for found in track.pending if not found.is_p2p]
-    return min(pending) - 1 if pending else track.entered or 0
+    by_entries = min(pending) - 1 if pending else track.entered or 0
+    by_status = max((track.entered or 0) - track.backlog, max(track.finished, default=0))
+    return min(by_entries, by_status)
 
 
 def _was_left_behind(group: Group, pending: Pending) -> bool:

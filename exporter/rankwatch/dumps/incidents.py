@@ -29,7 +29,12 @@ class Incident:
         """Keep an incident's own files, and pass on what may be dumps."""
         for source in sources:
             path = PurePath(source.name)
-            if path.name in (incident.MANIFEST, incident.VERDICT, incident.SNAPSHOTS):
+            if path.name in (
+                incident.MANIFEST,
+                incident.VERDICT,
+                incident.FINAL_VERDICT,
+                incident.SNAPSHOTS,
+            ):
                 if other := self._files.get(path.name):
                     self.is_ambiguous = True
                     folders = f"{PurePath(other.name).parent} and {path.parent}"

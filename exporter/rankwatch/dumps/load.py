@@ -63,4 +63,5 @@ def _snapshot(rank: int, files: list[reading.File], host: str | None) -> Snapsho
         )
         tracks |= {name + ":gloo" * is_second: t for name, t in file.recording.tracks.items()}
     newest = max(files, key=lambda file: file.recording.newest_ns)
-    return Snapshot(rank, tracks, newest.recording.last_call, host)
+    is_cut = any(file.recording.is_cut for file in files)
+    return Snapshot(rank, tracks, newest.recording.last_call, host, blind=is_cut)

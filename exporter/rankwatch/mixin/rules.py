@@ -103,10 +103,13 @@ RECORDS = {
         or
         (({SENTENCE} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
     """,
+    # A rank that Prometheus can see is not lost: it is the agents who cannot reach each other.
     BLAMED: f"""
-        {NAMED}{{cause!~"absent|gil|frozen|init"}}
+        {NAMED}{{cause!~"absent|gil|frozen|init|unreachable"}}
         or
-        ({NAMED} unless on ({JOB}, rank) {PAUSED})
+        ({NAMED}{{cause="unreachable"}} unless on ({JOB}, rank) {WORKER_STATE})
+        or
+        ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSED})
     """,
     EXCUSED: f"max by ({JOB}) ({PAUSED}) unless on ({JOB}) {BLAMED}",
 }

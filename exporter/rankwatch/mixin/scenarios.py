@@ -170,6 +170,16 @@ def a_deadlock_skips_the_threshold_and_no_pause_excuses_it(story: Story) -> None
 
 
 @_story
+def a_rank_is_unreachable_only_if_prometheus_cannot_see_it_either(story: Story) -> None:
+    job, lost = Job(story), {**_ABSENT, "rank": "2", "cause": "unreachable"}
+    job.waits("0", 100)
+    job.put(CULPRIT, 1, 170, **{**lost, "rank": "1"})
+    job.put(CULPRIT, 1, 200, **lost)
+    story.expect(190, job.alert("TorchCollectiveStuck"))
+    story.expect(200, job.alert("TorchCollectiveStuck"), job.alert("TorchRankCulprit", **lost))
+
+
+@_story
 def a_checkpoint_warns_and_pages_only_as_the_timeout_nears(story: Story) -> None:
     job = Job(story)
     job.waits("0", 100, 650)

@@ -9,7 +9,7 @@
     rank_<n>           Flight Recorder traces, as torch pickles them
     stacks.json, stacks.txt, native-stacks.json, native-stacks.txt
     wait-counters.json, source-<name>.json
-    endings.json       if ranks ended later in the same hang
+    endings.json, final-verdict.json       if ranks ended later in the same hang
 
 Any file may be missing. Within a format, fields and files are only ever added.
 """
@@ -26,6 +26,7 @@ from rankwatch.records.snapshot import End
 FORMAT = 1
 MANIFEST = "incident.json"
 VERDICT = "verdict.json"
+FINAL_VERDICT = "final-verdict.json"
 SNAPSHOTS = "snapshots.json"
 NAME = re.compile(r"\d{8}T\d{6}Z-[A-Za-z0-9_.-]{1,80}-[0-9a-f]{6}")
 

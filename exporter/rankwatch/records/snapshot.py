@@ -65,6 +65,8 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number of the last collective that it entered, where entries show that."""
     counted: int | None = None
     """torch's count of enqueued operations, which includes sends and receives."""
+    backlog: int = 0
+    """How many of those torch counts as unfinished, where that count can be trusted."""
     has_p2p: bool = False
     earlier: int | None = None
     """``entered`` of a destroyed group that had the same name."""

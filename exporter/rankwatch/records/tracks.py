@@ -22,6 +22,7 @@ class Recording:
     tracks: dict[str, Track]
     last_call: LastCall | None = None
     newest_ns: int = 0
+    is_cut: bool = False
 
 
 def reduce(
@@ -53,13 +54,25 @@ def reduce(
     for name, config in dump.config.items():
         if name and name not in tracks:
             counted = status[name].last_enqueued_collective if name in status else None
-            tracks[name] = Track(config.desc, spans=config.spans, counted=counted)
+            tracks[name] = Track(
+                config.desc, spans=config.spans, counted=counted, backlog=_backlog(status.get(name))
+            )
+    # A whole ring that shows nothing pending, beside a status that does: the entry has been lost.
+    is_whole = "" in dump.config or any(finished)
+    unlisted = dump.status.keys() - {entry.pg_id for entry in dump.entries}
+    is_cut = is_whole and all(finished) and any(_backlog(dump.status[i]) for i in unlisted)
     if not entries:
-        return Recording(tracks)
+        return Recording(tracks, is_cut=is_cut)
     last = entries[-1]
     seq = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
     seq = 0 if _is_torchcomms(last, dump) else seq
-    return Recording(tracks, LastCall(last.group, seq, _call(last)), last.time_created_ns)
+    return Recording(tracks, LastCall(last.group, seq, _call(last)), last.time_created_ns, is_cut)
+
+
+def _backlog(status: Status | None) -> int:
+    return (
+        max(status.last_enqueued_collective - status.last_completed_collective, 0) if status else 0
+    )
 
 
 def _is_torchcomms(entry: Entry, dump: Dump) -> bool:
@@ -87,7 +100,11 @@ def _unnumbered(entries: Sequence[Entry], config: Config) -> Track:
 def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
     """Where torch reports completion at all, an entry that is merely retired has timed out."""
     completed = [entry.state == "completed" for entry in entries]
-    is_older_gloo = "" in dump.config or any(_name(e.profiling_name)[0] == "gloo" for e in entries)
+    is_older_gloo = "" in dump.config or any(
+        # The newer hook is told apart by counting its operations from 0.
+        _name(e.profiling_name)[0] == "gloo" and e.op_id != e.collective_seq_id + e.p2p_seq_id - 1
+        for e in entries
+    )
     if is_older_gloo and not any(completed):
         return [entry.retired for entry in entries]
     return completed
@@ -128,6 +145,7 @@ class _Reader:
                 unfinished += [(index, is_p2p) for index in (members if is_p2p else members[-1:])]
             elif not is_p2p:
                 done[entry.collective_seq_id] = calls.setdefault(_call(entry), len(calls))
+        has_p2p |= last.op_id > last.collective_seq_id
         newest_done = max(done, default=0)
         pending = [self._pending(i, is_p2p, newest_done, status) for i, is_p2p in unfinished]
         return Track(
@@ -136,7 +154,8 @@ class _Reader:
             spans=config.spans,
             entered=entered,
             counted=status.last_enqueued_collective if status else None,
-            has_p2p=has_p2p or last.op_id > last.collective_seq_id,
+            backlog=0 if has_p2p else _backlog(status),
+            has_p2p=has_p2p,
             earlier=earlier,
             pending=tuple(pending),
             finished=tuple(done),

@@ -31,7 +31,9 @@ _MOST_NATIVE = 4
 
 
 class Capture:
-    def __init__(self, job: Job, trigger: str, *, asked: bool = False) -> None:
+    def __init__(
+        self, job: Job, trigger: str, *, asked: bool = False, only_here: bool = False
+    ) -> None:
         self.name: str | None = None
         self.path: Path | None = None
         self.problem: str | None = None
@@ -40,6 +42,7 @@ class Capture:
         self._job = job
         self._workers = dict(job.workers)
         self._asked = asked
+        self._only_here = only_here
         self._has_verdict = False
         self._settings = job.settings
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
@@ -56,7 +59,7 @@ class Capture:
         try:
             await self._open()
             here = set(self._workers)
-            elsewhere = set(range(self._job.world_size or 0)) - here
+            elsewhere = set() if self._only_here else set(range(self._job.world_size or 0)) - here
             # Two lines of work, so that a lost host does not hold up this one's evidence.
             await asyncio.gather(
                 self._save_verdict(judging),
@@ -73,22 +76,29 @@ class Capture:
             judging.cancel()
             self.local_part_is_saved.set()
 
-    async def add_endings(self) -> None:
-        """The hang has ended in a death, which belongs to the same incident."""
+    async def add_endings(self, verdict: Verdict) -> None:
+        """The trouble has ended in a death, which belongs to the same incident."""
+        await self._write(incident.FINAL_VERDICT, self._json(verdict))
         answers = await self._job.ask(questions.DETAILS)
         ended = {rank: found for rank, found in answers.found.items() if found.end}
         await self._write("endings.json", self._json(ended))
+
+    async def add_timers(self) -> None:
+        """Timers have expired on this host in the same trouble."""
+        self._note_expired()
+        await self._save_ranks(set(self._workers), None, self.local_part_is_saved)
+        await self._save_manifest()
+
+    def _note_expired(self) -> None:
+        expiries = {rank: worker.deadlines.expiry for rank, worker in self._workers.items()}
+        self._manifest.expired = {rank: expiry for rank, expiry in expiries.items() if expiry}
 
     async def _open(self) -> None:
         budget = self._settings.incident_bytes or DEFAULT_INCIDENT_BYTES
         arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, budget
         folder = await asyncio.to_thread(shelf.Folder, *arguments)
         self._manifest.id = folder.path.name
-        self._manifest.expired = {
-            rank: worker.deadlines.expiry
-            for rank, worker in self._workers.items()
-            if worker.deadlines.expiry
-        }
+        self._note_expired()
         try:
             await asyncio.to_thread(folder.write, incident.MANIFEST, self._json(self._manifest))
         except OSError:

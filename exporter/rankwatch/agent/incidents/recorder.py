@@ -12,6 +12,7 @@ from rankwatch.agent import logs, questions
 from rankwatch.agent.gather import Question
 from rankwatch.agent.incidents.capture import Capture
 from rankwatch.agent.job.whole import Job
+from rankwatch.agent.worker import Worker
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
@@ -20,6 +21,7 @@ Diagnosis = tuple[Verdict, list[Snapshot]]
 
 # A restarted agent needs a moment to see that a hang is still there.
 _WARM_UP = 10.0
+_MOST_WHOLE = 4
 
 
 class Recorder:
@@ -53,7 +55,7 @@ class Recorder:
         self.cover()
         if trigger == "death" and self._current and self._current.name and not self._has_endings:
             self._has_endings = True
-            self._start(self._current.add_endings())
+            self._start(self._current.add_endings(verdict))
 
     def cover(self) -> None:
         """This trouble has its incident, here or on another host."""
@@ -75,10 +77,7 @@ class Recorder:
         """What needs no verdict first: a timer that has expired here, and the clock."""
         job = self._job
         if waiting := [worker for worker in job.workers.values() if worker.deadlines.is_waiting]:
-            capture = self._launch("timer", self._diagnose(questions.SNAPSHOT))
-            if any(worker.deadlines.doom for worker in waiting):
-                self._current, self._has_endings = capture, False
-                self.cover()
+            capture = self._capture_timers(waiting)
             await capture.local_part_is_saved.wait()
             for worker in waiting:
                 worker.deadlines.release()
@@ -88,6 +87,21 @@ class Recorder:
             self._last_periodic = job.clock()
             if not self.is_busy:
                 self._launch("periodic", self._diagnose(questions.SNAPSHOT))
+
+    def _capture_timers(self, waiting: Sequence[Worker]) -> Capture:
+        """In a hang every host's timers expire, and each must not save the whole job again."""
+        if self._current and self._current.name:
+            self._current.local_part_is_saved.clear()
+            self._start(self._current.add_timers())
+            return self._current
+        is_large = len(self._job.roster.predecessors) >= _MOST_WHOLE
+        only_here = is_large or any(worker.deadlines.is_covered for worker in waiting)
+        capture = Capture(self._job, "timer", only_here=only_here)
+        self._start(self._save(capture, "timer", self._diagnose(questions.SNAPSHOT)))
+        if any(worker.deadlines.doom for worker in waiting):
+            self._current, self._has_endings = capture, False
+            self.cover()
+        return capture
 
     async def on_request(self) -> Capture:
         """Requests that overlap share one incident."""

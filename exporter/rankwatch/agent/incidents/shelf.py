@@ -92,13 +92,13 @@ def look_up(directory: Path, name: str) -> Stored | None:
 
 
 def prune(directory: Path, newest: Path, most: int, most_bytes: int) -> None:
-    """Periodic incidents go before those about a fault, and older before newer."""
+    """Periodic incidents go before any other, even the newest one. Then older before newer."""
     stored = listing(directory)
     count, size = len(stored), sum(found.size for found in stored)
-    stored.reverse()
-    stored.sort(key=lambda found: not found.manifest or found.manifest.trigger != "periodic")
-    for found in stored:
-        if found.path != newest and (count > most or size > most_bytes):
+    periodic = [s for s in stored if s.manifest and s.manifest.trigger == "periodic"]
+    others = [found for found in stored if found not in periodic and found.path != newest]
+    for found in reversed(others + periodic):
+        if count > most or size > most_bytes:
             shutil.rmtree(found.path, ignore_errors=True)
             count, size = count - 1, size - found.size
 
