@@ -342,6 +342,39 @@ groups:
         | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
         $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
         $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchStraggler
+    expr: |
+      max by (cluster, namespace, run, rank, host) (
+        (torch_worker_straggler_score > 0.08)
+        * on (cluster, namespace, run, instance, rank) group_left (host)
+        topk by (cluster, namespace, run, instance, rank) (1, torch_worker_info)
+      )
+      * on (cluster, namespace, run) group_left () count by (cluster, namespace, run) (group by (cluster, namespace, run, rank) (torch_worker_info))
+    for: 6s
+    labels:
+      severity: warning
+    annotations:
+      summary: One rank slows the rest.
+      description: The other ranks of {{ $labels.run }} wait for rank {{ $labels.rank }} on {{ $labels.host
+        }}, which loses {{ printf "%.2f" $value }} rank-hours per hour.
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `topk(1, torch_worker_straggler_score{%s})` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchStraggler{{
+        else }}alerts/runbooks/TorchStraggler.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
+        $labels.run }}{{ with printf `topk(1, torch_worker_straggler_score{%s})` $job | query }}{{ $agent
+        := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery
+        $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `topk(1, torch_worker_straggler_score{%s})` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `topk(1, torch_worker_straggler_score{%s})` $job | query }}{{ $agent := sortByLabel
+        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
+        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
+        "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: RankwatchAgentDown
     expr: |
       count by (cluster, namespace, run, instance) (

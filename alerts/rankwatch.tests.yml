@@ -930,6 +930,49 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples: []
+- name: a straggler warns with its host and resolves
+  interval: 10s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x179 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 60+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x179 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x179 stale
+  - series: torch_worker_info{attempt="0", host="node", instance="node:29310", rank="0", run="llm"}
+    values: 1+0x179 stale
+  - series: torch_worker_straggler_score{instance="node:29310", rank="0", run="llm"}
+    values: 0.07+0x179 stale
+  - series: torch_worker_info{attempt="0", host="node", instance="node:29310", rank="1", run="llm"}
+    values: 1+0x179 stale
+  - series: torch_worker_straggler_score{instance="node:29310", rank="1", run="llm"}
+    values: 0.07+0x9 0.17+0x19 0.07+0x149 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 100s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 110s
+    exp_samples:
+    - labels: '{alertname="TorchStraggler", host="node", rank="1", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
 - name: a collector that keeps failing warns
   interval: 10s
   input_series:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import fire_drill, scrape, states, worker_cpu
+from benchmarks import fire_drill, scrape, states, straggler, worker_cpu
 from tests.harness.site import Site
 
 BENCHMARKS = {
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "scrape": scrape.run,
     "states": states.run,
     "fire-drill": fire_drill.run,
+    "straggler": straggler.run,
+    "busy-and-healthy": straggler.run_healthy,
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.figure import Figure
 from tests.harness.site import together
 
-WINDOW = 60
+WINDOW = 120
 SCRAPE_INTERVAL = 15
 # A thread that exists only because of rankwatch inherits the probe's blocked signals.
 SIGTERM_BIT = 1 << 14
@@ -23,6 +23,16 @@ began = time.thread_time()
 json.loads(torch._C._distributed_c10d._dump_fr_trace_json(True, False))
 result = time.thread_time() - began
 """
+# The most CPU time that the probe's thread got between two turns of a loop that wants the GIL.
+LONGEST_HOLD = """
+import threading
+probe = next(thread for thread in threading.enumerate() if thread.name == "rankwatch")
+clock, until, result = time.pthread_getcpuclockid(probe.ident), time.monotonic() + 20, 0
+last = time.clock_gettime(clock)
+while time.monotonic() < until:
+    used = time.clock_gettime(clock)
+    result, last = max(result, used - last), used
+"""
 
 
 def our_cpu_seconds(pid):
@@ -34,8 +44,8 @@ def our_cpu_seconds(pid):
     return total / 1e9
 
 
-def run(site):
-    ranks = site.puppets(2)
+def measure(site, *options):
+    ranks = site.puppets(2, *options)
     together(ranks, "groups = [None, dist.new_group(), dist.new_group()]")
     together(ranks, TRAIN % 700)  # fills the ring
     for rank in ranks:
@@ -49,6 +59,16 @@ def run(site):
     assert share > 0, "the probe's threads were not found"
     for rank in ranks:
         rank.finish()
+    return ranks, share
+
+
+def run(site):
+    ranks, share = measure(site)
     parse = statistics.median(ranks[0].do(PARSE_WHOLE_DUMP) for _ in range(9))
     baseline = "parsing the whole dump in the worker every 15 s", 100 * parse / SCRAPE_INTERVAL
-    yield Figure("probe and server", share, "% of a core", 0.1, baseline)
+    yield Figure("probe and server, all defaults", share, "% of a core", 0.3, baseline)
+    hold = 1000 * ranks[0].do(LONGEST_HOLD)
+    yield Figure("longest hold of the GIL", hold, "ms", 2, ("parsing the whole dump", 1000 * parse))
+    site.lose()
+    _, share = measure(site, "--entry-reads=off")
+    yield Figure("the same, without figures by op", share, "% of a core", 0.1, baseline)

@@ -28,6 +28,7 @@ def start(
     incident_bytes: int | str | None = None,
     runtime_dir: str | os.PathLike[str] | None = None,
     nccl_entries: str | None = None,
+    entry_reads: str | None = None,
     spawn_agent: bool | None = None,
 ) -> None:
     """Export this process, or the ranks that it goes on to spawn.
@@ -46,8 +47,8 @@ def start(
 
 
 def step() -> None:
-    """Count one training step. It is exported as ``torch_worker_steps_total``."""
-    _progress.steps = (_progress.steps or 0) + 1
+    """Count one training step, for the metrics of steps, their rate and their time."""
+    _progress.step()
 
 
 def phase(name: str, timeout: str | float | timedelta | None = None) -> _progress.Phase:

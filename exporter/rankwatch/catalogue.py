@@ -60,7 +60,7 @@ REASON_MEANINGS = {
 @dataclass(frozen=True)
 class Metric:
     name: str
-    kind: Literal["gauge", "counter"]
+    kind: Literal["gauge", "counter", "histogram"]
     labels: tuple[str, ...]
     help: str
 
@@ -111,6 +111,22 @@ STEPS = _metric(
     "torch_worker_steps_total",
     "run rank",
     "Calls of rankwatch.step(). Absent until the first.",
+)
+STEP_SECONDS = _metric(
+    "torch_worker_step_seconds",
+    "run rank",
+    "Mean time between the calls of rankwatch.step() in the last 30 s of stepping.",
+)
+STEP_RATE = _metric(
+    "torch_worker_steps_per_second",
+    "run rank",
+    "The recent rate of steps, which falls to 0 when they stop.",
+)
+STRAGGLER_THRESHOLD = 0.08
+STRAGGLER_SCORE = _metric(
+    "torch_worker_straggler_score",
+    "run rank",
+    "The share of the last 30 s that the job lost to this rank; 0 where that may be chance.",
 )
 PHASE = _metric(
     "torch_worker_phase",
@@ -172,6 +188,34 @@ TIMEOUT = _metric(
     "run rank group",
     "torch's timeout for the oldest operation in flight, or else for the group.",
 )
+WAITED = _metric(
+    "torch_collective_wait_seconds_total",
+    "run rank group",
+    "Time with something in flight in the group, by sampling. Its rate is the share of time.",
+)
+OPS = _metric(
+    "torch_collective_ops_total",
+    "run rank op",
+    "Operations seen finished in the ring. Absent where periodic entry reads are off.",
+)
+BYTES = _metric(
+    "torch_collective_bytes_total",
+    "run rank op",
+    "The size of those operations' inputs, or of their outputs where they have none.",
+)
+OPS_MISSED = _metric(
+    "torch_collective_ops_missed_total",
+    "run rank",
+    "Entries that the ring dropped before they were read, and that the figures by op lack.",
+)
+DURATION_BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+DURATION = Metric(
+    "torch_collective_duration_seconds",
+    "histogram",
+    ("run", "op"),
+    "Durations of the operations seen, over this host's ranks, where the backend records them.",
+)
+METRICS.append(DURATION)
 GROUP_INFO = _metric(
     "torch_process_group_info",
     "run rank group desc backend size",

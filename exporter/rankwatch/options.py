@@ -54,6 +54,7 @@ class Options:
     incident_bytes: int | None = None
     runtime_dir: Path | None = None
     nccl_entries: str | None = None
+    entry_reads: str | None = None
     spawn_agent: bool = True
 
     def of_job(self) -> dict[str, Any]:
@@ -64,6 +65,7 @@ class Options:
             "linger": self.linger,
             "token_file": str(self.token_file) if self.token_file else None,
             "nccl_entries": self.nccl_entries,
+            "entry_reads": self.entry_reads,
             "incident_dir": str(self.incident_dir) if self.incident_dir else None,
             "incident_every": self.incident_every,
             "incident_keep": self.incident_keep,
@@ -184,10 +186,13 @@ def _token_file(value: object) -> Path:
     return path
 
 
-def _nccl_entries(value: object) -> str:
-    if value not in ("stalled", "off"):
-        raise ValueError("expected stalled or off")
-    return str(value)
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"expected {', '.join(choices[:-1])} or {choices[-1]}")
+        return str(value)
+
+    return parse
 
 
 def _switch(value: object) -> bool:
@@ -208,7 +213,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "incident_keep": _count,
     "incident_bytes": _size,
     "runtime_dir": _path,
-    "nccl_entries": _nccl_entries,
+    "nccl_entries": _one_of("stalled", "off"),
+    "entry_reads": _one_of("auto", "on", "off"),
     "spawn_agent": _switch,
 }
 

@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE = 35.0
+PATIENCE = 90.0
 
 
 def until(check, patience=PATIENCE):

@@ -131,7 +131,7 @@ def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
         ("/trace?rank=two", 400, "rank must be a global rank such as 3, not 'two'"),
         ("/trace?rank=-1", 400, "rank must be"),
         ("/trace?rank=0&rank=1", 400, "rank is given more than once"),
-        ("/trace?format=xml", 400, "format must be one of json, pickle, tar"),
+        ("/trace?format=xml", 400, "format must be one of json, pickle, tar, perfetto"),
         ("/trace?format=pickle", 400, "add rank=N, or use format=tar"),
         ("/stacks?rnak=1", 400, "unknown parameter 'rnak'"),
         ("/metrics?rank=9", 404, "ranks here: 0, 1, 2"),

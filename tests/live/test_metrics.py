@@ -47,13 +47,13 @@ def test_the_page_has_the_series_that_users_depend_on(site, ranks):
         page = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', page)
         lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in page.splitlines()]
         others = re.compile(
-            r'(# \w+ )?(process|torch_job|rankwatch_incidents)_|.*counter="(?!mine")'
+            r'(# \w+ )?(process|torch_job|torch_worker_straggler)_|.*counter="(?!mine")'
         )
         return "".join(f"{line}\n" for line in lines if not others.match(line))
 
     golden = ROOT / "tests/data/metrics.txt"
     if os.environ.get("UPDATE_GOLDEN"):
-        until(lambda: 'counter="mine"' in shape() and site.states()[0] == "idle")
+        until(lambda: 'counter="mine"' in shape() and "torch_collective_ops_total" in shape())
         golden.write_text(shape())
     becomes(shape, golden.read_text())
 

@@ -3,6 +3,7 @@
 import collections
 import pickle
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -79,6 +80,18 @@ def test_a_backend_error_makes_the_worker_unhealthy(site):
     until(lambda: site.metrics().reasons() == {9: "backend"})
     assert site.get("/health").json()["workers"][0]["detail"] == "nccl2 reports an error"
     assert "-backend-" in until(site.saved)[0].name
+
+
+def test_durations_become_one_histogram_for_the_host(site):
+    site.env["STANDIN_DURATION_MS"] = "20"
+    folder, _ = replay(site, "lock_gil_1st", "nccl", [0, 1], "--entry-reads=on")
+    entries = pickle.loads((folder / "_dump_0").read_bytes())["entries"]
+    count = sum(entry["profiling_name"] == "nccl:broadcast" for entry in entries)
+    bucket = "torch_collective_duration_seconds_bucket"
+    becomes(lambda: site.metrics().value(bucket, op="broadcast", le=0.03, run="llm"), 2 * count)
+    assert site.metrics().value(bucket, op="broadcast", le=0.01) == 0
+    command = [needs.program("promtool"), "check", "metrics"]
+    subprocess.run(command, input=site.get("/metrics").body, check=True)
 
 
 def test_the_live_verdict_on_a_whole_recorded_job(site):

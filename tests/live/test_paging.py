@@ -63,7 +63,7 @@ def test_a_hang_is_one_page_that_resolves(site, watched):
     assert sorted(json.loads(trace)["ranks"]) == ["0", "1", "2"]
 
     panels = panel_values(watched, ODD_NAME)
-    assert all(panels.values())
+    assert [title for title in panels if not panels[title]] == ["Time lost to stragglers"]
     numbers = [panels[title][0][1] for title in ("Ranks", "Stuck ranks", "Unhealthy ranks")]
     assert numbers == [3, 2, 0]
     assert panels["Longest wait"][0][1] > 5

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.process_collector import ProcessCollector
 
 import rankwatch
@@ -13,6 +19,7 @@ from rankwatch.agent import logs
 from rankwatch.agent.collectors import (
     Collector,
     collectives,
+    pace,
     progress,
     readings,
     state,
@@ -26,6 +33,7 @@ _COLLECTORS: tuple[Collector, ...] = (
     state.collect,
     progress.collect,
     collectives.collect,
+    pace.collect,
     wait_counters.collect,
     readings.collect,
 )
@@ -47,7 +55,17 @@ class Page:
         for metric, labels, value in self._samples():
             families[metric.name].add_metric(labels, value)
         yield from (family for family in families.values() if family.samples)
+        yield from self._durations()
         yield from _agent_process.collect()
+
+    def _durations(self) -> Iterator[Metric]:
+        metric, bounds = catalogue.DURATION, [*map(str, catalogue.DURATION_BUCKETS), "+Inf"]
+        family = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+        for labels, found in pace.durations(self._workers).items():
+            buckets = list(zip(bounds, itertools.accumulate(found.counts), strict=True))
+            family.add_metric(labels, buckets, found.seconds)
+        if family.samples:
+            yield family
 
     def _samples(self) -> Iterator[tuple[catalogue.Metric, tuple[str, ...], float]]:
         for worker in self._workers:

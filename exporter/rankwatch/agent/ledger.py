@@ -146,6 +146,9 @@ class Ledger:
         oldest = min(pending, key=lambda op: op.started)
         return Activity(len(pending), line.most_completed, seen - oldest.started, oldest.timeout)
 
+    def names(self) -> dict[int, str]:
+        return {pg_id: name for name, pg_id in self._links.items()}
+
     def is_exact(self, name: str) -> bool:
         """Whether the group's status has stood still since its entries were read."""
         line = self._lines.get(self._links.get(name, -1))

@@ -13,6 +13,8 @@ _COST_PER_ENTRY = 0.00003
 _CHEAP = 0.002
 _SAVINGS = 0.6
 _INCOME = 0.0002  # of a core
+_PERIODIC_BUDGET = 0.001
+_SHORTEST_PERIOD = 5.0
 
 _QUIET = 2.0
 _STALLED = _DEVICE_QUIET = 5.0
@@ -37,6 +39,7 @@ class Pacing:
         self._read_at = -math.inf
         self._credited_at = now
         self._is_cheap = False
+        self._whole_read_at, self._whole_read_every = -math.inf, _SHORTEST_PERIOD
 
     def charge(self, read: Read, entries: int, now: float) -> None:
         """Call after every attempt, whether it worked or not."""
@@ -47,6 +50,19 @@ class Pacing:
             self._credit -= cost
         if read is not Read.STATUS:
             self._read_at = now
+
+    def note_whole_read(self, entries: int, now: float) -> None:
+        cost = _COST_PER_READ + entries * _COST_PER_ENTRY
+        self._whole_read_at = now
+        self._whole_read_every = max(cost / _PERIODIC_BUDGET, _SHORTEST_PERIOD)
+
+    def whole_read_is_due(self, now: float) -> bool:
+        """For the figures by op, which have a budget of their own. A quiet ring is left alone."""
+        has_news = self._ledger.changed_at >= self._whole_read_at or self._ledger.kind == "polled"
+        is_due = has_news and now - self._whole_read_at >= self._whole_read_every
+        if is_due:
+            self._whole_read_at = now  # also if it fails
+        return is_due
 
     def due(
         self, now: float, *, threshold: float, probe_is_late: bool, device_reads: bool

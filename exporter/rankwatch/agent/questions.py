@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -11,13 +12,14 @@ import msgspec
 from rankwatch.agent import snapshots, stacks, traces
 from rankwatch.agent.channels import Unavailable
 from rankwatch.agent.gather import Question
+from rankwatch.agent.pace import profiles
 from rankwatch.agent.sampler import WAIT_COUNTERS as _COUNTERS_SOURCE
 from rankwatch.agent.worker import Worker
 from rankwatch.catalogue import Reason, State
 from rankwatch.options import SOURCE_NAME
 from rankwatch.records.incident import Details
 from rankwatch.records.replies import Stacks, WaitCounter
-from rankwatch.records.snapshot import Snapshot
+from rankwatch.records.snapshot import Site, Snapshot
 
 _T = TypeVar("_T")
 _SOURCE_PATIENCE = 2.0
@@ -101,12 +103,20 @@ def source(name: str) -> Question[Any]:
     return Question(f"source {name}", object, functools.partial(_source, name))
 
 
+@functools.lru_cache(maxsize=16)
+def profile(milliseconds: int) -> Question[bytes]:
+    read = functools.partial(profiles.profile, min(milliseconds / 1000, profiles.LONGEST))
+    return Question(f"profile {milliseconds}", bytes, read)
+
+
 def stacks_with(*, native: bool = False, subprocesses: bool = False) -> Question[Stacks]:
     return _BY_NAME["stacks" + "-native" * native + "-subprocesses" * subprocesses]
 
 
 def by_name(name: str) -> Question[Any] | None:
     kind, _, rest = name.partition(" ")
+    if kind == "profile" and re.fullmatch("[0-9]{1,6}", rest):
+        return profile(int(rest))
     return source(rest) if kind == "source" and SOURCE_NAME.fullmatch(rest) else _BY_NAME.get(name)
 
 
@@ -125,6 +135,7 @@ def _trace(depth: traces.Depth, *, asked: bool) -> Question[bytes]:
 HEALTH = _known("health", Health, _health)
 DETAILS = _known("details", Details, _details)
 WAIT_COUNTERS = _known("wait-counters", dict[str, WaitCounter], _wait_counters)
+TIME_SPENT = _known("time-spent", list[tuple[Site, float]], profiles.time_spent)
 GLANCE = _known("glance", Snapshot, snapshots.glance)
 SNAPSHOT = _known("snapshot", Snapshot, snapshots.with_stack)
 THOROUGH_SNAPSHOT = _known("thorough-snapshot", Snapshot, snapshots.thorough)

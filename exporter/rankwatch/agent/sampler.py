@@ -13,11 +13,14 @@ from pathlib import Path
 from rankwatch.agent import logs, torchcomms
 from rankwatch.agent.channels import ProbeChannel, ServerChannel, Unavailable
 from rankwatch.agent.ledger import Ledger
+from rankwatch.agent.pace.steps import Steps
+from rankwatch.agent.pace.traffic import Traffic
+from rankwatch.agent.pace.waiting import Waiting
 from rankwatch.agent.pacing import Pacing, Read
 from rankwatch.agent.profile import Profile
 from rankwatch.agent.view import Reading
 from rankwatch.records import RecordError, replies
-from rankwatch.records.dump import Dump, read_dump
+from rankwatch.records.dump import Dump, read_dump, read_looks
 from rankwatch.records.journal import Group, Recorder
 from rankwatch.records.snapshot import Track
 from rankwatch.records.tracks import Recording, reduce
@@ -69,8 +72,9 @@ class Sampler:
         self.handlers: frozenset[str] | None = None
         self.ledgers: dict[str, Ledger] = {}
         self.kept: dict[str, Kept] = {}
-        self.steps: int | None = None
-        self.stepped_at = -math.inf
+        self.steps = Steps(clock)
+        self.waiting = Waiting(clock)
+        self.traffic = Traffic()
         self.wait_counters: dict[str, replies.WaitCounter] = {}
         self.sources: tuple[str, ...] = ()
         self._health: dict[str, replies.BackendHealth] = {}
@@ -190,6 +194,9 @@ class Sampler:
         if ledger.kind == torchcomms.KIND:
             for group in torchcomms.new_groups(dump, self._profile):
                 self._profile.apply(group)
+        if complete and self._is_read_periodically(ledger):
+            self.traffic.observe(ledger.backend, dump, is_older_gloo=ledger.kind == "gloo")
+            self._pacing[ledger.backend].note_whole_read(len(dump.entries), self._clock())
         mark = dump.status, [entry.record_id for entry in dump.entries if not entry.is_finished]
         kept = self.kept.get(ledger.backend)
         if (
@@ -202,6 +209,16 @@ class Sampler:
             recording = reduce(dump, self._profile.renewed_since())
             self.kept[ledger.backend] = Kept(recording, dict(self._profile.groups), mark, frames)
         ledger.observe_entries(dump, self._clock(), time.time_ns(), complete=complete)
+
+    def _is_read_periodically(self, ledger: Ledger) -> bool:
+        """By default only where the whole ring can be read without the GIL and the device."""
+        choice = self._profile.settings.entry_reads or "auto"
+        if ledger.kind == "device" and self._profile.settings.nccl_entries == "off":
+            return False
+        is_free = (
+            ledger.kind in ("gloo", torchcomms.KIND) and self.server_handler(ledger) is not None
+        )
+        return choice == "on" or (choice == "auto" and is_free)
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
         while self._profile.farewell is None:
@@ -218,12 +235,26 @@ class Sampler:
             header, parts = await self.probe.ask("status")
             self._catch_up()  # the probe writes its journal before it answers
             self.sources = header.sources
-            if header.steps != self.steps:
-                self.steps, self.stepped_at = header.steps, self._clock()
+            self.steps.observe(header.steps, header.stepped_at)
             for backend, data in parts.items():
                 if ledger := self.ledgers.get(backend):
                     status = read_dump(data).status
                     ledger.observe_status(status, self._clock(), header.unchanged_for)
+            self._note_looks(header, parts)
+
+    def _note_looks(self, header: replies.ProbeHeader, parts: Mapping[str, bytes]) -> None:
+        per_recorder = []
+        groups: dict[str, object] = {}
+        for backend, ledger in self.ledgers.items():
+            if data := parts.get(f"looks {backend}"):
+                names = ledger.names()
+                groups |= dict.fromkeys(names.values())
+                per_recorder.append(
+                    [{names[i] for i in look if i in names} for look in read_looks(data)]
+                )
+        if per_recorder:
+            looks = [set().union(*at_once) for at_once in zip(*per_recorder, strict=False)]
+            self.waiting.add(looks, header.held_up, groups, header.unchanged_for)
 
     async def _poll_server(self) -> None:
         torch = self._profile.torch
@@ -267,6 +298,10 @@ class Sampler:
                 probe_is_late=self.probe_is_late,
                 device_reads=profile.settings.nccl_entries != "off",
             )
+            is_periodic = read is None and self._is_read_periodically(ledger)
+            if is_periodic and pacing.whole_read_is_due(self._clock()) and not self.probe_is_late:
+                with self._measured(COLLECTIVES):
+                    await self._read(ledger, Read.EVERYTHING)
             if read is None:
                 continue
             entries = 0

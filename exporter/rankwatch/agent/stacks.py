@@ -120,13 +120,10 @@ async def _spy_natively(worker: Worker, pid: int) -> tuple[Thread, ...]:
 
 
 async def _spy_on(pid: int, mode: str, patience: float) -> tuple[Thread, ...]:
-    program = runtime.find_program("py-spy")
-    if program is None:
-        raise Unavailable("py-spy is not installed; run: pip install py-spy")
-    command = [program, "dump", "--json", mode, "--pid", str(pid)]
+    arguments = ["dump", "--json", mode, "--pid", str(pid)]
     complaint = ""
     for _ in range(1 if mode == "--native" else 2):
-        output, complaint = await _run(command, patience)
+        output, complaint = await run_py_spy(arguments, patience)
         with contextlib.suppress(RecordError):
             return read_threads(output)
         if "permission" in complaint.lower() or "not permitted" in complaint.lower():
@@ -134,10 +131,13 @@ async def _spy_on(pid: int, mode: str, patience: float) -> tuple[Thread, ...]:
     raise Unavailable(f"py-spy failed: {' '.join(complaint.split())[:200]}")
 
 
-async def _run(command: list[str], patience: float) -> tuple[bytes, str]:
+async def run_py_spy(arguments: list[str], patience: float) -> tuple[bytes, str]:
+    program = runtime.find_program("py-spy")
+    if program is None:
+        raise Unavailable("py-spy is not installed; run: pip install py-spy")
     pipe = asyncio.subprocess.PIPE
     try:
-        child = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+        child = await asyncio.create_subprocess_exec(program, *arguments, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise Unavailable(f"py-spy cannot be run ({error})") from None
     try:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rankwatch.agent.ledger import Activity
+from rankwatch.agent.pace.traffic import Traffic
 from rankwatch.catalogue import Reason, State
 from rankwatch.records.journal import Group
 from rankwatch.records.replies import WaitCounter
@@ -69,6 +70,10 @@ class WorkerView:
     """Time since an operation completed or a step was counted, or else since the worker began."""
     rendezvous: float | None
     steps: int | None
+    step_pace: tuple[float, float] | None
+    straggler_score: float | None
+    waited_seconds: Mapping[str, float]
+    traffic: Traffic
     expired: Mapping[tuple[str, str], int]
     phases: Sequence[Phase]
     is_paused: bool

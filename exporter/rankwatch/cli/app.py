@@ -55,6 +55,9 @@ NcclEntries = Annotated[
     str | None,
     _option("stalled|off", "When the older NCCL backend's entries are read unasked."),
 ]
+EntryReads = Annotated[
+    str | None, _option("auto|on|off", "Periodic reads of the whole ring, for figures by op.")
+]
 WhichRun = Annotated[str | None, _option("NAME", "The job, where several share the agent.")]
 OurToken = Annotated[str | None, _option("PATH", "A file with the agent's token.")]
 
@@ -92,6 +95,7 @@ def run_command(
     incident_bytes: IncidentBytes = None,
     runtime_dir: RuntimeDir = None,
     nccl_entries: NcclEntries = None,
+    entry_reads: EntryReads = None,
     spawn_agent: Annotated[
         bool | None, typer.Option(help="Start an agent if there is none. Turn off for a sidecar.")
     ] = None,
@@ -119,6 +123,7 @@ def agent(
     incident_bytes: IncidentBytes = None,
     runtime_dir: RuntimeDir = None,
     nccl_entries: NcclEntries = None,
+    entry_reads: EntryReads = None,
 ) -> None:
     """Run the agent alone, as a sidecar or a service, until it is signalled.
 
@@ -195,6 +200,32 @@ def stacks(
     except Unusable as error:
         _fail(printable(str(error)))
     typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
+
+
+@app.command()
+def timeline(
+    source: Annotated[list[str], typer.Argument(metavar="PATH_OR_URL...", show_default=False)],
+    out: Annotated[Path, _option("FILE", "Receives JSON that Perfetto opens.")],
+    run: WhichRun = None,
+    token_file: OurToken = None,
+) -> None:
+    """Draw the recorded collectives of all ranks on one timeline, from dumps or a live agent."""
+    from rankwatch.cli import diagnose as command
+    from rankwatch.cli import remote
+    from rankwatch.dumps import Unusable
+
+    try:
+        if len(source) == 1 and remote.is_url(source[0]):
+            query = {"run": run, "format": "perfetto"}
+            drawn = remote.get(source[0], "/trace", query, _token(token_file))
+        else:
+            drawn = command.timeline_of([Path(path) for path in source])
+        out.write_bytes(drawn)
+    except Unusable as error:
+        _fail(command.printable(str(error)))
+    except OSError as error:
+        _fail(f"--out: cannot write {out} ({error.strerror}); name a file in a writable directory")
+    typer.echo(f"Open {out} at https://ui.perfetto.dev")
 
 
 @app.command()

@@ -20,7 +20,7 @@ from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.dumps import Unusable, load, sources
 from rankwatch.dumps.incidents import Incident
 from rankwatch.ranks import spoken
-from rankwatch.records import incident
+from rankwatch.records import incident, timeline
 from rankwatch.records.snapshot import Snapshot
 
 _QUIET_FOR = 1.0
@@ -79,6 +79,14 @@ def from_files(paths: Sequence[Path]) -> Finding:
     return Finding(verdict, loaded.snapshots, warnings)
 
 
+def timeline_of(paths: Sequence[Path]) -> bytes:
+    with _progress() as advance:
+        loaded = load.load(Incident().sift(sources.find(paths)), advance, with_spans=True)
+    for warning in loaded.warnings:
+        log.write("warning", printable(warning))
+    return timeline.of_collectives(loaded.spans, is_live=False)
+
+
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[], None]]:
     """A counter on a terminal, and a line now and then in a log. A short load shows nothing."""
@@ -120,6 +128,7 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
         [verdict.summary],
         _section("Chain of waits", [link.text for link in verdict.waits]),
         _section("Culprits", culprits),
+        _section("Stragglers", [found.describe() for found in verdict.stragglers]),
         _section("Also found", verdict.notes),
         rest,
         *(map(_table, tables(finding.snapshots)) if with_tables else ()),

@@ -57,6 +57,35 @@ class Link(msgspec.Struct, frozen=True):
     text: str
 
 
+class HotSpot(msgspec.Struct, frozen=True):
+    """A line of user code, with the share of time that a straggler and its peers spend there."""
+
+    function: str
+    site: str
+    share: float
+    peers_share: float
+
+
+class Straggler(msgspec.Struct, frozen=True):
+    rank: int
+    score: float
+    rank_hours_per_hour: float
+    host: str | None = None
+    hot_spots: tuple[HotSpot, ...] = ()
+
+    def describe(self) -> str:
+        text = (
+            f"rank {self.rank}{f' on {self.host}' if self.host else ''} costs the job "
+            f"{self.score:.0%} of its time, or {self.rank_hours_per_hour:g} rank-hours per hour"
+        )
+        spots = [
+            f"{spot.share:.0%} of its time in {spot.function} ({spot.site}), where its peers "
+            f"spend {spot.peers_share:.0%}"
+            for spot in self.hot_spots
+        ]
+        return f"{text}; it spends {', and '.join(spots)}" if spots else text
+
+
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     status: Status
@@ -68,6 +97,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     suspects: tuple[Culprit, ...] = ()
     """Who the culprits will be, if a wait that is still short lasts past the threshold."""
     waits: tuple[Link, ...] = ()
+    stragglers: tuple[Straggler, ...] = ()
     notes: tuple[str, ...] = ()
     cannot_heal: bool = False
     will_restart: bool = False

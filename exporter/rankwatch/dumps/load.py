@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from rankwatch.dumps import Unusable, naming, reading
 from rankwatch.dumps.sources import Source
 from rankwatch.ranks import spoken
 from rankwatch.records.snapshot import Snapshot, Track
+from rankwatch.records.timeline import Span
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Loaded:
     warnings: list[str]
     example: tuple[int, str]
     """A rank and the name of its file."""
+    spans: Mapping[int, Sequence[Span]] = field(default_factory=dict)
 
     def name_the_missing(self, ranks: Sequence[int]) -> list[str]:
         if not ranks:
@@ -29,9 +31,14 @@ class Loaded:
         return [f"there is no usable dump of {spoken(ranks)}{like}"]
 
 
-def load(sources: Iterable[Source], advance: Callable[[], None] = lambda: None) -> Loaded:
+def load(
+    sources: Iterable[Source],
+    advance: Callable[[], None] = lambda: None,
+    *,
+    with_spans: bool = False,
+) -> Loaded:
     files, warnings = [], []
-    for name, result in reading.read_all(sources):
+    for name, result in reading.read_all(sources, with_spans=with_spans):
         advance()
         if isinstance(result, str):
             warnings.append(f"{name} is left out: {result}")
@@ -47,7 +54,8 @@ def load(sources: Iterable[Source], advance: Callable[[], None] = lambda: None) 
         _snapshot(rank, found, _host(folders[rank]) if several else None)
         for rank, found in by_rank.items()
     ]
-    return Loaded(snapshots, warnings, (min(by_rank), by_rank[min(by_rank)][0].name))
+    spans = {rank: [span for file in own for span in file.spans] for rank, own in by_rank.items()}
+    return Loaded(snapshots, warnings, (min(by_rank), by_rank[min(by_rank)][0].name), spans)
 
 
 def _host(folder: PurePath) -> str | None:

@@ -23,7 +23,7 @@ import msgspec
 
 from rankwatch import ranks
 from rankwatch.dumps.sources import Source
-from rankwatch.records import RecordError
+from rankwatch.records import RecordError, timeline
 from rankwatch.records.dump import read_dump
 from rankwatch.records.tracks import Recording, reduce
 
@@ -38,9 +38,12 @@ class File:
     recording: Recording
     told_rank: int | None = None
     """A trace from an agent says whose it is."""
+    spans: tuple[timeline.Span, ...] = ()
 
 
-def read_all(sources: Iterable[Source]) -> Iterator[tuple[str, File | str]]:
+def read_all(
+    sources: Iterable[Source], *, with_spans: bool = False
+) -> Iterator[tuple[str, File | str]]:
     """Each source's name, with what it holds or why it is unusable."""
     count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES) if _IS_LINUX else 2
     pool = _pool(count)
@@ -51,14 +54,14 @@ def read_all(sources: Iterable[Source]) -> Iterator[tuple[str, File | str]]:
         try:
             result = future.result()
         except BrokenProcessPool:  # it may have been another file's fault
-            result = _parse_alone(source)
+            result = _parse_alone(source, with_spans)
         return source.name, result if isinstance(result, str) else _decoder.decode(result)
 
     try:
         for source in sources:
             while True:
                 try:
-                    running.append((source, pool.submit(_parse, source)))
+                    running.append((source, pool.submit(_parse, source, with_spans)))
                     break
                 except BrokenProcessPool:
                     pool.shutdown()
@@ -86,15 +89,15 @@ def _prepare() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _parse_alone(source: Source) -> bytes | str:
+def _parse_alone(source: Source, with_spans: bool) -> bytes | str:
     with _pool(1) as pool:
         try:
-            return pool.submit(_parse, source).result()
+            return pool.submit(_parse, source, with_spans).result()
         except BrokenProcessPool:
             return "it takes far more time, memory or nesting to read than a dump of its size"
 
 
-def _parse(source: Source) -> bytes | str:
+def _parse(source: Source, with_spans: bool) -> bytes | str:
     try:
         data = source.read()
         with _limits(len(data)):
@@ -102,7 +105,8 @@ def _parse(source: Source) -> bytes | str:
             about = dump.raw.get("rankwatch")
             told = about.get("rank") if isinstance(about, dict) else None
             told = told if type(told) is int and 0 <= told < ranks.MOST else None
-            return msgspec.msgpack.encode(File(source.name, reduce(dump), told))
+            spans = tuple(timeline.spans(dump)) if with_spans else ()
+            return msgspec.msgpack.encode(File(source.name, reduce(dump), told, spans))
     except RecordError as error:
         return str(error)
     except (MemoryError, OverflowError, UnicodeError) as error:

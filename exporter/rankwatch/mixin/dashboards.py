@@ -102,6 +102,19 @@ def job() -> Json:
         [Query(f"topk(10, max by (counter) ({waited}))", "{{counter}}")],
         "percentunit",
     )
+    slow = panels.series(
+        "Time lost to stragglers",
+        "The share of the job's time that it lost to each of its slowest ranks.",
+        [Query(f"topk(5, max by (rank) ({_of_job(catalogue.STRAGGLER_SCORE)}))", "rank {{rank}}")],
+        "percentunit",
+    )
+    share = f"rate({_of_job(catalogue.WAITED)}[$__rate_interval])"
+    shares = panels.series(
+        "Time spent waiting",
+        "The share of time with something in flight, on average over each group's members.",
+        [Query(f"topk({_WORST}, avg by (group) ({share}))", "group {{group}}")],
+        "percentunit",
+    )
     info = catalogue.WORKER_INFO
     return panels.dashboard(
         "rankwatch-job",
@@ -112,7 +125,13 @@ def job() -> Json:
             panels.variable("namespace", f'{info}{{cluster=~"$cluster"}}', optional=True),
             panels.variable("run", f"{info}{{{_PLACE}}}"),
         ],
-        [(4, numbers), (9, [states, waiting]), (8, [ages, counts]), (8, [throughput, counters])],
+        [
+            (4, numbers),
+            (9, [states, waiting]),
+            (8, [ages, counts]),
+            (8, [slow, shares]),
+            (8, [throughput, counters]),
+        ],
     )
 
 

@@ -14,10 +14,13 @@ from rankwatch.catalogue import (
     PAUSED,
     PHASE,
     RENDEZVOUS,
+    STRAGGLER_SCORE,
+    STRAGGLER_THRESHOLD,
     STUCK_AFTER,
     SUSPECT,
     TIMEOUT,
     VERDICT,
+    WORKER_INFO,
     WORKER_STATE,
     WORKER_UNHEALTHY,
 )
@@ -237,6 +240,25 @@ ALERTS = [
         "Nobody is in a collective, and nothing moves.",
         f"No rank of {_RUN} has made progress for its threshold.{_VERDICT}",
         agent=_WORKER,
+    ),
+    Alert(
+        "TorchStraggler",
+        "warning",
+        f"""
+        max by ({JOB}, rank, host) (
+          ({STRAGGLER_SCORE} > {STRAGGLER_THRESHOLD})
+          * on ({JOB}, instance, rank) group_left (host)
+          topk by ({JOB}, instance, rank) (1, {WORKER_INFO})
+        )
+        * on ({JOB}) group_left () count by ({JOB}) (group by ({JOB}, rank) ({WORKER_INFO}))
+        """,
+        "One rank slows the rest.",
+        f"""
+        The other ranks of {_RUN} wait for rank {{{{ $labels.rank }}}} on {{{{ $labels.host }}}},
+        which loses {{{{ printf "%.2f" $value }}}} rank-hours per hour.
+        """,
+        agent=f"topk(1, {STRAGGLER_SCORE}{{%s}})",
+        hold="6s",
     ),
     Alert(
         "RankwatchAgentDown",

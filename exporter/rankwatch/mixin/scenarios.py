@@ -15,8 +15,10 @@ from rankwatch.catalogue import (
     OLDEST,
     PAUSED,
     RENDEZVOUS,
+    STRAGGLER_SCORE,
     SUSPECT,
     TIMEOUT,
+    WORKER_INFO,
     WORKER_UNHEALTHY,
 )
 from rankwatch.mixin.story import STEP, Job, Story
@@ -247,6 +249,18 @@ def a_job_is_idle_only_while_all_its_ranks_are(story: Story) -> None:
     job.becomes("1", "idle", 200, 300)
     story.expect(190)
     story.expect(200, job.alert("TorchJobIdle", "warning"))
+    story.expect(300)
+
+
+@_story
+def a_straggler_warns_with_its_host_and_resolves(story: Story) -> None:
+    job = Job(story)
+    for rank in "01":
+        job.put(WORKER_INFO, 1, rank=rank, host="node", attempt="0")
+        job.put(STRAGGLER_SCORE, 0.07, rank=rank)
+    job.put(STRAGGLER_SCORE, 0.17, 100, 300, rank="1")
+    story.expect(100)
+    story.expect(110, job.alert("TorchStraggler", "warning", rank="1", host="node"))
     story.expect(300)
 
 

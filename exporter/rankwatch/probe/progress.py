@@ -14,6 +14,7 @@ _MOST_ACTIVE = 8
 _LONGEST_NAME = 100
 
 steps: int | None = None
+stepped_at = 0.0
 _active: list[tuple[Phase, int, float | None]] = []
 _ended = 0
 _path: os.PathLike[str] | None = None
@@ -40,6 +41,11 @@ class Phase(contextlib.ContextDecorator):
                 _active.remove(entry)
             _ended += 1
             _publish()
+
+
+def step() -> None:
+    global steps, stepped_at
+    steps, stepped_at = (steps or 0) + 1, time.monotonic()
 
 
 def publish_to(path: os.PathLike[str]) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import json
 import os
+import select
 import signal
 import socket
 import struct
@@ -47,7 +48,10 @@ class Service:
         path: str,
         answer: Callable[[list[str]], Reply],
         while_alone: Callable[[], None],
+        meanwhile: Callable[[], float],
     ) -> None:
+        """``meanwhile`` runs between the agent's requests, and returns when it is next due."""
+        self._meanwhile = meanwhile
         self._answer = answer
         self._while_alone = while_alone
         self._connection: socket.socket | None = None
@@ -76,7 +80,7 @@ class Service:
         connection.settimeout(None)
         _let_peer_read_stacks(connection)
         # The agent waits for each reply before it asks again, so one read is one request.
-        while request := connection.recv(_MAX_REQUEST):
+        while request := self._next_request(connection):
             try:
                 header, parts = self._answer(request.decode().split())
             except Exception as error:
@@ -84,6 +88,13 @@ class Service:
             header["parts"] = {name: len(part) for name, part in parts.items()}
             reply = b"".join([json.dumps(header).encode(), b"\n", *parts.values()])
             connection.sendall(reply, socket.MSG_NOSIGNAL)
+
+    def _next_request(self, connection: socket.socket) -> bytes:
+        ready = select.poll()
+        ready.register(connection, select.POLLIN)
+        while not ready.poll(1000 * self._meanwhile()):
+            pass
+        return connection.recv(_MAX_REQUEST)
 
 
 def python_stacks() -> bytes:

@@ -22,6 +22,7 @@ from rankwatch.probe import (
     identity,
     imports,
     journal,
+    profiling,
     progress,
     service,
     sources,
@@ -94,6 +95,7 @@ class _Session:
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
             imports.after(torch_api.TIMER_SERVER, self._watch_timers)
+            imports.after(torch_api.PROFILER, self._watch_profiler)
         if self._worker:
             self._worker.attach()
         elif identity.is_launched_worker(os.environ):
@@ -120,6 +122,13 @@ class _Session:
 
         with contextlib.suppress(KeyError):  # this torch has no such hook
             torch_api.on_expired_timers(self.capture_expired_timers)
+
+    def _watch_profiler(self) -> None:
+        from rankwatch.probe import torch_api
+
+        with contextlib.suppress(KeyError):
+            torch_api.on_users_profiler(profiling.note_theirs)
+            profiling.allow()
 
     def give_up(self, why: str) -> None:
         self.off = True

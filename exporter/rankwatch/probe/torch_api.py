@@ -23,6 +23,7 @@ from torch.distributed import distributed_c10d as c10d
 _BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
+_PROFILER_STEPS = {"_prepare_profiler": True, "_enable_profiler": True, "_disable_profiler": False}
 
 
 @dataclass(frozen=True)
@@ -288,3 +289,53 @@ def _without_warnings() -> Iterator[None]:
         yield
     finally:
         level.value = before
+
+
+# The profiler
+
+PROFILER = "torch.autograd.profiler"
+
+
+def on_users_profiler(callback: Callable[..., None]) -> None:
+    """Call back before any of torch's profilers is set up, and after it has stopped.
+
+    They all go through these three names. Ours does not, so it never calls back.
+    """
+    names = vars(sys.modules[PROFILER])
+
+    def wrap(name: str, is_on: bool) -> None:
+        original = names[name]
+
+        def hooked(*args: object, **kwargs: object) -> object:
+            if is_on:
+                callback(is_on=True)
+                return original(*args, **kwargs)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                callback(is_on=False)
+
+        names[name] = hooked
+
+    for name, is_on in _PROFILER_STEPS.items():
+        wrap(name, is_on)
+
+
+def profiler_is_on() -> bool:
+    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))
+
+
+def start_profiler() -> None:
+    """Below ``torch.profiler``, which imports inductor and sets a flag that dynamo guards on."""
+    settings = torch.autograd.profiler.profile(
+        use_kineto=True,
+        use_device="cuda" if torch.cuda.is_initialized() else None,
+        record_shapes=False,
+        experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True),
+    )
+    torch._C._autograd._prepare_profiler(settings.config(), settings.kineto_activities)
+    torch._C._autograd._enable_profiler(settings.config(), settings.kineto_activities)
+
+
+def stop_profiler() -> Any:
+    return torch._C._autograd._disable_profiler()

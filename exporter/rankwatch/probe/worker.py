@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 import rankwatch
 from rankwatch import runtime
 from rankwatch.options import Options
-from rankwatch.probe import identity, last_words, progress, service, sources
+from rankwatch.probe import identity, last_words, profiling, progress, service, sources
+from rankwatch.probe.glimpses import Glimpses
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.keeper import Warn
 
@@ -67,7 +68,10 @@ class Worker:
         self.journal.write_settings(options)
         self._directory_fd = os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY)
         path = runtime.socket_path(self._directory_fd, runtime.PROBE_SOCKET)
-        self._service = service.Service(path, self._answer, self._while_alone)
+        self._glimpses = Glimpses(self._glimpse)
+        self._service = service.Service(
+            path, self._answer, self._while_alone, self._glimpses.take_if_due
+        )
         progress.publish_to(self.journal.directory / runtime.PHASES)
 
     def serve(self) -> None:
@@ -132,6 +136,7 @@ class Worker:
         """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
         error = last_words.fatal_error()
         self._closing = True
+        profiling.cancel("the worker is ending")
         is_ours = self._reading.acquire(timeout=_LOCK_WAIT)
         at = time.monotonic()
         with contextlib.suppress(OSError):
@@ -194,9 +199,23 @@ class Worker:
                 case ["source" | "source-again" as how, name]:
                     header, parts = sources.read(name, is_new=how == "source")
                     return dict(header), parts
+                case ["ping"]:
+                    return {}, {}
+                case ["profile", seconds] if self._groups:
+                    return profiling.begin(float(seconds), self.journal.directory / runtime.PROFILE)
+                case ["profile-outcome"]:
+                    return profiling.outcome()
                 case ["stacks"]:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}
+
+    def _glimpse(self) -> dict[str, bytes]:
+        with self._reading, contextlib.suppress(Exception):  # the heartbeat reports what is wrong
+            has_peers = self.position is not None and self.position.world_size != 1
+            if self._groups and self._world and has_peers and not self._closing:
+                with self._scanning:
+                    return self._groups.read_status()
+        return {}
 
     def _read_status(self) -> service.Reply:
         status = {}
@@ -208,5 +227,12 @@ class Worker:
         if status != self._status:
             self._status, self._status_since = status, now
         # With this, an agent that starts in the middle of a hang knows how long it has lasted.
-        header = {"steps": progress.steps, "sources": sources.names()}
-        return {"unchanged_for": now - self._status_since, **header}, status
+        held_up, looks = self._glimpses.hand_over()
+        header: dict[str, object] = {
+            "unchanged_for": now - self._status_since,
+            "steps": progress.steps,
+            "stepped_at": progress.stepped_at,
+            "sources": sources.names(),
+            "held_up": held_up,
+        }
+        return header, status | {f"looks {name}": data for name, data in looks.items()}

@@ -51,6 +51,8 @@ class Entry(msgspec.Struct, gc=False):
     output_dtypes: tuple[str, ...] | None = ()
     frames: Any = None
     seq_id: int | None = None
+    duration_ms: float | None = None
+    time_discovered_completed_ns: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.process_group, str):
@@ -135,6 +137,23 @@ def read_dump(data: bytes) -> Dump:
         why = "it is cut short" if _is_cut_short(error) else str(error)[:200]
         raise RecordError(f"not a Flight Recorder dump: {why}") from None
     return Dump(body.pg_status or {}, body.entries or (), config, raw)
+
+
+def read_looks(data: bytes) -> list[set[int]]:
+    """For each line of status, the ``pg_id`` of the groups that have something in flight."""
+    busy = {}
+    for line in filter(None, set(lines := data.split(b"\n"))):
+        try:
+            status = _status_decoder.decode(line).pg_status or {}
+        except msgspec.MsgspecError as error:
+            raise RecordError(f"not a recorder's status: {error}") from None
+        busy[line] = {
+            i for i, s in status.items() if s.last_enqueued_collective > s.last_completed_collective
+        }
+    return [busy[line] for line in lines if line]
+
+
+_status_decoder = msgspec.json.Decoder(_Body, strict=False)
 
 
 def _decode(data: bytes) -> Any:

@@ -35,6 +35,7 @@ class Settings(_Event, frozen=True, tag="settings"):
     linger: float | None = None
     token_file: str | None = None
     nccl_entries: str | None = None
+    entry_reads: str | None = None
     incident_dir: str | None = None
     incident_every: float | None = None
     incident_keep: int | None = None

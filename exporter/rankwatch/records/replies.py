@@ -30,6 +30,8 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     error: str | None = None
     unchanged_for: float = 0.0
     steps: int | None = None
+    stepped_at: float = 0.0
+    held_up: float = 0.0
     sources: tuple[str, ...] = ()
 
 

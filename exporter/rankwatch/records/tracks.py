@@ -66,7 +66,26 @@ def reduce(
     last = entries[-1]
     seq = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
     seq = 0 if _is_torchcomms(last, dump) else seq
-    return Recording(tracks, LastCall(last.group, seq, _call(last)), last.time_created_ns, is_cut)
+    return Recording(tracks, LastCall(last.group, seq, call_of(last)), last.time_created_ns, is_cut)
+
+
+def operations(dump: Dump) -> Iterator[tuple[Entry, bool]]:
+    """Each operation with whether it has finished. A batch's closing entry is no operation."""
+    finished = _finished(dump, dump.entries)
+    lines = defaultdict(list)
+    for index, entry in enumerate(dump.entries):
+        lines[entry.group, entry.pg_id].append(index)
+    reader = _Reader(dump.entries, finished)
+    for indices in lines.values():
+        if _is_torchcomms(dump.entries[indices[0]], dump):
+            yield from ((dump.entries[index], dump.entries[index].retired) for index in indices)
+        else:
+            for members, is_finished in reader.batches(indices):
+                yield from ((dump.entries[index], is_finished) for index in members)
+
+
+def op_of(entry: Entry) -> str:
+    return _name(entry.profiling_name)[1]
 
 
 def _backlog(status: Status | None) -> int:
@@ -92,7 +111,7 @@ def _unnumbered(entries: Sequence[Entry], config: Config) -> Track:
                 "batch_op_issue"
             )
             overtaken = any(later.retired for later in entries[index + 1 :][-1:])
-            found = Pending(0, _call(entry), entry.time_created_ns, is_p2p, None, overtaken)
+            found = Pending(0, call_of(entry), entry.time_created_ns, is_p2p, None, overtaken)
             pending.setdefault(is_p2p, found)
     return Track(config.desc, "torchcomms", config.spans, pending=tuple(pending.values()))
 
@@ -134,7 +153,7 @@ class _Reader:
         done: dict[int, int] = {}
         unfinished: list[tuple[int, bool]] = []
         entered, has_p2p = None, False
-        for members, is_finished in self._batches(indices):
+        for members, is_finished in self.batches(indices):
             entry = self._entries[members[-1]]
             is_p2p = entry.is_p2p or _name(entry.profiling_name)[2]
             has_p2p |= is_p2p or entry.p2p_seq_id > 0
@@ -144,7 +163,7 @@ class _Reader:
             if not is_finished:
                 unfinished += [(index, is_p2p) for index in (members if is_p2p else members[-1:])]
             elif not is_p2p:
-                done[entry.collective_seq_id] = calls.setdefault(_call(entry), len(calls))
+                done[entry.collective_seq_id] = calls.setdefault(call_of(entry), len(calls))
         has_p2p |= last.op_id > last.collective_seq_id
         newest_done = max(done, default=0)
         pending = [self._pending(i, is_p2p, newest_done, status) for i, is_p2p in unfinished]
@@ -163,7 +182,7 @@ class _Reader:
             calls=tuple(calls),
         )
 
-    def _batches(self, indices: list[int]) -> Iterator[tuple[list[int], bool]]:
+    def batches(self, indices: list[int]) -> Iterator[tuple[list[int], bool]]:
         """Each operation's entries, and whether it has finished.
 
         The members of a coalesced batch stay "scheduled" for good, and the entry that closes the
@@ -212,12 +231,12 @@ class _Reader:
         order = entry.time_created_ns or index
         if not is_p2p:
             seq = entry.collective_seq_id
-            return Pending(seq, _call(entry), order, overtaken=seq < newest_done)
+            return Pending(seq, call_of(entry), order, overtaken=seq < newest_done)
         overtaken = index < self._last_finished
         if status and self._last_finished < 0:  # only unfinished entries, so status has to tell
             overtaken = status.last_completed_collective == status.last_enqueued_collective
         seq = entry.p2p_seq_id or entry.collective_seq_id
-        return Pending(seq, _call(entry), order, True, _name(entry.profiling_name)[3], overtaken)
+        return Pending(seq, call_of(entry), order, True, _name(entry.profiling_name)[3], overtaken)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -229,9 +248,9 @@ def _name(profiling_name: str) -> tuple[str, str, bool, tuple[int, int] | None]:
     return backend, op, False, None
 
 
-def _call(entry: Entry) -> Call:
+def call_of(entry: Entry) -> Call:
     return Call(
-        _name(entry.profiling_name)[1],
+        op_of(entry),
         entry.input_sizes or (),
         entry.output_sizes or (),
         entry.input_dtypes or entry.output_dtypes or (),

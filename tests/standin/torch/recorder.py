@@ -22,6 +22,8 @@ HEALTH = {"healthy": True, "unhealthy_backends": []}
 _shift = time.time_ns() - max((entry["time_created_ns"] for entry in ENTRIES), default=0)
 for _entry in ENTRIES:
     _entry["time_created_ns"] += _shift
+    if milliseconds := os.environ.get("STANDIN_DURATION_MS"):  # as with TORCH_NCCL_ENABLE_TIMING
+        _entry.update(state="completed", retired=True, duration_ms=float(milliseconds))
 if HOOKED:  # it numbers a group's operations from 0, sends and receives included
     for _id, _status in DUMP["pg_status"].items():
         _own = [e["collective_seq_id"] + e["p2p_seq_id"] for e in ENTRIES if e["pg_id"] == int(_id)]

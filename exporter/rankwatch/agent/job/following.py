@@ -5,10 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 
+import msgspec
+
 from rankwatch.agent import logs, stacks
+from rankwatch.agent.gather import Question
 from rankwatch.agent.job.watch import Watch
 from rankwatch.agent.job.whole import Job, Surroundings
+from rankwatch.agent.pace.race import Race
 from rankwatch.agent.worker import Worker
+from rankwatch.diagnosis.verdict import Status, Straggler, Verdict
+from rankwatch.records.snapshot import Snapshot
 
 _TICK = 0.3
 
@@ -18,7 +24,14 @@ class Following:
         self.job = Job(run, surroundings)
         self.watch = Watch(self.job)
         self.incidents = self.watch.incidents
-        steps = [self._meet_peers, self._look_for_pauses, self.watch.step, self.incidents.step]
+        self.race = Race(self.job)
+        steps = [
+            self._meet_peers,
+            self._look_for_pauses,
+            self.watch.step,
+            self.incidents.step,
+            self.race.step,
+        ]
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     def update(self, workers: dict[int, Worker]) -> None:
@@ -33,6 +46,20 @@ class Following:
     @property
     def is_busy(self) -> bool:
         return self.watch.is_busy
+
+    async def diagnose(self, question: Question[Snapshot]) -> tuple[Verdict, list[Snapshot]]:
+        """On request: the verdict as it is now, and for a job that runs also who slows it down."""
+        (verdict, taken), slow = await asyncio.gather(
+            self.watch.diagnose(question), self.race.explained()
+        )
+        return self.with_stragglers(verdict, slow), taken
+
+    @staticmethod
+    def with_stragglers(verdict: Verdict, slow: tuple[Straggler, ...]) -> Verdict:
+        if verdict.status is not Status.HEALTHY or not slow:
+            return verdict
+        summary = f"nothing is stuck, but {slow[0].describe()}"
+        return msgspec.structs.replace(verdict, summary=summary, stragglers=slow)
 
     def stop(self) -> None:
         self.incidents.stop()

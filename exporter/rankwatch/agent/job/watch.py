@@ -166,7 +166,7 @@ class Watch:
         return None
 
     def _interval(self) -> float:
-        return max(0.7, len(self._job.roster.everyone) / _HOSTS_PER_SECOND)
+        return max(0.7, self._job.hosts / _HOSTS_PER_SECOND)
 
     def _untold(self) -> list[Worker]:
         """Ended workers that our peers should hear of, since this agent may soon leave."""

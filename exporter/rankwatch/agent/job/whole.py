@@ -62,6 +62,11 @@ class Job:
         return max((found.world_size or 0 for found in identities if found), default=0) or None
 
     @property
+    def hosts(self) -> int:
+        """An estimate, since not every agent knows all the others."""
+        return -(-(self.world_size or 1) // max(len(self.workers), 1))
+
+    @property
     def token_files(self) -> set[str]:
         found = (worker.profile.settings.token_file for worker in self.workers.values())
         return {path for path in found if path}

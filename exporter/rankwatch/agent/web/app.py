@@ -26,6 +26,7 @@ def make_app(host: Host) -> web.Application:
         "/trace": evidence.trace,
         "/stacks": evidence.stacks,
         "/wait-counters": evidence.wait_counters,
+        "/profile": evidence.profile,
         "/store": evidence.store,
         "/sources": evidence.sources,
         "/incidents": incidents.listing,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import re
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -16,11 +18,13 @@ from rankwatch.agent.gather import Answers, Question
 from rankwatch.agent.host import Host
 from rankwatch.agent.job import keys
 from rankwatch.agent.job.whole import DEADLINE, Job
+from rankwatch.agent.pace import profiles
 from rankwatch.agent.web import access, queries
 from rankwatch.agent.web.replies import as_json, download
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.options import SOURCE_NAME
-from rankwatch.records import trace
+from rankwatch.records import RecordError, timeline, trace
+from rankwatch.records.dump import read_dump
 
 _T = TypeVar("_T")
 
@@ -43,9 +47,10 @@ class _Reply(Generic[_T]):
 class EvidenceRoutes:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._profiling: set[str] = set()
 
     async def trace(self, request: web.Request) -> web.Response:
-        job, query = self._admit(request, ["json", "pickle", "tar"])
+        job, query = self._admit(request, ["json", "pickle", "tar", "perfetto"])
         if query.format == "pickle" and query.rank is None:
             raise queries.bad("format=pickle is one rank's file: add rank=N, or use format=tar")
         if len(query.ranks or range(job.world_size or 0)) > _MOST_TRACES:
@@ -55,6 +60,10 @@ class EvidenceRoutes:
         if query.format == "tar":
             archive = await asyncio.to_thread(trace.to_tar, found)
             return download(archive, "trace.tar", reply.answers.errors)
+        if query.format == "perfetto":
+            return download(
+                await asyncio.to_thread(_timeline, found), "collectives.json", reply.answers.errors
+            )
         if rank is None:
             encoded = {n: await asyncio.to_thread(trace.to_json, one) for n, one in found.items()}
             return reply.as_json({n: msgspec.Raw(data) for n, data in encoded.items()})
@@ -76,6 +85,34 @@ class EvidenceRoutes:
         job, query = self._admit(request, ["json"])
         reply = await _ask(request, job, questions.WAIT_COUNTERS, query)
         return reply.as_json(reply.answers.found)
+
+    async def profile(self, request: web.Request) -> web.Response:
+        job, query = self._admit(request, ["perfetto"], ["rank", "seconds"])
+        text = request.query.get("seconds", "2")
+        if (
+            not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?", text)
+            or not 0.01 <= float(text) <= profiles.LONGEST
+        ):
+            raise queries.bad(f"seconds must be from 0.01 to {profiles.LONGEST:g}, not {text!r}")
+        if len(query.ranks or range(job.world_size or 0)) > profiles.MOST_RANKS:
+            raise queries.bad(f"profile at most {profiles.MOST_RANKS} ranks, such as rank=0-3,17")
+        if job.run in self._profiling:
+            raise web.HTTPTooManyRequests(text="another profile is running; try again after it\n")
+        self._profiling.add(job.run)
+        try:
+            question, ranks = questions.profile(round(1000 * float(text))), _wanted(job, query)
+            answers = await job.ask(question, ranks, float(text) + profiles.SAVING_TAKES_AT_MOST)
+            if not answers.found:
+                lines = [
+                    f"rank {rank}: no profile: {why}\n" for rank, why in answers.errors.items()
+                ]
+                raise web.HTTPConflict(text="".join(lines))
+            merged = await asyncio.to_thread(_merged_profiles, answers)
+        except RecordError as error:
+            raise web.HTTPBadGateway(text=f"{error}\n") from None
+        finally:
+            self._profiling.remove(job.run)
+        return download(merged, "profile.json", answers.errors)
 
     async def store(self, request: web.Request) -> web.Response:
         job, _ = self._admit(request, ["json"], ["prefix", "offset", "limit"])
@@ -126,10 +163,22 @@ async def _ask(
     query: queries.Query,
     deadline: float = DEADLINE,
 ) -> _Reply[_T]:
-    answers = await job.ask(
-        question, query.ranks and frozenset(filter(job.has_rank, query.ranks)), deadline
-    )
+    answers = await job.ask(question, _wanted(job, query), deadline)
     if query.rank is not None and (why := answers.errors.get(query.rank)):
         what = request.path.lstrip("/")
         raise web.HTTPServiceUnavailable(text=f"rank {query.rank}: {what} unavailable: {why}\n")
     return _Reply(job.run, answers)
+
+
+def _wanted(job: Job, query: queries.Query) -> frozenset[int] | None:
+    return query.ranks and frozenset(filter(job.has_rank, query.ranks))
+
+
+def _timeline(traces: Mapping[int, bytes]) -> bytes:
+    spans = {rank: timeline.spans(read_dump(trace.to_json(one))) for rank, one in traces.items()}
+    return timeline.of_collectives(spans, is_live=True)
+
+
+def _merged_profiles(answers: Answers[bytes]) -> bytes:
+    unpacked = {rank: zlib.decompress(packed) for rank, packed in answers.found.items()}
+    return timeline.of_profiles(unpacked, answers.errors)

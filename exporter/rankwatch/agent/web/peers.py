@@ -13,6 +13,7 @@ from rankwatch.agent import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.job.following import Following
 from rankwatch.agent.job.whole import Ask
+from rankwatch.agent.pace.race import Report
 from rankwatch.agent.web import access, queries
 from rankwatch.records.snapshot import Snapshot
 
@@ -34,6 +35,8 @@ class PeerRoutes:
             case "ended":
                 found.watch.note_endings(await _body(request, list[Snapshot]))
                 reply = True
+            case "pace":
+                reply = found.race.hear(await _body(request, Report))
             case "roster":
                 reply = found.job.roster.everyone
             case verb:

@@ -72,7 +72,7 @@ class StateRoutes:
         query = queries.parse(request)
         found = queries.select(self._host, query)
         if access.is_allowed(request, self._host, found.job.run):
-            verdict, _ = await found.watch.diagnose(questions.THOROUGH_SNAPSHOT)
+            verdict, _ = await found.diagnose(questions.THOROUGH_SNAPSHOT)
         else:
             verdict = remembered(found)
         if query.ranks:
@@ -88,7 +88,8 @@ def remembered(found: Following) -> Verdict:
         return Verdict(
             status=Status.UNKNOWN, summary="what a rank on this host does cannot be seen"
         )
-    return Verdict(status=Status.HEALTHY, summary="no rank on this host is waiting for another")
+    calm = Verdict(status=Status.HEALTHY, summary="no rank on this host is waiting for another")
+    return found.with_stragglers(calm, found.race.named)
 
 
 def _narrowed(verdict: Verdict, ranks: frozenset[int]) -> Verdict:

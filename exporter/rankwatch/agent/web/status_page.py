@@ -98,7 +98,7 @@ async def _fill(content: Content, found: Following) -> None:
         question = questions.THOROUGH_SNAPSHOT if is_small else questions.GLANCE
         sample = None if is_small else _sample(remembered(found), content.size)
         (content.verdict, snapshots), stacks, counters, store = await asyncio.gather(
-            found.watch.diagnose(question),
+            found.diagnose(question),
             job.ask(questions.STACKS, sample),
             job.ask(questions.WAIT_COUNTERS, sample),
             _store(found),
@@ -121,7 +121,11 @@ async def _fill(content: Content, found: Following) -> None:
 
 def render(content: Content) -> str:
     verdict = content.verdict
-    blamed = {found.rank for found in verdict.culprits} if verdict else set()
+    blamed = (
+        {c.rank for c in verdict.culprits} | {s.rank for s in verdict.stragglers}
+        if verdict
+        else set()
+    )
     states = [content.states.get(rank, _NO_DATA) for rank in range(content.size)]
     counts = Counter(states)
     per_cell = -(-content.size // _MOST_CELLS) or 1
@@ -140,6 +144,7 @@ def render(content: Content) -> str:
         box=(picture.WIDTH, picture.HEIGHT),
         most_rows=_MOST_ROWS,
         link=lambda path, **more: _link(path, {"run": content.run, **more}),
+        profiled=to_ranges(_worth_profiling(verdict, content.size)),
         spoken=spoken,
         version=rankwatch.__version__,
         **content.evidence,
@@ -158,6 +163,12 @@ def _template() -> jinja2.Template:
 def _link(path: str, query: Mapping[str, object]) -> str:
     """Relative, so that the page also works behind a proxy's prefix."""
     return f"./{path}?{urlencode({k: v for k, v in query.items() if v is not None})}".rstrip("?")
+
+
+def _worth_profiling(verdict: Verdict | None, size: int) -> list[int]:
+    """The stragglers, and a few others to compare them with."""
+    slow = [found.rank for found in verdict.stragglers[:2]] if verdict else []
+    return list(dict.fromkeys([*slow, *range(min(size, 4))]))[:4]
 
 
 def _sample(verdict: Verdict, size: int) -> set[int]:

@@ -1,0 +1,56 @@
+"""Looking at the recorders' status at random moments, to learn how much of its time a rank waits.
+
+Random, so that the looks cannot fall into step with training. The agent does the parsing.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+
+_RATE = 12.0
+# Of a core. Status lists every group's members, so in a very large job a look is dear.
+_BUDGET = 0.0012
+_MOST_KEPT = 64
+# Python hands the GIL over within 5 ms, unless a C call is holding it.
+_HELD_UP = 0.03
+
+
+class Glimpses:
+    def __init__(self, read: Callable[[], dict[str, bytes]]) -> None:
+        self._read = read
+        self._random = random.Random()  # the script's own sequence must not change
+        self._interval = 1 / _RATE
+        self._cost = 0.0
+        self._due_at = time.monotonic()
+        self._kept: list[dict[str, bytes]] = []
+        self._held_up = 0.0
+
+    def take_if_due(self) -> float:
+        """Returns the time until the next."""
+        now = time.monotonic()
+        if now < self._due_at:
+            return self._due_at - now
+        began = time.thread_time()
+        found = self._read()
+        if found and len(self._kept) < _MOST_KEPT:
+            self._kept.append({name: _without_members(data) for name, data in found.items()})
+            if now - self._due_at > _HELD_UP:
+                self._held_up += (now - self._due_at) / self._interval
+        self._cost += (time.thread_time() - began - self._cost) / 16
+        self._interval = max(1 / _RATE, self._cost / _BUDGET) if found else 1.0
+        wait = self._interval * self._random.uniform(0.25, 1.75)
+        self._due_at = time.monotonic() + wait
+        return wait
+
+    def hand_over(self) -> tuple[float, dict[str, bytes]]:
+        """The looks that a held GIL prevented, and each recorder's looks, one to a line."""
+        kept, held_up, self._kept, self._held_up = self._kept, self._held_up, [], 0.0
+        names = kept[0] if kept else ()
+        return held_up, {name: b"\n".join(one.get(name, b"") for one in kept) for name in names}
+
+
+def _without_members(status: bytes) -> bytes:
+    start = status.rfind(b'"pg_status":')
+    return b"{" + status[start:] if start > 0 else b""

@@ -1,0 +1,198 @@
+"""Stragglers, throughput, profiles and timelines of real jobs."""
+
+import concurrent.futures
+import json
+import subprocess
+
+import pytest
+
+from rankwatch.demo.processes import free_port
+from tests.harness import needs
+from tests.harness.incidents import diagnose
+from tests.harness.monitoring import monitoring
+from tests.harness.site import PUPPET, RANKWATCH, together, torchrun
+from tests.harness.waiting import becomes, until
+
+# Rank 3 is as late as rank 2 at the second collective, because it waits for it in the first.
+STRAGGLE = """
+import rankwatch
+rank = dist.get_rank()
+tp = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+dp = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+
+def decode_images():
+    time.sleep(0.1)
+
+while True:
+    time.sleep(0.1)
+    if rank == 2:
+        decode_images()
+    dist.all_reduce(torch.ones(4), group=tp)
+    dist.all_reduce(torch.ones(4), group=dp)
+    rankwatch.step()
+"""
+IS_PROFILED = """
+run = sys.modules["rankwatch.probe.profiling"]._current
+result = bool(run and not run.done.is_set())
+"""
+IN_THE_BACKGROUND = """
+import threading
+
+def multiply():
+    while True:
+        torch.ones(8, 8) @ torch.ones(8, 8)
+        time.sleep(0.01)
+
+threading.Thread(target=multiply, daemon=True).start()
+"""
+
+
+def test_a_straggler_on_another_host_is_named_priced_and_explained(site, other_site):
+    needs.torch_at_least(2, 8)
+    hosts, port = [site, other_site], free_port()
+    with monitoring(*hosts) as watched:
+        for index, host in enumerate(hosts):
+            host.run(
+                [*torchrun(2, "--nnodes=2", f"--node-rank={index}", port=port), PUPPET], "--run=llm"
+            )
+        for rank in site.ranks(2) + other_site.ranks(2):
+            rank.begin(STRAGGLE)
+        (alert,) = until(lambda: watched.notifications, 150)[0]["alerts"]
+        told = [alert["labels"][name] for name in ("alertname", "rank", "severity")]
+        assert told == ["TorchStraggler", "2", "warning"]
+        assert "rank-hours per hour" in alert["annotations"]["description"]
+
+        def by_rank(expr):
+            return {int(labels["rank"]): value for labels, value in watched.query(expr)}
+
+        scores = by_rank("torch_worker_straggler_score")
+        assert 0.25 < scores[2] < 0.6
+        assert max(scores[0], scores[1], scores[3]) < 0.2
+        waits = by_rank('rate(torch_collective_wait_seconds_total{group="2"}[30s])')
+        assert waits[3] > 0.3 > waits[2]
+        assert all(
+            0.2 <= seconds < 0.4 for seconds in by_rank("torch_worker_step_seconds").values()
+        )
+        assert 2.5 < by_rank("torch_worker_steps_per_second")[0] <= 5
+
+    verdict = until(lambda: (found := diagnose(site.url))["stragglers"][0]["hot_spots"] and found)
+    (slow,) = verdict["stragglers"]
+    assert (verdict["status"], slow["rank"]) == ("healthy", 2)
+    assert slow["rank_hours_per_hour"] == pytest.approx(4 * slow["score"], abs=0.01)
+    assert (slow["hot_spots"][0]["function"], slow["hot_spots"][0]["peers_share"]) == (
+        "decode_images",
+        0,
+    )
+    assert "nothing is stuck, but rank 2" in site.get("/", {"Host": "elsewhere"}).text
+    assert "./profile?run=llm&amp;seconds=3&amp;rank=0-3" in site.get("/").text
+
+
+@pytest.fixture(scope="module")
+def job(shared_site):
+    needs.torch_at_least(2, 9)
+    ranks = shared_site.puppets(2, "--entry-reads=on", env={"TORCH_FR_BUFFER_SIZE": "100"})
+    together(ranks, IN_THE_BACKGROUND)
+    return shared_site, ranks
+
+
+def test_figures_by_op_are_exact_or_say_how_much_was_missed(job):
+    site, ranks = job
+
+    def figures():
+        page = site.metrics()
+        names = ("torch_collective_ops_total", "torch_collective_bytes_total")
+        missed = page.value("torch_collective_ops_missed_total", rank=0)
+        return *(page.by("op", name, rank=0) for name in names), missed
+
+    together(ranks, "for _ in range(7): dist.all_reduce(torch.ones(10, dtype=torch.float64))")
+    together(ranks, "dist.broadcast(torch.ones(3, 2, dtype=torch.float16), 0)")
+    becomes(figures, ({"all_reduce": 7, "broadcast": 1}, {"all_reduce": 560, "broadcast": 12}, 0))
+    together(ranks, "for _ in range(1000): dist.barrier()")
+    becomes(lambda: (found := figures())[0].get("barrier", 0) + found[2], 1000)
+    assert figures()[2] > 0
+
+
+def test_figures_by_op_are_absent_when_entry_reads_are_off(site):
+    needs.torch_at_least(2, 8)
+    ranks = site.puppets(2, "--entry-reads=off")
+    together(ranks, "dist.barrier()")
+    assert site.get("/trace").status == 200
+    until(lambda: site.metrics().select("torch_collective_wait_seconds_total"))
+    assert "torch_collective_ops" not in site.metrics().text
+
+
+def processes(timeline):
+    named = (event for event in timeline["traceEvents"] if event.get("name") == "process_name")
+    return {event["pid"]: event["args"]["name"] for event in named}
+
+
+def test_a_profile_covers_all_threads_of_the_chosen_ranks_on_one_timeline(job):
+    site, _ = job
+    timeline = site.get("/profile?seconds=1").json()
+    names = processes(timeline)
+    products = [event for event in timeline["traceEvents"] if event.get("name") == "aten::mm"]
+    assert {names[event["pid"]] for event in products} == {"rank 0 CPU", "rank 1 CPU"}
+    times = [event["ts"] for event in products]
+    assert max(times) - min(times) < 10e6
+    assert set(processes(site.get("/profile?seconds=0.3&rank=1").json()).values()) == {"rank 1 CPU"}
+    assert list(site.runtime.glob("*/*/profile.json")) == []
+
+
+@pytest.mark.parametrize("query", ["seconds=31", "seconds=0", "seconds=nan", "rank=0-8"])
+def test_a_profile_has_limits(job, query):
+    reply = job[0].get(f"/profile?{query}")
+    assert reply.status == 400
+    assert "seconds must be from 0.01 to 30" in reply.text or "at most 8 ranks" in reply.text
+
+
+def test_the_users_own_profiler_wins(job):
+    site, ranks = job
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        ours = pool.submit(site.get, "/profile?seconds=30&rank=0")
+        until(lambda: ranks[0].do(IS_PROFILED), 25)
+        assert site.get("/profile?seconds=1&rank=1").status == 429
+        ranks[0].do("theirs = torch.profiler.profile(); theirs.start(); torch.ones(3).cumsum(0)")
+        assert ours.result().status == 409
+        assert "cancelled: the script started its own profiler" in ours.result().text
+    assert "the script's own profiler is active" in site.get("/profile?rank=0").text
+    partial = site.get("/profile?seconds=0.2")
+    assert (partial.headers["X-Rankwatch-No-Data"], list(partial.json()["otherData"])) == (
+        "0",
+        ["rank 0"],
+    )
+    assert "aten::cumsum" in ranks[0].do(
+        "theirs.stop(); result = [e.name for e in theirs.events()]"
+    )
+    assert site.get("/profile?seconds=0.2&rank=0").status == 200
+
+
+def test_a_profile_is_refused_under_a_held_gil(job):
+    site, ranks = job
+    ranks[1].begin("hold_gil()")
+    until(lambda: site.states()[1] == "gil")
+    refused = site.get("/profile?rank=1")
+    assert (refused.status, "holds its GIL" in refused.text) == (409, True)
+    ranks[1].release_gil()
+
+
+def test_a_worker_that_ends_during_a_profile_ends_as_it_would_have(site):
+    needs.torch_at_least(2, 9)
+    (rank,) = site.puppets(1)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        ours = pool.submit(site.get, "/profile?seconds=30")
+        until(lambda: rank.do(IS_PROFILED), 25)
+        rank.close()
+        assert site.job.wait() == 0
+        ours.exception()
+
+
+def test_the_recorded_collectives_on_one_timeline(job, tmp_path):
+    site, ranks = job
+    ranks[0].do("work = dist.all_reduce(torch.ones(4), async_op=True)")
+    subprocess.run([*RANKWATCH, "timeline", site.url, "--out", tmp_path / "t.json"], check=True)
+    timeline = json.loads((tmp_path / "t.json").read_text())
+    pending = [e for e in timeline["traceEvents"] if e["name"] == "all_reduce (pending)"]
+    assert [(processes(timeline)[e["pid"]], e["args"]["shapes"]) for e in pending] == [
+        ("rank 0", "Float[[4]]")
+    ]
+    ranks[1].do("dist.all_reduce(torch.ones(4))")

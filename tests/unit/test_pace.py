@@ -1,0 +1,122 @@
+"""Straggler scores, figures by op and timelines, without a running job."""
+
+import itertools
+import json
+import random
+import subprocess
+
+import pytest
+
+from rankwatch.agent.collectors import pace
+from rankwatch.agent.pace.traffic import Traffic
+from rankwatch.agent.pace.waiting import Waiting
+from rankwatch.catalogue import STRAGGLER_THRESHOLD
+from rankwatch.diagnosis.stragglers import Load, score, typical
+from rankwatch.records.dump import Dump, Entry
+from tests.harness.site import RANKWATCH, ROOT
+
+
+def sampled(rng, share):
+    """What 120 looks in each of three periods make of a true share."""
+    return Load(tuple(sum(rng.random() < share for _ in range(120)) / 120 for _ in range(3)), 360)
+
+
+def named(loads):
+    usual = typical(loads)
+    return [rank for rank, load in enumerate(loads) if score(load, usual) > STRAGGLER_THRESHOLD]
+
+
+@pytest.mark.parametrize("size", [2, 4, 64])
+def test_the_rank_that_waits_least_is_the_straggler(size):
+    rng = random.Random(size)
+    for slow in range(min(size, 8)):
+        assert named([sampled(rng, 0.03 if rank == slow else 0.2) for rank in range(size)]) == [
+            slow
+        ]
+
+
+def test_chance_names_nobody_among_thousands():
+    rng = random.Random(0)
+    assert named([sampled(rng, 0.5) for _ in range(4000)]) == []
+
+
+def test_one_long_stall_is_not_slowness():
+    assert named([Load((0.05, 0.05, 0.05), 360), *[Load((0.05, 0.8, 0.05), 360)] * 3]) == []
+
+
+def test_a_hang_starts_the_measurement_afresh():
+    now = [0.0]
+    waiting = Waiting(lambda: now[0])
+
+    def second(quiet=0.0):
+        now[0] += 1
+        waiting.add([{"0"}] * 3 + [set()] * 7, 2, {"0": None}, quiet)
+
+    for _ in range(30):
+        assert waiting.load() is None
+        second()
+    assert waiting.load().waited == (0.25, 0.25, 0.25)
+    assert waiting.seconds == {"0": 7.5}
+    second(quiet=11)
+    assert waiting.load() is None
+
+
+def ring(ids, pending=(), **more):
+    entries = [
+        Entry(
+            record_id=i,
+            process_group=("0", "default_pg"),
+            collective_seq_id=i + 1,
+            op_id=i + 1,
+            profiling_name="nccl:_allgather_base",
+            state="scheduled" if i in pending else "completed",
+            input_sizes=((2, 5),),
+            input_dtypes=("BFloat16",),
+            **more,
+        )
+        for i in ids
+    ]
+    return Dump({}, tuple(entries))
+
+
+def test_an_operation_is_counted_once_when_it_has_finished_or_else_as_missed():
+    traffic = Traffic()
+    for dump, ops, missed in [
+        (ring(range(5), pending=[3, 4]), 3, 0),
+        (ring(range(7), pending=[4]), 6, 0),
+        (ring(range(7), pending=[4]), 6, 0),
+        (ring(range(20, 30)), 16, 14),
+    ]:
+        traffic.observe("nccl", dump, is_older_gloo=False)
+        assert (traffic.ops, traffic.missed) == ({"all_gather": ops}, missed)
+    assert traffic.bytes == {"all_gather": 16 * 20}
+    assert traffic.durations == {}
+
+
+def test_durations_are_added_up_over_a_hosts_workers():
+    class View:
+        run = "llm"
+
+        def __init__(self, milliseconds):
+            self.traffic = Traffic()
+            self.traffic.observe(
+                "nccl", ring(range(2), duration_ms=milliseconds), is_older_gloo=False
+            )
+
+    (total,) = pace.durations([View(0.5), View(20_000)]).values()
+    assert (total.counts[2], total.counts[-1], sum(total.counts)) == (2, 2, 4)
+    assert total.seconds == pytest.approx(40.001)
+
+
+def test_a_timeline_from_dump_files(tmp_path):
+    folder, out = ROOT / "tests/data/gloo/2.16-order-deadlock", tmp_path / "timeline.json"
+    subprocess.run([*RANKWATCH, "timeline", folder, "--out", out], check=True)
+    events = json.loads(out.read_text())["traceEvents"]
+    slices = sorted(
+        (e for e in events if e["ph"] == "X"), key=lambda e: (e["pid"], e["tid"], e["ts"])
+    )
+    assert len(slices) == 19 + 19 + 18 + 18
+    assert [e["pid"] - 1 for e in slices if "(pending)" in e["name"]] == [0, 1, 2, 3]
+    for first, second in itertools.pairwise(slices):
+        if (first["pid"], first["tid"]) == (second["pid"], second["tid"]):
+            assert first["ts"] + first["dur"] <= second["ts"] + 0.001
