@@ -27,7 +27,7 @@ def _records_gloo():
 def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(site):
     ranks = site.puppets(2, "--run=llm", "--stuck-after=4s", "--linger=5s")
     together(ranks, "import rankwatch; rankwatch.register_source('loader', lambda: {'shard': 7})")
-    together(ranks, "quick = dist.new_group(timeout=timedelta(seconds=25)); dist.barrier()")
+    together(ranks, "quick = dist.new_group(timeout=timedelta(seconds=40)); dist.barrier()")
     ranks[0].begin("dist.barrier(quick)")
     ranks[1].begin(LOAD)
     (folder,) = until(site.saved)

@@ -11,6 +11,7 @@ import zipfile
 import pytest
 from typer.testing import CliRunner
 
+from rankwatch.cli import diagnose
 from rankwatch.cli.app import app
 from rankwatch.dumps import sources
 from tests.harness import needs
@@ -105,6 +106,11 @@ def test_tables():
     assert [call["ranks"] for call in tables["calls"] if call["op"] == "recv 2<-3"] == ["2"]
     text = run("--tables", GLOO / "2.16-p2p-recv").stdout
     assert all(f"\n{name.capitalize()}:\n" in text for name in tables)
+
+
+def test_a_long_load_shows_progress(monkeypatch):
+    monkeypatch.setattr(diagnose, "_QUIET_FOR", 0)
+    assert "files read so far: 1" in run(GLOO / "2.13-sleep").stderr
 
 
 def test_diagnosing_imports_no_torch(site):

@@ -93,6 +93,16 @@ def test_an_operation_is_counted_once_when_it_has_finished_or_else_as_missed():
     assert traffic.durations == {}
 
 
+def test_older_gloos_sends_show_as_skipped_numbers():
+    traffic, dump = Traffic(), ring(range(3))
+    traffic.observe("gloo", dump, is_older_gloo=True)
+    assert not traffic.has_unrecorded_waits
+    dump = ring(range(4))
+    dump.entries[-1].op_id += 6
+    traffic.observe("gloo", dump, is_older_gloo=True)
+    assert traffic.has_unrecorded_waits
+
+
 def test_durations_are_added_up_over_a_hosts_workers():
     class View:
         run = "llm"

@@ -103,6 +103,16 @@ class Sampler:
     def probe_is_late(self) -> bool:
         return self.probe.silence() > _LATE
 
+    @property
+    def has_unrecorded_waits(self) -> bool:
+        """Older Gloo records no send or recv, and shows only that there have been some."""
+        ledger, kept = self.ledgers.get("gloo"), self.kept.get("gloo")
+        if ledger is None or kept is None or ledger.kind != "gloo":
+            return False
+        if self._is_read_periodically(ledger):
+            return self.traffic.has_unrecorded_waits
+        return any(track.has_p2p for track in kept.recording.tracks.values())
+
     def groups_changed(self) -> None:
         profile, now = self._profile, self._clock()
         for backend, recorder in profile.recorders.items():

@@ -88,9 +88,11 @@ class Worker:
 
     def load(self) -> Load | None:
         """None where its waiting cannot be compared with its peers'."""
-        sampler = self.sampler
-        is_hidden = sampler.traffic.has_unrecorded_waits or sampler.probe_is_late
-        return None if self.has_ended or is_hidden else sampler.waiting.load()
+        return (
+            None
+            if self.has_ended or self.sampler.has_unrecorded_waits
+            else self.sampler.waiting.load()
+        )
 
     def require_running(self) -> None:
         if self.has_ended:

@@ -98,7 +98,7 @@ def _progress() -> Iterator[Callable[[], None]]:
         count += 1
         if time.monotonic() >= next_at:
             next_at = time.monotonic() + (0.1 if on_terminal else 5.0)
-            line = log.line("info", f"read {count} files so far")
+            line = log.line("info", f"files read so far: {count}")
             print(line, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
 
     try:

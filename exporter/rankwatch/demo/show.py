@@ -37,6 +37,7 @@ FAULTS = {
     "init-hang": "rank 2 never reaches init_process_group",
     "all-stall": "every rank hangs outside any collective",
     "dtype-mismatch": "rank 2 all-reduces integers against floats, which hangs nothing",
+    "straggler": "rank 2 is late at every step",
     "checkpoint-pause": "rank 2 keeps the others waiting for less than the threshold",
     "none": "nothing goes wrong",
 }
@@ -135,7 +136,7 @@ def _verdict(url: str) -> str | None:
     """Once it is not healthy. The scrape keeps a job that has died in view."""
     fetch(f"{url}/metrics")
     found = json.loads(fetch(f"{url}/diagnosis") or "{}")
-    is_bad = found.get("status") in ("stuck", "failed")
+    is_bad = found.get("status") in ("stuck", "failed") or found.get("stragglers")
     return f"{found['status']}: {found['summary']}" if is_bad else None
 
 

@@ -57,6 +57,7 @@ class Roster:
         self._peers: dict[str, Peer] = {}
         self._store_host = ""
         self._registered: object = None
+        self._joined = 0
         self._wait, self._next_try = 0.0, 0.0
 
     @property
@@ -92,6 +93,9 @@ class Roster:
             return
         if self.secret is None:
             self._recall(workers)
+        joined = sum(worker.profile.has_joined for worker in workers.values())
+        if joined != self._joined:  # the rendezvous is over, so the late hosts have come too
+            self._joined, self._wait, self._next_try = joined, 0.0, 0.0
         local = address, {worker.member.name for worker in workers.values()}
         is_whole = not self.is_seed or len(self.hosts) >= (world_size or 0)
         has_ended = all(worker.has_ended for worker in workers.values())
