@@ -175,6 +175,41 @@ def test_a_profile_is_refused_under_a_held_gil(job):
     ranks[1].release_gil()
 
 
+def test_profile_after_profile_of_busy_threads_does_not_crash_the_worker(site):
+    needs.torch_at_least(2, 9)
+    (rank,) = site.puppets(1)
+    rank.do(IN_THE_BACKGROUND.replace("time.sleep(0.01)", "time.sleep(0)"))
+    for _ in range(20):
+        assert site.get("/profile?seconds=0.01").status in (200, 409)
+    assert rank.do("result = 'alive'") == "alive"
+
+
+def test_older_torch_gets_no_second_profile_while_a_scope_of_the_first_is_open(site):
+    needs.torch_at_least(2, 9)
+    (rank,) = site.puppets(1)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first = pool.submit(site.get, "/profile?seconds=5")
+        until(lambda: rank.do(IS_PROFILED))
+        rank.do("scopes = []")
+        while not first.done():
+            rank.do("scopes += [torch.profiler.record_function('a').__enter__()]; time.sleep(0.1)")
+    assert first.result().status == 200
+    second = site.get("/profile?seconds=0.1")
+    assert ("would crash a new one" in second.text) == (needs.torch_release() < (2, 14))
+
+
+def test_a_pipeline_whose_waits_older_gloo_hides_gets_no_score(site):
+    needs.torch_at_least(2, 8)
+    ranks = site.puppets(2)
+    together(ranks, "import rankwatch; pipeline = dist.new_group()")
+    for rank, pass_on in zip(ranks, ("send", "recv"), strict=True):
+        message = f"dist.{pass_on}(torch.ones(1), {1 - rank.rank}, pipeline)"
+        rank.begin(f"while True: time.sleep(0.1); {message}; dist.barrier(); rankwatch.step()")
+    until(lambda: (site.metrics().value("torch_worker_steps_total", rank=0) or 0) > 400, 150)
+    is_recorded = needs.torch_release() >= (2, 15)
+    assert bool(site.metrics().select("torch_worker_straggler_score")) == is_recorded
+
+
 def test_a_worker_that_ends_during_a_profile_ends_as_it_would_have(site):
     needs.torch_at_least(2, 9)
     (rank,) = site.puppets(1)

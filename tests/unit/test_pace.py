@@ -8,11 +8,12 @@ import subprocess
 import pytest
 
 from rankwatch.agent.collectors import pace
+from rankwatch.agent.pace.blind_spots import BlindSpots
 from rankwatch.agent.pace.traffic import Traffic
 from rankwatch.agent.pace.waiting import Waiting
 from rankwatch.catalogue import STRAGGLER_THRESHOLD
 from rankwatch.diagnosis.stragglers import Load, score, typical
-from rankwatch.records.dump import Dump, Entry
+from rankwatch.records.dump import Dump, Entry, Status
 from tests.harness.site import RANKWATCH, ROOT
 
 
@@ -87,20 +88,30 @@ def test_an_operation_is_counted_once_when_it_has_finished_or_else_as_missed():
         (ring(range(7), pending=[4]), 6, 0),
         (ring(range(20, 30)), 16, 14),
     ]:
-        traffic.observe("nccl", dump, is_older_gloo=False)
+        traffic.observe("nccl", dump)
         assert (traffic.ops, traffic.missed) == ({"all_gather": ops}, missed)
     assert traffic.bytes == {"all_gather": 16 * 20}
     assert traffic.durations == {}
 
 
-def test_older_gloos_sends_show_as_skipped_numbers():
-    traffic, dump = Traffic(), ring(range(3))
-    traffic.observe("gloo", dump, is_older_gloo=True)
-    assert not traffic.has_unrecorded_waits
-    dump = ring(range(4))
-    dump.entries[-1].op_id += 6
-    traffic.observe("gloo", dump, is_older_gloo=True)
-    assert traffic.has_unrecorded_waits
+def test_a_recorder_that_the_script_resets_is_counted_from_its_start():
+    traffic = Traffic()
+    for count, at in [(1000, 1), (600, 2), (1200, 3)]:
+        traffic.observe("nccl", ring(range(count), time_created_ns=at))
+    assert (traffic.ops, traffic.missed) == ({"all_gather": 2200}, 0)
+
+
+def test_skipped_numbers_and_finishing_out_of_order_are_blind_spots():
+    def is_blind(dump):
+        spots = BlindSpots(lambda: 0.0)
+        spots.observe_entries(dump, is_older_gloo=True)
+        return bool(spots)
+
+    after_sends = ring(range(4))
+    after_sends.entries[-1].op_id += 6
+    assert not is_blind(Dump({0: Status(4, 3)}, ring(range(4), pending=[3]).entries))
+    assert is_blind(Dump({0: Status(4, 3)}, ring(range(4)).entries))
+    assert is_blind(after_sends)
 
 
 def test_durations_are_added_up_over_a_hosts_workers():
@@ -109,9 +120,7 @@ def test_durations_are_added_up_over_a_hosts_workers():
 
         def __init__(self, milliseconds):
             self.traffic = Traffic()
-            self.traffic.observe(
-                "nccl", ring(range(2), duration_ms=milliseconds), is_older_gloo=False
-            )
+            self.traffic.observe("nccl", ring(range(2), duration_ms=milliseconds))
 
     (total,) = pace.durations([View(0.5), View(20_000)]).values()
     assert (total.counts[2], total.counts[-1], sum(total.counts)) == (2, 2, 4)

@@ -13,6 +13,7 @@ from pathlib import Path
 from rankwatch.agent import logs, torchcomms
 from rankwatch.agent.channels import ProbeChannel, ServerChannel, Unavailable
 from rankwatch.agent.ledger import Ledger
+from rankwatch.agent.pace.blind_spots import BlindSpots
 from rankwatch.agent.pace.steps import Steps
 from rankwatch.agent.pace.traffic import Traffic
 from rankwatch.agent.pace.waiting import Waiting
@@ -75,6 +76,7 @@ class Sampler:
         self.steps = Steps(clock)
         self.waiting = Waiting(clock)
         self.traffic = Traffic()
+        self.blind_spots = BlindSpots(clock)
         self.wait_counters: dict[str, replies.WaitCounter] = {}
         self.sources: tuple[str, ...] = ()
         self._health: dict[str, replies.BackendHealth] = {}
@@ -102,16 +104,6 @@ class Sampler:
     @property
     def probe_is_late(self) -> bool:
         return self.probe.silence() > _LATE
-
-    @property
-    def has_unrecorded_waits(self) -> bool:
-        """Older Gloo records no send or recv, and shows only that there have been some."""
-        ledger, kept = self.ledgers.get("gloo"), self.kept.get("gloo")
-        if ledger is None or kept is None or ledger.kind != "gloo":
-            return False
-        if self._is_read_periodically(ledger):
-            return self.traffic.has_unrecorded_waits
-        return any(track.has_p2p for track in kept.recording.tracks.values())
 
     def groups_changed(self) -> None:
         profile, now = self._profile, self._clock()
@@ -204,8 +196,10 @@ class Sampler:
         if ledger.kind == torchcomms.KIND:
             for group in torchcomms.new_groups(dump, self._profile):
                 self._profile.apply(group)
+        if complete and ledger.backend == "gloo":
+            self.blind_spots.observe_entries(dump, is_older_gloo=ledger.kind == "gloo")
         if complete and self._is_read_periodically(ledger):
-            self.traffic.observe(ledger.backend, dump, is_older_gloo=ledger.kind == "gloo")
+            self.traffic.observe(ledger.backend, dump)
             self._pacing[ledger.backend].note_whole_read(len(dump.entries), self._clock())
         mark = dump.status, [entry.record_id for entry in dump.entries if not entry.is_finished]
         kept = self.kept.get(ledger.backend)
@@ -253,6 +247,8 @@ class Sampler:
             self._note_looks(header, parts)
 
     def _note_looks(self, header: replies.ProbeHeader, parts: Mapping[str, bytes]) -> None:
+        if header.gloo_counts and "gloo" in self.ledgers:
+            self.blind_spots.observe_counts(header.gloo_counts, self.ledgers["gloo"])
         per_recorder = []
         groups: dict[str, object] = {}
         for backend, ledger in self.ledgers.items():

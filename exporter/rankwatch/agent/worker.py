@@ -88,11 +88,7 @@ class Worker:
 
     def load(self) -> Load | None:
         """None where its waiting cannot be compared with its peers'."""
-        return (
-            None
-            if self.has_ended or self.sampler.has_unrecorded_waits
-            else self.sampler.waiting.load()
-        )
+        return None if self.has_ended or self.sampler.blind_spots else self.sampler.waiting.load()
 
     def require_running(self) -> None:
         if self.has_ended:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 _RATE = 12.0
 # Of a core. Status lists every group's members, so in a very large job a look is dear.
-_BUDGET = 0.0012
+_BUDGET = 0.0009
 _MOST_KEPT = 64
 # Python hands the GIL over within 5 ms, unless a C call is holding it.
 _HELD_UP = 0.03

@@ -30,6 +30,9 @@ class GroupWatch:
     def read_status(self) -> dict[str, bytes]:
         return {name: torch_api.dump_status(name, kind) for name, kind in self._recording.items()}
 
+    def gloo_counts(self) -> dict[str, int]:
+        return torch_api.gloo_counts() if self._recording.get("gloo") == "gloo" else {}
+
     def read_on_the_way_down(self) -> Iterator[tuple[str, bytes]]:
         """Not from the older NCCL backend, whose device may be the very thing that hangs."""
         for backend, kind in self._recording.items():

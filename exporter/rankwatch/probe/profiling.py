@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import threading
+import time
 from pathlib import Path
 
 from rankwatch.probe import service
 
 _STOPS_WITHIN = 10.0
+# Stopping and saving hold the GIL for longer, the more has been recorded.
+_MOST_GROWTH = 256 << 20
+_SCOPES_END_WITHIN = 60.0
 
 _is_allowed = _theirs_is_on = False
 _deciding = threading.RLock()
@@ -19,9 +24,9 @@ _current: _Run | None = None
 class _Run:
     def __init__(self, seconds: float, path: Path) -> None:
         self.outcome: dict[str, object] = {}
-
         self.done = threading.Event()
-        self.thread: int | None = None
+        self.left_open_at: float | None = None
+        """When it stopped, if an operation that it saw begin may still have been running."""
         self._cancelled = threading.Event()
         self._why = ""
         service.start_thread(lambda: self._run(seconds, path))
@@ -34,24 +39,33 @@ class _Run:
     def _run(self, seconds: float, path: Path) -> None:
         from rankwatch.probe import torch_api
 
-        self.thread = threading.get_ident()
         try:
             torch_api.start_profiler()
             try:
-                self._cancelled.wait(seconds)
+                self._record(seconds)
             finally:
                 result = torch_api.stop_profiler()
+                self.left_open_at = time.monotonic()
+            result.save(str(path))
+            del result
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as saved:
+                if saved.find(b'"finished": false') < 0:
+                    self.left_open_at = None
+        except Exception as error:
+            why = f"torch cannot profile all threads here, which needs 2.9: {error}"
+            self.outcome = {"error": why[:200]}
+        finally:
             if self._cancelled.is_set():
                 self.outcome = {"error": f"the profile was cancelled: {self._why}"}
-            else:
-                result.save(str(path))
-            del result
-        except Exception as error:
-            self.outcome = {
-                "error": f"torch cannot profile all threads here, which needs 2.9: {error}"[:200]
-            }
-        finally:
+                with contextlib.suppress(OSError):
+                    path.unlink()
             self.done.set()
+
+    def _record(self, seconds: float) -> None:
+        deadline, limit = time.monotonic() + seconds, _resident_bytes() + _MOST_GROWTH
+        while (left := deadline - time.monotonic()) > 0 and _resident_bytes() < limit:
+            if self._cancelled.wait(min(left, 0.1)):
+                return
 
 
 def allow() -> None:
@@ -60,21 +74,32 @@ def allow() -> None:
     _is_allowed = True
 
 
-def begin(seconds: float, path: Path) -> service.Reply:
+def begin(seconds: float, path: Path, moved_at: float) -> service.Reply:
+    """``moved_at`` is when the recorders' status last changed."""
     global _current
-    from rankwatch.probe import torch_api
-
     with _deciding:
-        if not _is_allowed:
-            return {"error": "this torch's profiler is not one that rankwatch knows"}, {}
-        if _theirs_is_on or torch_api.profiler_is_on():
-            return {"error": "the script's own profiler is active"}, {}
-        if _current and not _current.done.is_set():
-            return {"error": "another profile is running"}, {}
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
+        if why := _refusal(moved_at):
+            return {"error": why}, {}
         _current = _Run(seconds, path)
     return {}, {}
+
+
+def _refusal(moved_at: float) -> str | None:
+    from rankwatch.probe import torch_api
+
+    if not _is_allowed:
+        return "this torch's profiler is not one that rankwatch knows"
+    if _theirs_is_on or torch_api.profiler_is_on():
+        return "the script's own profiler is active"
+    if _current and not _current.done.is_set():
+        return "another profile is running"
+    since = _current.left_open_at if _current and not torch_api.profiler_stops_safely() else None
+    if since is not None and (moved_at < since or time.monotonic() < since + _SCOPES_END_WITHIN):
+        return (
+            "an operation from the last profile may still be running, and before torch 2.14 its "
+            "end would crash a new one; try again after a minute in which the job makes progress"
+        )
+    return None
 
 
 def outcome() -> service.Reply:
@@ -85,9 +110,9 @@ def outcome() -> service.Reply:
 
 
 def cancel(why: str) -> None:
-    run = _current
-    if run and not run.done.is_set() and run.thread != threading.get_ident():
-        run.cancel(why)
+    with _deciding:
+        if _current and not _current.done.is_set():
+            _current.cancel(why)
 
 
 def note_theirs(*, is_on: bool) -> None:
@@ -95,8 +120,19 @@ def note_theirs(*, is_on: bool) -> None:
     global _theirs_is_on
     with _deciding:
         _theirs_is_on = is_on
-    if is_on:
-        cancel("the script started its own profiler")
+        if is_on:
+            cancel("the script started its own profiler")
+
+
+def _resident_bytes() -> int:
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * mmap.PAGESIZE
+
+
+def _before_fork() -> None:
+    """A child would go on recording, with no thread to stop it."""
+    _deciding.acquire()
+    cancel("the worker forked")
 
 
 def _forget() -> None:
@@ -104,5 +140,6 @@ def _forget() -> None:
     _current, _deciding = None, threading.RLock()
 
 
-# A child would go on recording, with no thread to stop it.
-os.register_at_fork(before=lambda: cancel("the worker forked"), after_in_child=_forget)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _deciding.release(), after_in_child=_forget
+)

@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from torch.distributed import distributed_c10d as c10d
 _BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
+_CALLBACKS_RETURN_WITHIN = 0.25
 _PROFILER_STEPS = {"_prepare_profiler": True, "_enable_profiler": True, "_disable_profiler": False}
 
 
@@ -277,7 +279,7 @@ def start_worker_server(path: str) -> None:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """The server announces itself with a warning, which would be one per rank in the job's log."""
+    """For calls that warn of nothing but themselves, once per rank in the job's log."""
     try:
         library = ctypes.CDLL("libc10.so", mode=os.RTLD_NOLOAD)
         level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
@@ -337,5 +339,28 @@ def start_profiler() -> None:
     torch._C._autograd._enable_profiler(settings.config(), settings.kineto_activities)
 
 
+def profiler_stops_safely() -> bool:
+    """Older torch frees a profile's events while other threads' callbacks may still use them."""
+    return _release() >= (2, 14)
+
+
 def stop_profiler() -> Any:
+    if not profiler_stops_safely():
+        # Let no new callback begin, and give those that have begun the time to return.
+        with _without_warnings():
+            cpu = torch._C._profiler.ProfilerActivity.CPU
+            torch._C._autograd._toggle_collection_dynamic(False, {cpu})
+        time.sleep(_CALLBACKS_RETURN_WITHIN)
     return torch._C._autograd._disable_profiler()
+
+
+# Older Gloo's sends and receives
+
+
+def gloo_counts() -> dict[str, int]:
+    """Each Gloo group's own count of operations, which has those that the recorder leaves out."""
+    found = {}
+    for group, name in live_groups().copy().items():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            found[name] = group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+    return found

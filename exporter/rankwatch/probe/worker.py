@@ -136,9 +136,9 @@ class Worker:
         """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
         error = last_words.fatal_error()
         self._closing = True
-        profiling.cancel("the worker is ending")
         is_ours = self._reading.acquire(timeout=_LOCK_WAIT)
         at = time.monotonic()
+        profiling.cancel("the worker is ending")
         with contextlib.suppress(OSError):
             # A clean end is not held up for a trace that nobody will want.
             if is_ours and self._groups and error is not None:
@@ -202,7 +202,8 @@ class Worker:
                 case ["ping"]:
                     return {}, {}
                 case ["profile", seconds] if self._groups:
-                    return profiling.begin(float(seconds), self.journal.directory / runtime.PROFILE)
+                    path = self.journal.directory / runtime.PROFILE
+                    return profiling.begin(float(seconds), path, self._status_since)
                 case ["profile-outcome"]:
                     return profiling.outcome()
                 case ["stacks"]:
@@ -218,10 +219,11 @@ class Worker:
         return {}
 
     def _read_status(self) -> service.Reply:
-        status = {}
+        status, counts = {}, {}
         if self._groups and self._world:
             with self._scanning:
                 self._groups.poll()
+                counts = self._groups.gloo_counts()  # first, so that status is never behind them
                 status = self._groups.read_status()
         now = time.monotonic()
         if status != self._status:
@@ -234,5 +236,6 @@ class Worker:
             "stepped_at": progress.stepped_at,
             "sources": sources.names(),
             "held_up": held_up,
+            "gloo_counts": counts,
         }
         return header, status | {f"looks {name}": data for name, data in looks.items()}

@@ -32,6 +32,7 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     steps: int | None = None
     stepped_at: float = 0.0
     held_up: float = 0.0
+    gloo_counts: dict[str, int] = {}
     sources: tuple[str, ...] = ()
 
 

@@ -41,18 +41,19 @@ class Traffic:
         self.bytes: collections.Counter[str] = collections.Counter()
         self.missed: int | None = None
         self.durations: dict[str, Histogram] = {}
-        self.has_unrecorded_waits = False
-        """Older Gloo has sent or received lately, and records neither."""
         self._next_id: dict[str, int] = {}
         self._pending: dict[str, set[int]] = {}
-        self._skipped: dict[int, int] = {}
+        self._newest_ns: dict[str, int] = {}
 
-    def observe(self, backend: str, dump: Dump, *, is_older_gloo: bool) -> None:
-        next_id, was_pending = self._next_id.get(backend, 0), self._pending.get(backend, set())
+    def observe(self, backend: str, dump: Dump) -> None:
         self.missed = self.missed or 0
-        if not dump.entries or dump.entries[-1].record_id + 1 < next_id - len(dump.entries):
-            self._next_id[backend] = dump.entries[0].record_id if dump.entries else next_id
-            return  # the script has reset the recorder
+        if not dump.entries:
+            return
+        newest = dump.entries[-1]
+        next_id, was_pending = self._next_id.get(backend, 0), self._pending.get(backend, set())
+        if newest.record_id < next_id and newest.time_created_ns > self._newest_ns[backend]:
+            next_id, was_pending = 0, set()  # the script has reset the recorder
+        self._newest_ns[backend] = max(newest.time_created_ns, self._newest_ns.get(backend, 0))
         oldest = dump.entries[0].record_id
         self.missed += max(oldest - next_id, 0) + sum(record < oldest for record in was_pending)
         pending = set()
@@ -62,12 +63,6 @@ class Traffic:
                     self._count(entry)
                 else:
                     pending.add(entry.record_id)
-        if is_older_gloo and dump.entries[-1].record_id >= next_id:
-            skipped = {e.pg_id: e.op_id - e.collective_seq_id for e in dump.entries}
-            self.has_unrecorded_waits = any(
-                n != self._skipped.get(i, 0) for i, n in skipped.items()
-            )
-            self._skipped = skipped
         self._next_id[backend] = max(dump.entries[-1].record_id + 1, next_id)
         self._pending[backend] = pending
 
