@@ -209,7 +209,10 @@ def test_an_incident_that_does_not_fit_is_partial_and_opens(site):
     (warning,) = until(lambda: site.job.our_lines("warning"))
     assert "change --incident-dir or --incident-bytes" in warning
     (folder,) = site.saved(complete=False)
-    assert not (folder / "rank_0").exists()
+    assert (
+        "it could not be written"
+        in read(folder, "incident.json")["missing"]["trace-with-frames"].values()
+    )
     verdict = diagnose(folder)
     assert blame(verdict) == {1: "absent"}
     assert "partial" in verdict["warnings"][0]

@@ -146,6 +146,26 @@ def test_a_receive_posted_early_is_no_hang_and_makes_no_deadlock():
     assert blame(*but(STUCK, early)) == {2: "absent"}
 
 
+def test_a_receive_posted_before_a_checkpoint_makes_no_deadlock_either():
+    saving = rank(2, FIRST, waiting("recv 2<-3", 1, p2p=1))
+    assert blame(*but(live(STUCK), *live([saving], phase="checkpoint"))) == {2: "absent"}
+    assert blame(*but(live(STUCK), *live([saving], blocked=True))) == {2: "deadlock", 3: "deadlock"}
+
+
+@pytest.mark.parametrize(
+    ("place", "line", "blocked"),
+    [
+        ("wait /usr/lib/python3.11/threading.py", "waiter.acquire()", False),
+        ("train /jobs/train.py", "work.wait()", True),
+        ("train /jobs/train.py", "time.sleep(1)", False),
+        ("recv /env/site-packages/torch/distributed/distributed_c10d.py", "", True),
+        ("_engine_run_backward /env/site-packages/torch/autograd/graph.py", "", None),
+    ],
+)
+def test_whether_a_stack_shows_a_wait_for_another_rank(place, line, blocked):
+    assert frames.is_blocked(stack(place), line) is blocked
+
+
 def test_a_rank_that_waits_on_its_early_receive_at_last_is_a_victim():
     early = rank(2, waiting("recv 2<-3", 0, p2p=1), op("all_reduce", 1, p2p=1))
     assert blame(*but(STUCK, early, IDLE[3])) == {3: "absent"}

@@ -65,9 +65,11 @@ class _Case:
                     "a backend also aborts a rank for another rank's mistake",
                 )
         awaited = {r: w for w in self._search.active for r in (*w.unseen, *w.awaited)}
+        everyone = [r for r, s in self._job.ranks.items() if not (s.end and s.end.has_left)]
         in_order = sorted(crashed or dead, key=lambda rank: self._ends[rank].at)
         return self._blame(
-            [Root(r, Cause.DEAD, awaited.get(r), cannot_heal=True) for r in in_order]
+            [Root(r, Cause.DEAD, awaited.get(r), cannot_heal=True) for r in in_order],
+            victims=everyone,
         )
 
     def hang(self) -> Verdict | None:

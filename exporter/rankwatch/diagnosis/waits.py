@@ -149,8 +149,10 @@ class Waits:
         return snapshot.state is State.FROZEN
 
     def _p2p(self, rank: int, group: Group, pending: Pending) -> Wait:
-        # With a device, or in a backward pass, a stack cannot show that the rank is free.
-        is_free = self._job.ranks[rank].blocked is False and group.tracks[rank].backend == "gloo"
+        # With a device a stack cannot show that the rank is free, but a known pause can.
+        snapshot, is_on_cpu = self._job.ranks[rank], group.tracks[rank].backend == "gloo"
+        is_free = bool(snapshot.phase) and not snapshot.blocked
+        is_free |= snapshot.blocked is False and is_on_cpu
         wait = Wait(group, pending.seq, pending.call, True, pending.overtaken or is_free)
         ends, members = pending.ends, group.members
         if ends is None or max(ends) >= len(members) or members[ends[0]] != rank:

@@ -17,6 +17,10 @@ _PLUMBING_FILE = re.compile(
 _DECORATORS = {"wrapper", "decorate_context", "inner", "_fn", "hooked", "__call__"}
 
 _BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
+# A thread in here may well be waiting, but not for another rank.
+_OWN_WORK_FILE = re.compile(
+    r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|(^|/)torch/(utils/data/|serialization\.py)"
+)
 _MAY_BLOCK_FILE = re.compile(r"(^|/)torch/")
 _CHECKPOINT_FILE = re.compile(r"(^|/)(torch/distributed/checkpoint/|safetensors/)")
 # Not every "checkpoint": torch.utils.checkpoint recomputes activations, in every step.
@@ -54,6 +58,8 @@ def is_blocked(frames: Sequence[Frame], source_line: str) -> bool | None:
     """Whether a thread waits for communication. ``source_line`` is that of its innermost frame."""
     if not frames:
         return None
+    if _OWN_WORK_FILE.search(frames[0].filename):
+        return False
     if _BLOCKING_FILE.search(frames[0].filename) or re.search(r"\.wait\(\)", source_line):
         return True
     if _MAY_BLOCK_FILE.search(frames[0].filename) or "wait" in source_line:
