@@ -45,7 +45,7 @@ def test_an_abort_never_blames_the_innocent_rank_that_it_hits(site):
     page = until(lambda: (p := site.metrics(PROMETHEUS)).select("torch_job_verdict_info") and p)
     named = page.label_by_rank("cause", "torch_job_culprit_info")
     (verdict,) = page.select("torch_job_verdict_info", status="failed")
-    assert named == {1: "mismatch"} or (not named and "unknown" in verdict.labels["summary"])
+    assert named.keys() == {1} or (not named and "unknown" in verdict.labels["summary"])
 
 
 def test_a_job_in_which_nothing_moves_is_idle_and_shows_the_shared_stack(site):

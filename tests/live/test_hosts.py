@@ -50,8 +50,8 @@ def test_any_agent_answers_for_the_whole_job_and_one_exports_the_verdict(hosts):
     ranks[2].begin(LOAD)
     for rank in (ranks[0], ranks[1], ranks[3]):
         rank.begin(BARRIER)
-    until(lambda: any(map(culprits, hosts)))
-    assert sorted(map(culprits, hosts), key=len) == [{}, {2: "absent"}]
+    becomes(lambda: sorted(map(culprits, hosts), key=len), [{}, {2: "absent"}])
+    becomes(hosts[0].states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
     for host in hosts:
         verdict = host.verdict()
         assert (verdict["status"], verdict["victims"]) == ("stuck", [0, 1, 3])
@@ -101,7 +101,7 @@ def test_with_rank_0_its_host_and_the_store_cut_off_another_agent_takes_over(hos
     assert f"{hosts[0].url} gave no answer" in stacks["errors"]["0"]
 
     assert "is gone" in hosts[2].get("/store").text
-    assert len(hosts[1].saved(False) + hosts[2].saved(False)) == 1
+    assert len(until(lambda: hosts[1].saved(False) + hosts[2].saved(False))) == 1
 
     hosts[0].signal_all(signal.SIGCONT)
     ranks[0].do(BARRIER)

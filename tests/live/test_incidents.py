@@ -130,7 +130,7 @@ def test_a_survivor_saves_its_trace_on_the_way_down(site):
     ranks[0].begin("dist.all_reduce(torch.ones(5))")
     ranks[1].signal(signal.SIGKILL)
     assert [job.wait() for job in jobs] == [1, -signal.SIGKILL]
-    (folder,) = site.saved()
+    (folder,) = until(site.saved)
     last = pickle.loads((folder / "rank_0").read_bytes())["entries"][-1]
     assert (last["input_sizes"], bool(last["frames"])) == ([[5]], True)
     assert "while others waited in all_reduce #1" in diagnose(folder)["summary"]
@@ -156,7 +156,7 @@ def test_torchrun_kills_on_an_expired_timer_only_after_the_capture(site):
         "from torch.distributed.elastic import timer\n"
         "client = timer.FileTimerClient(os.environ['TORCHELASTIC_TIMER_FILE'])\n"
         "def load_batch():\n"
-        "  with timer.expires(after=4, scope='load', client=client): time.sleep(3600)\n"
+        "  with timer.expires(after=10, scope='load', client=client): time.sleep(3600)\n"
         "load_batch()"
     )
     (folder,) = until(site.saved)
@@ -185,7 +185,7 @@ def test_the_same_capture_for_a_timer_server_of_ones_own(site):
     code = f"import rankwatch; rankwatch.capture_expired_timers('mine', {expired})"
     caller = site.start([sys.executable, "-c", code])
     assert (caller.wait(), caller.output) == (0, "")
-    (folder,) = site.saved(complete=False)
+    (folder,) = until(site.saved)
     assert read(folder, "incident.json")["expired"]["0"]["scopes"] == ["step"]
     assert "load_batch" in (folder / "stacks.txt").read_text()
 

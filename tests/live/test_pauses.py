@@ -77,7 +77,7 @@ def test_steps_are_absent_until_the_first_is_counted(site, ranks):
     ],
 )
 def test_a_pause_past_the_threshold_only_warns(site, watched, ranks, code, phase, source):
-    ranks[1].do("import torch._dynamo")
+    ranks[1].do("torch.compile(lambda x: x - 1, backend='eager')(torch.ones(1))")  # its imports
     until(
         lambda: (
             together(ranks, "dist.barrier()") and not site.metrics().select("torch_worker_paused")

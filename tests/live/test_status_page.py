@@ -9,7 +9,7 @@ from rankwatch.agent.web import status_page
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link, Status, Verdict
 from tests.harness import needs
 from tests.harness.site import FAULTY_JOB, together, torchrun
-from tests.harness.waiting import until
+from tests.harness.waiting import becomes, until
 
 MARKUP = '<img src=x onerror=alert(1)>"ü'
 
@@ -38,6 +38,7 @@ def test_a_hang_from_the_verdict_down_to_the_evidence(site, browser):
     script = [FAULTY_JOB, "--fault=subgroup-cascade", "--rank=2"]
     site.run([*torchrun(4), *script], "--run=llm-7b", "--stuck-after=4s")
     until(site.saved)
+    becomes(site.states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
     page = visit(browser, f"{site.url}/?run=llm-7b", "hang")
     assert page.inner_text("h1") == site.verdict()["summary"]
     cells = page.locator("#grid i")

@@ -225,6 +225,7 @@ def test_an_abort_blames_the_mismatch_or_nobody():
         2: "mismatch"
     }
     assert blame(*but(live(STUCK), dead)) == {1: "dead"}
+    assert blame(*but(live(IDLE), dead, *live([rank(2, FIRST, waiting(size=8))]))) == {}
     unknown = diagnose(but(live(STUCK), dead, *live([IDLE[2]], blind=True)))
     assert (unknown.status, unknown.culprits) == ("failed", ())
     assert "rank 1 went first, killed by SIGABRT; the cause is unknown" in unknown.summary

@@ -57,7 +57,12 @@ class _Case:
             if blamed and not any(root.mismatch and root.mismatch.is_tie for root in blamed):
                 return self._blame(blamed)
             others = (s for rank, s in self._job.ranks.items() if rank not in dead)
-            if blamed or self._job.no_data or any(map(_left_no_trace, others)):
+            if (
+                blamed
+                or self._has_lone_caller()
+                or self._job.no_data
+                or any(map(_left_no_trace, others))
+            ):
                 who = self._job.who(dead[0])
                 return self._verdict(
                     Status.FAILED,
@@ -71,6 +76,14 @@ class _Case:
             [Root(r, Cause.DEAD, awaited.get(r), cannot_heal=True) for r in in_order],
             victims=everyone,
         )
+
+    def _has_lone_caller(self) -> bool:
+        """Whether some collective shows in one trace alone, with nothing to compare it to."""
+        for group in self._job.groups.values():
+            entered = [track.entered or 0 for track in group.tracks.values()]
+            if len(group.members) > 1 and max(entered) and entered.count(max(entered)) == 1:
+                return True
+        return False
 
     def hang(self) -> Verdict | None:
         if roots := self._search.roots():
