@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.figure import Figure
 from tests.harness.site import together
 
-WINDOW = 120
+WINDOW = 100
 SCRAPE_INTERVAL = 15
 # A thread that exists only because of rankwatch inherits the probe's blocked signals.
 SIGTERM_BIT = 1 << 14
@@ -44,8 +44,8 @@ def our_cpu_seconds(pid):
     return total / 1e9
 
 
-def measure(site, *options):
-    ranks = site.puppets(2, *options)
+def measure(site, count, *options):
+    ranks = site.puppets(count, *options)
     together(ranks, "groups = [None, dist.new_group(), dist.new_group()]")
     together(ranks, TRAIN % 700)  # fills the ring
     for rank in ranks:
@@ -63,12 +63,14 @@ def measure(site, *options):
 
 
 def run(site):
-    ranks, share = measure(site)
+    ranks, share = measure(site, 2)
     parse = statistics.median(ranks[0].do(PARSE_WHOLE_DUMP) for _ in range(9))
     baseline = "parsing the whole dump in the worker every 15 s", 100 * parse / SCRAPE_INTERVAL
     yield Figure("probe and server, all defaults", share, "% of a core", 0.3, baseline)
     hold = 1000 * ranks[0].do(LONGEST_HOLD)
     yield Figure("longest hold of the GIL", hold, "ms", 2, ("parsing the whole dump", 1000 * parse))
     site.lose()
-    _, share = measure(site, "--entry-reads=off")
-    yield Figure("the same, without figures by op", share, "% of a core", 0.1, baseline)
+    _, share = measure(site, 1, "--entry-reads=off")  # a rank without peers takes no looks
+    yield Figure(
+        "the same, without stragglers and figures by op", share, "% of a core", 0.1, baseline
+    )

@@ -199,6 +199,13 @@ def test_a_rank_that_left_after_its_share_of_a_gather_is_not_dead():
     assert judged(Patience(), job, 9).status == "healthy"
 
 
+def test_a_mismatch_pages_early_only_once_the_majority_is_settled():
+    odd = live([rank(3, FIRST, waiting("broadcast"))])
+    unread = live(IDLE[:2], blind=True)
+    assert judged(Patience(), [*unread, *live([STUCK[2]]), *odd], 0).culprits == ()
+    assert [c.rank for c in judged(Patience(), [*live(STUCK[:3]), *odd], 0).culprits] == [3]
+
+
 def test_a_dead_rank_does_not_hurry_the_verdict_on_a_slow_one():
     left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
     assert judged(Patience(), but(live(STUCK), left, *live([IDLE[1]])), 0).culprits == ()

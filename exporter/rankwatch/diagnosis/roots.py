@@ -65,8 +65,13 @@ class Search:
 
     def _mismatched(self) -> Iterator[Root]:
         for found in self._mismatches:
+            # Members that are still on their way may yet break a tie, or turn the majority.
+            to_come = sum(
+                r not in found.calls and not self._waits.strong(r) for r in found.group.members
+            )
+            is_settled = not to_come or len(found.sides[0]) - len(found.sides[1]) > to_come
             for rank in found.culprits:
-                yield Root(rank, Cause.MISMATCH, mismatch=found, cannot_heal=True)
+                yield Root(rank, Cause.MISMATCH, mismatch=found, cannot_heal=is_settled)
 
     def _absent(self) -> Iterator[Root]:
         for rank, wait in self._awaited_in.items():

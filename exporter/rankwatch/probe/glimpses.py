@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 
 _RATE = 12.0
-# Of a core. Status lists every group's members, so in a very large job a look is dear.
-_BUDGET = 0.0009
+# Of a core, for all that the probe's thread does. Waking costs more than looking, except in a
+# very large job: status lists every group's members.
+_BUDGET = 0.0012
 _MOST_KEPT = 64
 # Python hands the GIL over within 5 ms, unless a C call is holding it.
 _HELD_UP = 0.03
@@ -22,7 +23,7 @@ class Glimpses:
         self._read = read
         self._random = random.Random()  # the script's own sequence must not change
         self._interval = 1 / _RATE
-        self._cost = 0.0
+        self._cost, self._cpu = _BUDGET / _RATE, 0.0
         self._due_at = time.monotonic()
         self._kept: list[dict[str, bytes]] = []
         self._held_up = 0.0
@@ -32,13 +33,14 @@ class Glimpses:
         now = time.monotonic()
         if now < self._due_at:
             return self._due_at - now
-        began = time.thread_time()
         found = self._read()
         if found and len(self._kept) < _MOST_KEPT:
             self._kept.append({name: _without_members(data) for name, data in found.items()})
             if now - self._due_at > _HELD_UP:
                 self._held_up += (now - self._due_at) / self._interval
-        self._cost += (time.thread_time() - began - self._cost) / 16
+        used, self._cpu = time.thread_time() - self._cpu, time.thread_time()
+        # A trace that was asked for in between says nothing about the next look.
+        self._cost += (min(used, 4 * self._cost) - self._cost) / 16
         self._interval = max(1 / _RATE, self._cost / _BUDGET) if found else 1.0
         wait = self._interval * self._random.uniform(0.25, 1.75)
         self._due_at = time.monotonic() + wait
