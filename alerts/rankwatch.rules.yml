@@ -69,6 +69,8 @@ groups:
       or
       (rank_cause:torch_job_culprit:max{cause="unreachable"} unless on (cluster, namespace, run, rank) torch_worker_state)
       or
+      (rank_cause:torch_job_culprit:max and on (cluster, namespace, run, rank) rank_reason:torch_worker_unhealthy_too_long_seconds:max)
+      or
       (rank_cause:torch_job_culprit:max{cause!="unreachable"} unless on (cluster, namespace, run, rank) torch_worker_paused)
   - record: run:torch_job_paused:max
     expr: |

@@ -206,6 +206,13 @@ def test_a_mismatch_pages_early_only_once_the_majority_is_settled():
     assert [c.rank for c in judged(Patience(), [*live(STUCK[:3]), *odd], 0).culprits] == [3]
 
 
+def test_a_culprit_that_shows_for_a_moment_is_not_steady():
+    patience = Patience()
+    for culprit, now, is_steady in [(2, 0, False), (2, 2, True), (1, 3, False)]:
+        judged(patience, but(live(STUCK, waited=1), *live([IDLE[culprit]])), now)
+        assert patience.is_steady(now) == is_steady
+
+
 def test_a_dead_rank_does_not_hurry_the_verdict_on_a_slow_one():
     left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
     assert judged(Patience(), but(live(STUCK), left, *live([IDLE[1]])), 0).culprits == ()

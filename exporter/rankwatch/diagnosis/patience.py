@@ -10,6 +10,7 @@ from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
 _CONFIRM_AFTER = 3.0
+_STEADY_AFTER = 1.5
 
 
 class Patience:
@@ -18,6 +19,10 @@ class Patience:
     def __init__(self) -> None:
         self._finding: object = None
         self._since = 0.0
+
+    def is_steady(self, now: float) -> bool:
+        """Ranks report a moment apart, so as a hang ends a rank that has gone on looks absent."""
+        return not self._finding or now - self._since >= _STEADY_AFTER
 
     def judge(self, found: Verdict, snapshots: Sequence[Snapshot], now: float) -> Verdict:
         finding = [(c.rank, c.cause, c.group, c.seq) for c in found.culprits]

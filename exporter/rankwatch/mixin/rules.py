@@ -112,6 +112,8 @@ RECORDS = {
         or
         ({NAMED}{{cause="unreachable"}} unless on ({JOB}, rank) {WORKER_STATE})
         or
+        ({NAMED} and on ({JOB}, rank) {AILING})
+        or
         ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSED})
     """,
     EXCUSED: f"max by ({JOB}) ({PAUSED}) unless on ({JOB}) {BLAMED}",

@@ -10,7 +10,7 @@ from rankwatch.agent.view import WorkerView
 
 
 def collect(worker: WorkerView) -> Iterator[Sample]:
-    for source, reading in worker.readings.items():
+    for source, reading in sorted(worker.readings.items()):
         yield catalogue.COLLECTOR_SUPPORTED, (source,), reading.supported
         if reading.success is not None:
             yield catalogue.COLLECTOR_SUCCESS, (source,), reading.success

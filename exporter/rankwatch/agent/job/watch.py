@@ -159,6 +159,9 @@ class Watch:
         ):
             self._wants_stacks = True
             return await self._look(has_failure)
+        has_ended = any(snapshot.end and snapshot.end.reason for snapshot in taken)
+        if not (has_ended or self._patience.is_steady(self._job.clock())):
+            return None
         self.verdict = verdict
         self.states = {snapshot.rank: snapshot.state for snapshot in taken if snapshot.state}
         self.incidents.consider(verdict, taken)
