@@ -31,6 +31,7 @@ def ranks(site):
     for rank in found[:2]:
         rank.begin("def average():\n  dist.all_reduce(torch.ones(8))\naverage()")
     until(lambda: site.states()[0] == site.states()[1] == "stuck")
+    until(site.saved)  # its native stacks pause ranks, which then give no trace
     return found
 
 

@@ -51,6 +51,7 @@ def test_any_agent_answers_for_the_whole_job_and_one_exports_the_verdict(hosts):
     for rank in (ranks[0], ranks[1], ranks[3]):
         rank.begin(BARRIER)
     becomes(lambda: sorted(map(culprits, hosts), key=len), [{}, {2: "absent"}])
+    until(lambda: hosts[0].saved() + hosts[1].saved())  # its native stacks pause a rank
     becomes(hosts[0].states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
     for host in hosts:
         verdict = host.verdict()

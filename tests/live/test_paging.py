@@ -59,6 +59,7 @@ def test_a_hang_is_one_page_that_resolves(site, watched):
     assert "In no collective: rank 2." in symptom["annotations"]["description"]
     assert ODD_NAME in alert["annotations"]["description"]
     needs.program("curl")
+    until(site.saved)  # its native stacks pause a rank, which then gives no trace
     trace = subprocess.check_output(alert["annotations"]["trace"], shell=True, env={})
     assert sorted(json.loads(trace)["ranks"]) == ["0", "1", "2"]
 

@@ -53,7 +53,7 @@ class Watch:
         self._leader_is_saving = False
         self._patience = Patience()
         self._endings: dict[int, Snapshot] = {}
-        self._told: set[Worker] = set()
+        self._told: set[tuple[Worker, bool]] = set()
         self._asked_until = -math.inf
         self._next_look = 0.0
         self._failure_known_at = -math.inf
@@ -176,18 +176,22 @@ class Watch:
         workers = self._job.workers.values()
         all_ended = all(worker.has_ended for worker in workers)
         worth = (w for w in workers if w.has_ended and (all_ended or w.is_cancelled))
-        return [worker for worker in worth if worker not in self._told]
+        return [worker for worker in worth if (worker, worker.is_cancelled) not in self._told]
 
     async def _tell_endings(self) -> None:
         job = self._job
+        for worker in job.workers.values():
+            if worker.has_ended and worker.launcher:
+                worker.launcher.poll()  # it may have been signalled only milliseconds earlier
         untold = [w for w in self._untold() if not w.failure or job.clock() >= w.settles_at]
         if untold and job.roster.others:
+            told = [(worker, worker.is_cancelled) for worker in untold]
             ended = [snapshots.from_memory(worker) for worker in untold]
             calls = [
                 job.call(p, "ended", ended, bool, _CALL_PATIENCE) for p in job.roster.others[:3]
             ]
             await asyncio.gather(*calls, return_exceptions=True)
-            self._told.update(untold)
+            self._told.update(told)
 
     def _cancel(self) -> None:
         """A stop that was signalled on one host explains the lost connections on the others."""
