@@ -14,7 +14,7 @@ import sys
 
 import msgspec
 
-from rankwatch.agent.job import roster, store
+from rankwatch.agent.cluster import roster, store
 from rankwatch.catalogue import State
 from rankwatch.demo.processes import free_port
 from rankwatch.records.dump import read_dump

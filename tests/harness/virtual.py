@@ -20,9 +20,9 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import runtime
-from rankwatch.agent.clock import Clock
+from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.host import Host
-from rankwatch.agent.job.roster import Peer, Roster
+from rankwatch.agent.scheduling import Clock
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Address

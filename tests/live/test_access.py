@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from rankwatch.agent.clock import Clock
 from rankwatch.agent.host import Host
+from rankwatch.agent.scheduling import Clock
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Address

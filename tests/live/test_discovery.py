@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.agent import targets
+from rankwatch.agent.metrics import targets
 from rankwatch.demo.processes import free_port
 from rankwatch.options import parse_address
 from tests.harness import examples

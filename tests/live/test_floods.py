@@ -10,7 +10,7 @@ import msgspec
 import psutil
 import pytest
 
-from rankwatch.agent.web import connections, gate
+from rankwatch.agent.web import admission, connections
 from rankwatch.demo.processes import free_port
 from rankwatch.records.incident import MANIFEST, Manifest
 from tests.harness import needs, training
@@ -160,13 +160,13 @@ def test_clients_that_never_read_or_never_finish_hold_little(site):
 
 @pytest.mark.parametrize("read", [0.01, 0.2, 1.0])
 def test_back_to_back_reads_get_a_quarter_of_the_time(read):
-    rest, now, reading, first_wait = gate.Rest(burst=3), 0.0, 0.0, None
+    rest, now, reading, first_wait = admission.Rest(burst=3), 0.0, 0.0, None
     while now < 1000:
         if rest.left(now) and first_wait is None:
             first_wait = now
         began = now + rest.left(now)
         now, reading = began + read, reading + read
-        for _ in range(gate.AT_ONCE):  # they overlap, and so share the read
+        for _ in range(admission.AT_ONCE):  # they overlap, and so share the read
             rest.count(began, now, at_most=1.0)
     assert first_wait >= 3
     assert reading / now == pytest.approx(0.25, abs=0.01)

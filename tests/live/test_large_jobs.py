@@ -2,7 +2,7 @@
 
 import concurrent.futures
 
-from rankwatch.agent.job.roster import SEEDS
+from rankwatch.agent.cluster.roster import SEEDS
 from rankwatch.ranks import from_ranges
 from tests.harness import crowd
 from tests.harness.client import blame

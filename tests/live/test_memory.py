@@ -10,9 +10,10 @@ import weakref
 import pytest
 
 from rankwatch import options, runtime
-from rankwatch.agent import sampler, traces
-from rankwatch.agent.clock import Clock
+from rankwatch.agent.evidence import traces
 from rankwatch.agent.host import Host
+from rankwatch.agent.scheduling import Clock
+from rankwatch.agent.workers import sampler
 from rankwatch.records import trace
 from rankwatch.records.dump import read_dump
 from rankwatch.records.journal import Settings

@@ -10,9 +10,9 @@ import subprocess
 import pytest
 
 from rankwatch import options, tls
-from rankwatch.agent.certificates import Certificates
-from rankwatch.agent.channels import Unavailable
-from rankwatch.agent.job.peers import Caller
+from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.transport.certificates import Certificates
+from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.demo.processes import free_port
 from rankwatch.mixin import flags, rules
 from tests.harness import certificates, needs, training

@@ -1,7 +1,7 @@
 import pytest
 
-from rankwatch.agent.endings import Ending, judge
-from rankwatch.agent.scrapers import Scraper, Scrapers
+from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
+from rankwatch.agent.workers.endings import Ending, judge
 from rankwatch.records.journal import Farewell
 
 

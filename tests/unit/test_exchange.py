@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from rankwatch.agent.exchange import exchange
+from rankwatch.agent.transport.exchange import exchange
 
 
 async def answered_with(*pieces):

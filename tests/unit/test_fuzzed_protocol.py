@@ -13,11 +13,12 @@ import pytest
 from prometheus_client import generate_latest
 
 from rankwatch import runtime
-from rankwatch.agent import logs, questions, snapshots, traces
-from rankwatch.agent.channels import Unavailable
-from rankwatch.agent.exposition import Page
-from rankwatch.agent.member import Member
-from rankwatch.agent.worker import Worker
+from rankwatch.agent import logs
+from rankwatch.agent.evidence import questions, snapshots, traces
+from rankwatch.agent.metrics.exposition import Page
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.workers.journal_reader import JournalReader
+from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis import engine
 from rankwatch.probe import service
 from rankwatch.records import RecordError, journal, replies, timeline, trace
@@ -115,7 +116,7 @@ async def follow(pretender):
     pretender.write("journal", runtime.JOURNAL)
     pretender.write("phases", runtime.PHASES)
     try:
-        member = Member(directory)
+        member = JournalReader(directory)
     except RecordError:
         return b""
     member.is_alive = lambda: True  # a process cannot see its own lock

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from rankwatch.agent.member import Member
-from rankwatch.agent.profile import Profile
+from rankwatch.agent.workers.info import WorkerInfo
+from rankwatch.agent.workers.journal_reader import JournalReader
 from rankwatch.options import Address
 from rankwatch.probe.journal import Journal
 from rankwatch.records.journal import Settings
@@ -16,8 +16,8 @@ def test_it_stays_small_and_every_reader_knows_the_live_groups(tmp_path):
         cleanup.callback(journal.close)
 
         def reader():
-            member = cleanup.enter_context(contextlib.closing(Member(journal.directory)))
-            profile = Profile(member.hello, Settings())
+            member = cleanup.enter_context(contextlib.closing(JournalReader(journal.directory)))
+            profile = WorkerInfo(member.hello, Settings())
 
             def catch_up():
                 for event in member.poll():

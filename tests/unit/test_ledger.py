@@ -4,9 +4,9 @@ import pickle
 
 import pytest
 
-from rankwatch.agent.clock import Clock
-from rankwatch.agent.ledger import Ledger
-from rankwatch.agent.pacing import Pacing, Read
+from rankwatch.agent.recorders.in_flight import InFlightTracker
+from rankwatch.agent.recorders.read_schedule import Read, ReadSchedule
+from rankwatch.agent.scheduling import Clock
 from rankwatch.records import RecordError
 from rankwatch.records.dump import Dump, Entry, Status, read_dump
 from rankwatch.records.journal import Backend, Group
@@ -15,7 +15,7 @@ SECOND = 10**9
 
 
 def ledger_of(kind, pg_id=None):
-    ledger = Ledger("b", kind, 0)
+    ledger = InFlightTracker("b", kind, 0)
     group = Group(0, "0", ((0, 2, 1),), (Backend("b", 600, pg_id),))
     ledger.observe_groups({"0": group}, frozenset())
     return ledger
@@ -84,7 +84,7 @@ def test_the_time_in_which_the_agent_was_suspended_does_not_count():
 @pytest.mark.parametrize(("status", "reads"), [((9, 8), [5]), ((9, 9), [])])
 def test_a_devices_entries_are_read_once_after_five_seconds_of_unfinished_work(status, reads):
     ledger = ledger_of("device", 0)
-    pacing, made = Pacing(ledger, 0), []
+    pacing, made = ReadSchedule(ledger, 0), []
     for now in range(60):
         ledger.observe_status({0: Status(*status)}, now)
         if pacing.due(now, threshold=300, probe_is_late=False, device_reads=True):
@@ -95,7 +95,7 @@ def test_a_devices_entries_are_read_once_after_five_seconds_of_unfinished_work(s
 
 def test_a_busy_job_has_its_entries_read_only_to_name_its_group():
     ledger = ledger_of("gloo")
-    pacing, made = Pacing(ledger, 0), []
+    pacing, made = ReadSchedule(ledger, 0), []
     for now in range(1, 600):
         ledger.observe_status({0: Status(now + 1, now)}, now)
         if due := pacing.due(now, threshold=300, probe_is_late=False, device_reads=True):

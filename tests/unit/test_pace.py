@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from rankwatch.agent.collectors import pace
-from rankwatch.agent.pace.blind_spots import BlindSpots
-from rankwatch.agent.pace.traffic import Traffic
-from rankwatch.agent.pace.waiting import Waiting
+from rankwatch.agent.metrics.collectors import pace
+from rankwatch.agent.recorders.blind_spots import BlindSpots
+from rankwatch.agent.recorders.op_totals import OpTotals
+from rankwatch.agent.recorders.wait_samples import WaitSamples
 from rankwatch.catalogue import STRAGGLER_THRESHOLD
 from rankwatch.diagnosis.stragglers import Window, hot_spots, needs_more_looks, score, typical
 from rankwatch.records.dump import Dump, Entry, Status
@@ -67,7 +67,7 @@ def test_a_gap_that_is_small_against_the_noise_is_named_once_there_are_enough_lo
 
 def test_a_hang_starts_the_measurement_afresh():
     now = [0.0]
-    waiting = Waiting(lambda: now[0])
+    waiting = WaitSamples(lambda: now[0])
 
     def second(quiet=0.0):
         now[0] += 1
@@ -101,7 +101,7 @@ def ring(ids, pending=(), **more):
 
 
 def test_an_operation_is_counted_once_when_it_has_finished_or_else_as_missed():
-    traffic = Traffic()
+    traffic = OpTotals()
     for dump, ops, missed in [
         (ring(range(5), pending=[3, 4]), 3, 0),
         (ring(range(7), pending=[4]), 6, 0),
@@ -115,7 +115,7 @@ def test_an_operation_is_counted_once_when_it_has_finished_or_else_as_missed():
 
 
 def test_a_recorder_that_the_script_resets_is_counted_from_its_start():
-    traffic = Traffic()
+    traffic = OpTotals()
     for count, at in [(1000, 1), (600, 2), (1200, 3)]:
         traffic.observe("nccl", ring(range(count), time_created_ns=at))
     assert (traffic.ops, traffic.missed) == ({"all_gather": 2200}, 0)
@@ -139,7 +139,7 @@ def test_durations_are_added_up_over_a_hosts_workers():
         run = "llm"
 
         def __init__(self, milliseconds):
-            self.traffic = Traffic()
+            self.traffic = OpTotals()
             self.traffic.observe("nccl", ring(range(2), duration_ms=milliseconds))
 
     (total,) = pace.durations([View(0.5), View(20_000)]).values()

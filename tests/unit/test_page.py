@@ -5,9 +5,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
 
 from rankwatch import catalogue
-from rankwatch.agent.encoding import encode
-from rankwatch.agent.exposition import Page
-from rankwatch.agent.ration import Ration
+from rankwatch.agent.metrics.encoding import encode
+from rankwatch.agent.metrics.exposition import Page
+from rankwatch.cardinality import CardinalityLimiter
 
 VALUES = [0, True, 0.1, -3, 1e21, 12345678, float("inf"), float("nan")]
 
@@ -39,7 +39,7 @@ def test_it_is_what_prometheus_client_would_write(accept):
 
 def test_new_names_are_rationed_but_known_and_urgent_ones_are_not():
     now = [0.0]
-    ration = Ration(lambda: now[0])
+    ration = CardinalityLimiter(lambda: now[0])
     shown = {name for n in range(1000) for name in ration.admit(["default", f"g{n}"], 32)}
     assert shown == {"default", *(f"g{n}" for n in range(63))}
     assert ration.admit(["late", "stuck", "g7"], 32, urgent={"stuck"}) == ["stuck", "g7"]

@@ -7,8 +7,8 @@ import sys
 from types import SimpleNamespace
 
 from rankwatch import runtime
-from rankwatch.agent import stacks
-from rankwatch.agent.channels import ProbeChannel, ServerChannel
+from rankwatch.agent.evidence import stacks
+from rankwatch.agent.transport.channels import ProbeChannel, ServerChannel
 from tests.harness.waiting import PATIENCE, until
 
 SLEEPER = """

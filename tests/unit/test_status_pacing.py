@@ -2,9 +2,9 @@
 
 import pytest
 
-from rankwatch.agent.ledger import Ledger
-from rankwatch.agent.pacing import Pacing, Read
-from rankwatch.agent.status_pacing import StatusPacing
+from rankwatch.agent.recorders.in_flight import InFlightTracker
+from rankwatch.agent.recorders.read_schedule import Read, ReadSchedule
+from rankwatch.agent.recorders.status_schedule import StatusSchedule
 from rankwatch.records.dump import Dump, Entry, Status
 from rankwatch.records.journal import Backend, Group
 
@@ -19,13 +19,13 @@ class Rank:
     """Sampled twice a second, with a heartbeat each second."""
 
     def __init__(self, size, *, kind="device", threshold=300, server=True):
-        self.ledger = Ledger("b", kind, 0)
+        self.ledger = InFlightTracker("b", kind, 0)
         self.ledger.observe_groups({"0": group(0, pg_id=0)}, frozenset())
         self.by_probe, self.by_server, self.entry_reads = [], [], []
         self.now, self.server_answers = 0, server
         self._size, self._server, self._threshold = size, server, threshold
-        self._entries = Pacing(self.ledger, 0)
-        self._pacing = StatusPacing({"b": self.ledger})
+        self._entries = ReadSchedule(self.ledger, 0)
+        self._pacing = StatusSchedule({"b": self.ledger})
         self._pacing.note_thresholds([threshold])
 
     def run(self, seconds, status):
@@ -115,9 +115,9 @@ def test_time_runs_on_when_nothing_answers():
 
 
 def test_a_gil_that_is_taken_during_a_rest_has_older_gloos_entries_read_once():
-    ledger = Ledger("b", "gloo", 0)
+    ledger = InFlightTracker("b", "gloo", 0)
     ledger.observe_groups({"0": group(0)}, frozenset())
-    pacing, made = Pacing(ledger, 0), []
+    pacing, made = ReadSchedule(ledger, 0), []
     dump = Dump({0: Status(1, 1)}, (Entry(0, 0, ("0", ""), retired=True),))
     ledger.rest = 30
     for now in range(100):
@@ -130,8 +130,8 @@ def test_a_gil_that_is_taken_during_a_rest_has_older_gloos_entries_read_once():
 
 
 def test_a_group_that_stays_is_named_although_those_that_passed_used_up_their_budget():
-    ledger = Ledger("b", "gloo", 0)
-    pacing, status = Pacing(ledger, 0), {}
+    ledger = InFlightTracker("b", "gloo", 0)
+    pacing, status = ReadSchedule(ledger, 0), {}
     for now in range(1, 66):
         newest = min(now, 60)
         if now == newest:

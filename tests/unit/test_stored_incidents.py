@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from rankwatch.agent.incidents import shelf
-from rankwatch.agent.memory_killer import MemoryKiller
+from rankwatch.agent.sinks.incidents import storage
+from rankwatch.agent.sources.oom_kills import OomKills
 from rankwatch.cli.diagnose import from_files
 from rankwatch.dumps import Unusable
 from tests.harness.incidents import diagnose, read
@@ -29,7 +29,7 @@ def test_a_released_incident_opens_whole():
         assert read(folder, "verdict.json").items() <= shown.items()
         assert shown["warnings"] == []
         assert len(from_files([folder]).snapshots) == len(list(folder.glob("rank_*")))
-        assert shelf.look_up(folder.parent, folder.name).manifest.summary == shown["summary"]
+        assert storage.look_up(folder.parent, folder.name).manifest.summary == shown["summary"]
 
 
 def test_it_gives_its_culprit_from_whatever_is_left(copy):
@@ -61,7 +61,7 @@ def test_a_later_format_and_a_folder_of_several_are_refused_with_the_fix(copy):
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
-    folder = shelf.Folder(tmp_path, "llm", "stuck", 1000)
+    folder = storage.Folder(tmp_path, "llm", "stuck", 1000)
     folder.write("rank_0", b"without frames")
 
     def full(fd):
@@ -75,45 +75,45 @@ def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
 
 def test_incidents_of_one_second_and_any_run_name_get_their_own_folders(tmp_path):
     for run in ["../../etc", "../../etc", "a/b\n", "ü" * 256]:
-        shelf.Folder(tmp_path, run, "stuck", 1000)
-    assert len(shelf.listing(tmp_path)) == len(list(tmp_path.iterdir())) == 4
+        storage.Folder(tmp_path, run, "stuck", 1000)
+    assert len(storage.listing(tmp_path)) == len(list(tmp_path.iterdir())) == 4
 
 
 def test_the_oldest_go_when_the_bytes_run_out(tmp_path):
     folders = []
     for index in range(4):
-        folders.append(shelf.Folder(tmp_path, "llm", "stuck", 1000))
+        folders.append(storage.Folder(tmp_path, "llm", "stuck", 1000))
         manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "stuck", "created": "{index}"}}'
         folders[-1].write("incident.json", manifest.encode().ljust(400))
-    shelf.prune(tmp_path, folders[-1].path, most=10, most_bytes=1000)
+    storage.prune(tmp_path, folders[-1].path, most=10, most_bytes=1000)
     assert set(tmp_path.iterdir()) == {folder.path for folder in folders[2:]}
 
 
 def test_a_periodic_incident_never_evicts_one_about_a_fault(tmp_path):
     folders = {
-        trigger: shelf.Folder(tmp_path, "llm", trigger, 1000) for trigger in ("stuck", "periodic")
+        trigger: storage.Folder(tmp_path, "llm", trigger, 1000) for trigger in ("stuck", "periodic")
     }
     for trigger, folder in folders.items():
         manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "{trigger}", "created": ""}}'
         folder.write("incident.json", manifest.encode())
-    shelf.prune(tmp_path, folders["periodic"].path, most=1, most_bytes=1000)
+    storage.prune(tmp_path, folders["periodic"].path, most=1, most_bytes=1000)
     assert list(tmp_path.iterdir()) == [folders["stuck"].path]
 
 
 def test_incidents_that_are_asked_for_evict_each_other_before_one_about_a_fault(tmp_path):
     folders = []
     for index, trigger in enumerate(["stuck", "request", "request", "request"]):
-        folders.append(shelf.Folder(tmp_path, "llm", trigger, 1000))
+        folders.append(storage.Folder(tmp_path, "llm", trigger, 1000))
         told = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(index)}
         folders[-1].write("incident.json", json.dumps(told).encode())
-        shelf.prune(tmp_path, folders[-1].path, most=2, most_bytes=1000)
+        storage.prune(tmp_path, folders[-1].path, most=2, most_bytes=1000)
     assert set(tmp_path.iterdir()) == {folders[0].path, folders[-1].path}
 
 
 def test_a_kill_is_put_down_to_memory_only_when_the_kernels_count_rises_with_it(tmp_path):
     now, vmstat = [0.0], tmp_path / "vmstat"
     vmstat.write_text("pgfault 1\noom_kill 5\n")
-    killer = MemoryKiller(lambda: now[0], vmstat)
+    killer = OomKills(lambda: now[0], vmstat)
     killer.look()
     assert not killer.just_struck()
     vmstat.write_text("pgfault 1\noom_kill 6\n")

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from rankwatch import runtime
-from rankwatch.agent import addresses, targets
-from rankwatch.agent.scrapers import Scraper, Scrapers
+from rankwatch.agent.metrics import targets
+from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
+from rankwatch.agent.transport import addresses
 from rankwatch.options import Address, Options
 from rankwatch.probe import targets_dir
 from rankwatch.records.journal import Settings

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankwatch.agent.activity import Activity, combine
-from rankwatch.agent.collectors import waits
-from rankwatch.agent.view import GroupView
+from rankwatch.agent.metrics.collectors import waits
+from rankwatch.agent.recorders.activity import Activity, combine
+from rankwatch.agent.workers.view import GroupView
 from rankwatch.catalogue import HOST_TIME_LEFT
 from rankwatch.records.journal import Backend, Group
 

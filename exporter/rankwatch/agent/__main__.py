@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from rankwatch import log, runtime
-from rankwatch.agent.claim import AlreadyRunning, Claim
+from rankwatch.agent.lock import AgentLock, AlreadyRunning
 from rankwatch.options import parse_address, resolve
 
 _LOG_LIMIT = 1 << 20
@@ -37,7 +37,7 @@ def main() -> int:
         return 1
     try:
         place = runtime.Place(directory, parse_address(directory.name))
-        claim = Claim(place, standalone=False, tls=options.tls_cert_file is not None)
+        claim = AgentLock(place, standalone=False, tls=options.tls_cert_file is not None)
     except AlreadyRunning:
         claim = None
     except runtime.SetupError as error:

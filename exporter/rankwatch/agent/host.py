@@ -12,20 +12,22 @@ from collections.abc import Callable, Collection, Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
-from rankwatch.agent import endings, logs, snapshots, traces
-from rankwatch.agent.certificates import Certificates
-from rankwatch.agent.clock import next_tick
-from rankwatch.agent.incidents.capture import Capture
-from rankwatch.agent.incidents.recorder import Diagnosis
-from rankwatch.agent.job.following import Following
-from rankwatch.agent.job.peers import Caller
-from rankwatch.agent.job.whole import Job, Surroundings
-from rankwatch.agent.member import Launcher, Member
-from rankwatch.agent.memory_killer import MemoryKiller
-from rankwatch.agent.scrapers import Scrapers
-from rankwatch.agent.targets import Targets
-from rankwatch.agent.view import WorkerView
-from rankwatch.agent.worker import Worker
+from rankwatch.agent import logs
+from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.cluster.client import JobClient, Surroundings
+from rankwatch.agent.evidence import snapshots, traces
+from rankwatch.agent.metrics.scrapers import Scrapers
+from rankwatch.agent.metrics.targets import Targets
+from rankwatch.agent.monitor.incident_trigger import Diagnosis
+from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.scheduling import next_tick
+from rankwatch.agent.sinks.incidents.capture import Capture
+from rankwatch.agent.sources.oom_kills import OomKills
+from rankwatch.agent.transport.certificates import Certificates
+from rankwatch.agent.workers import endings
+from rankwatch.agent.workers.journal_reader import JournalReader, Launcher
+from rankwatch.agent.workers.view import WorkerView
+from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
 from rankwatch.runtime import Place
@@ -36,7 +38,9 @@ _TICK = 0.25
 class Outlet(Protocol):
     """What sends the host's state away, where scrapers come and fetch it."""
 
-    async def take_incident(self, job: Job, capture: Capture, diagnosis: Diagnosis) -> None: ...
+    async def take_incident(
+        self, job: JobClient, capture: Capture, diagnosis: Diagnosis
+    ) -> None: ...
 
     def needs_time_for(self, final_since: float) -> bool:
         """Whether an ending is still on its way. It is never so for long."""
@@ -57,10 +61,10 @@ class Host:
         self.targets = Targets(place.listen, defaults, self.scrapers, clock)
         self.runs: dict[str, dict[int, Worker]] = {}
         self.launchers: dict[str, Launcher] = {}
-        self.jobs: dict[str, Following] = {}
+        self.jobs: dict[str, JobMonitor] = {}
         self._surroundings = Surroundings(place.listen, clock, Caller(certificates))
         self.past_incident_dirs: dict[Path, None] = {}
-        self._memory_killer = MemoryKiller(clock)
+        self._memory_killer = OomKills(clock)
         self._directory = place.path
         self._began = time.monotonic()
         self._workers: dict[str, Worker] = {}
@@ -119,7 +123,7 @@ class Host:
             self.jobs.pop(run).stop()
         for run, workers in self.runs.items():
             if run not in self.jobs:
-                self.jobs[run] = Following(run, self._surroundings)
+                self.jobs[run] = JobMonitor(run, self._surroundings)
                 if self.outlet:
                     self.jobs[run].incidents.witness = self.outlet.take_incident
             self.jobs[run].update(workers)
@@ -135,14 +139,14 @@ class Host:
         for name in sorted(names - self._workers.keys() - self.launchers.keys() - self._ignored):
             try:
                 if name.startswith("launcher-"):
-                    self.launchers[name] = Launcher(Member(self._directory / name))
+                    self.launchers[name] = Launcher(JournalReader(self._directory / name))
                 elif name.startswith("worker-"):
-                    self._adopt(Member(self._directory / name))
+                    self._adopt(JournalReader(self._directory / name))
             except (OSError, RecordError) as error:
                 self._ignored.add(name)
                 logs.warn_once(f"ignoring {self._directory / name}: {error}")
 
-    def _adopt(self, member: Member) -> None:
+    def _adopt(self, member: JournalReader) -> None:
         launcher = self.launchers.get(member.hello.launcher or "")
         awaited = launcher is not None and launcher.member.is_alive()
         if not member.is_alive() and not awaited and member.hello.at < self._began:
@@ -287,7 +291,7 @@ class Host:
         task.add_done_callback(self._tasks.discard)
 
     @staticmethod
-    def _stop_watching(member: Member) -> None:
+    def _stop_watching(member: JournalReader) -> None:
         if member.process and member.process.pidfd is not None:
             with contextlib.suppress(OSError):
                 asyncio.get_running_loop().remove_reader(member.process.pidfd)

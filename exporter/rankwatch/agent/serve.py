@@ -12,12 +12,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 import rankwatch
-from rankwatch.agent import logs, memory, series
-from rankwatch.agent.certificates import Certificates
-from rankwatch.agent.claim import Claim
-from rankwatch.agent.clock import Clock
+from rankwatch.agent import logs, memory
 from rankwatch.agent.host import Host
+from rankwatch.agent.lock import AgentLock
 from rankwatch.agent.otel import pusher
+from rankwatch.agent.scheduling import Clock
+from rankwatch.agent.transport.certificates import Certificates
+from rankwatch.agent.web import registry_socket
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Options
@@ -27,7 +28,7 @@ from rankwatch.records.journal import Settings
 _THREADS = 80
 
 
-def serve(claim: Claim, options: Options) -> None:
+def serve(claim: AgentLock, options: Options) -> None:
     """Until a signal or, for an agent that a job started, until the last job has gone."""
     logs.configure()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
@@ -46,7 +47,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
-async def _serve(claim: Claim, defaults: Settings, certificates: Certificates | None) -> None:
+async def _serve(claim: AgentLock, defaults: Settings, certificates: Certificates | None) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     host = Host(claim.place, defaults, Clock(), certificates)
     otlp = host.outlet = pusher.start(host, claim.place.listen)
@@ -61,7 +62,7 @@ async def _serve(claim: Claim, defaults: Settings, certificates: Certificates | 
     where = f"{claim.place.listen}{' with TLS' if certificates else ''}"
     logs.info(f"agent {rankwatch.__version__} listening on {where}", defaults.run)
     try:
-        async with series.serving(host, claim.place):
+        async with registry_socket.serving(host, claim.place):
             with contextlib.suppress(asyncio.CancelledError):
                 await following
                 claim.finish()

@@ -152,13 +152,13 @@ def agent(
     It serves the jobs of the same user that name the same port. Its options apply to those
     jobs that do not set their own.
     """
-    from rankwatch.agent.claim import Claim
+    from rankwatch.agent.lock import AgentLock
     from rankwatch.agent.serve import serve
 
     chosen = _resolve(context.params)
     try:
         place = runtime.open_place(chosen, join=False)
-        claim = Claim(place, standalone=True, tls=chosen.tls_cert_file is not None)
+        claim = AgentLock(place, standalone=True, tls=chosen.tls_cert_file is not None)
     except runtime.SetupError as error:
         _fail(str(error), status=1, run=chosen.run)
     if problem := runtime.incident_dir_problem(chosen):

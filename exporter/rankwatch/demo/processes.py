@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from rankwatch.agent.process import descendants
+from rankwatch.proc import descendants
 
 _T = TypeVar("_T")
 

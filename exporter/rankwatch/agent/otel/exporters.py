@@ -17,12 +17,12 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from prometheus_client.core import Metric as Family
 
 import rankwatch
-from rankwatch.agent import addresses
 from rankwatch.agent.otel import failures, points
 from rankwatch.agent.otel.incident import Incident
 from rankwatch.agent.otel.lane import Failure
 from rankwatch.agent.otel.settings import GRPC, METRICS, Destination
 from rankwatch.agent.otel.spans import Spans
+from rankwatch.agent.transport import addresses
 from rankwatch.options import Address
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}

@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from prometheus_client.core import Metric as Family
 
 from rankwatch.agent import logs
-from rankwatch.agent.exposition import Page
+from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.host import Host
-from rankwatch.agent.incidents.capture import Capture
-from rankwatch.agent.incidents.recorder import Diagnosis
-from rankwatch.agent.job.whole import Job
+from rankwatch.agent.metrics.exposition import Page
+from rankwatch.agent.monitor.incident_trigger import Diagnosis
 from rankwatch.agent.otel import incident, settings
 from rankwatch.agent.otel.backlog import Backlog
 from rankwatch.agent.otel.lane import Lane
+from rankwatch.agent.sinks.incidents.capture import Capture
 from rankwatch.options import Address
 
 _TICK = 0.25
@@ -70,14 +70,14 @@ class Pusher:
         self._has_page = asyncio.Event()
         self._taken_at = self._sent_up_to = self._due_at = -math.inf
         self._logged: set[str] = set()
-        self._told: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
+        self._told: weakref.WeakKeyDictionary[JobClient, set[str]] = weakref.WeakKeyDictionary()
         self._tasks = [asyncio.create_task(self._keep_looking())]
         if self._metrics:
             self._tasks.append(asyncio.create_task(self._send_pages(self._metrics)))
         if self._traces:
             self._tasks.append(asyncio.create_task(self._backlog.send(self._traces)))
 
-    async def take_incident(self, job: Job, capture: Capture, diagnosis: Diagnosis) -> None:
+    async def take_incident(self, job: JobClient, capture: Capture, diagnosis: Diagnosis) -> None:
         if capture.trigger != "periodic":
             self._due_at = -math.inf  # its culprit need not wait for the interval
         if self._traces is None or self._traces.is_closed:

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
-from rankwatch.agent.collectors.verdict import MOST_CULPRITS
+from rankwatch.agent.metrics.collectors.verdict import MOST_CULPRITS
 from rankwatch.agent.otel.incident import Incident, Waiter, ranges
 from rankwatch.diagnosis import verdict as verdicts
 

@@ -14,8 +14,8 @@ from aiohttp import web
 
 from rankwatch.agent import logs
 from rankwatch.agent.host import Host
-from rankwatch.agent.owner import owner
 from rankwatch.agent.web import queries
+from rankwatch.agent.web.socket_owner import owner
 from rankwatch.options import is_loopback, read_token
 
 _FROM_ELSEWHERE = (

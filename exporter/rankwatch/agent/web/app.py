@@ -8,18 +8,18 @@ from aiohttp.typedefs import Handler
 from rankwatch import runbooks
 from rankwatch.agent.host import Host
 from rankwatch.agent.web import queries
+from rankwatch.agent.web.admission import Admission
 from rankwatch.agent.web.evidence import EvidenceRoutes
-from rankwatch.agent.web.gate import Gate
 from rankwatch.agent.web.incidents import IncidentRoutes
+from rankwatch.agent.web.open_routes import OpenRoutes
 from rankwatch.agent.web.peers import PeerRoutes
-from rankwatch.agent.web.state import StateRoutes
 from rankwatch.agent.web.status_page import StatusPage
 
 _LARGEST_REQUEST = 16 << 20
 
 
 def make_app(host: Host) -> web.Application:
-    state, evidence, incidents = StateRoutes(host), EvidenceRoutes(host), IncidentRoutes(host)
+    state, evidence, incidents = OpenRoutes(host), EvidenceRoutes(host), IncidentRoutes(host)
     routes: dict[str, Handler] = {
         "/metrics": state.metrics,
         "/health": state.health,
@@ -50,7 +50,7 @@ def make_app(host: Host) -> web.Application:
         return await handler(request)
 
     app = web.Application(
-        middlewares=[Gate(host).admit, explain_refusals], client_max_size=_LARGEST_REQUEST
+        middlewares=[Admission(host).admit, explain_refusals], client_max_size=_LARGEST_REQUEST
     )
     for path, handler in routes.items():
         app.router.add_get(path, handler)

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from rankwatch.agent.certificates import Certificates
+from rankwatch.agent.transport.certificates import Certificates
 
 MOST = 512
 _BACKLOG = 4096

@@ -12,14 +12,14 @@ from typing import Generic, TypeVar
 import msgspec
 from aiohttp import web
 
-from rankwatch.agent import checkup, memory, questions, stacks
-from rankwatch.agent.channels import Unavailable
-from rankwatch.agent.gather import Answers, Question
+from rankwatch.agent import memory
+from rankwatch.agent.cluster import store_keys
+from rankwatch.agent.cluster.client import DEADLINE, JobClient
+from rankwatch.agent.evidence import profiles, questions, stacks
+from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.host import Host
-from rankwatch.agent.job import keys
-from rankwatch.agent.job.whole import DEADLINE, Job
-from rankwatch.agent.pace import profiles
-from rankwatch.agent.web import queries
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.web import doctor, queries
 from rankwatch.agent.web.replies import as_json, download, too_many
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.options import SOURCE_NAME
@@ -120,7 +120,7 @@ class EvidenceRoutes:
         limit = queries.number(request, "limit", 100, 1, 1000)
         try:
             return as_json(
-                await keys.list_keys(job, request.query.get("prefix", ""), offset, limit)
+                await store_keys.list_keys(job, request.query.get("prefix", ""), offset, limit)
             )
         except Unavailable as error:
             raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
@@ -144,19 +144,19 @@ class EvidenceRoutes:
         query = queries.parse(request, more=())
         queries.check_run(self._host, query)
         return as_json(
-            await checkup.examine(self._host, queries.intended_runs(self._host, query.run))
+            await doctor.examine(self._host, queries.intended_runs(self._host, query.run))
         )
 
     def _select(
         self, request: web.Request, formats: Sequence[str], more: Sequence[str] = ("rank",)
-    ) -> tuple[Job, queries.Query]:
+    ) -> tuple[JobClient, queries.Query]:
         query = queries.parse(request, formats, more)
         return queries.select(self._host, query).job, query
 
 
 async def _ask(
     request: web.Request,
-    job: Job,
+    job: JobClient,
     question: Question[_T],
     query: queries.Query,
     deadline: float = DEADLINE,
@@ -168,7 +168,7 @@ async def _ask(
     return _Reply(job.run, answers)
 
 
-def _wanted(job: Job, query: queries.Query) -> frozenset[int] | None:
+def _wanted(job: JobClient, query: queries.Query) -> frozenset[int] | None:
     return query.ranks and frozenset(filter(job.has_rank, query.ranks))
 
 

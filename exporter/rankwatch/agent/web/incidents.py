@@ -11,7 +11,7 @@ from typing import IO, Any
 from aiohttp import web
 
 from rankwatch.agent.host import Host
-from rankwatch.agent.incidents import shelf
+from rankwatch.agent.sinks.incidents import storage
 from rankwatch.agent.web import access, queries
 from rankwatch.agent.web.replies import PIECE, as_json
 from rankwatch.options import default_incident_dir
@@ -38,14 +38,16 @@ class IncidentRoutes:
             raise web.HTTPSeeOther(
                 str(request.rel_url.with_path("/", keep_query=True)) + "#incidents"
             )
-        stored = await asyncio.to_thread(shelf.look_up, capture.path.parent, capture.path.name)
+        stored = await asyncio.to_thread(storage.look_up, capture.path.parent, capture.path.name)
         return as_json(stored and _describe(stored), 201)
 
     async def download(self, request: web.Request) -> web.StreamResponse:
         name, file = request.match_info["id"].removesuffix(".tar"), request.match_info.get("file")
         run = queries.parse(request, more=()).run
         found = await asyncio.to_thread(
-            lambda: [shelf.look_up(directory, name) for directory in _directories(self._host, run)]
+            lambda: [
+                storage.look_up(directory, name) for directory in _directories(self._host, run)
+            ]
         )
         stored = next(filter(None, found), None)
         if stored is None or (file and file not in stored.files):
@@ -63,11 +65,11 @@ class IncidentRoutes:
             return await _send(request, opened, file or f"{name}.tar")
 
 
-def _open(stored: shelf.Stored, file: str | None) -> IO[bytes]:
+def _open(stored: storage.Stored, file: str | None) -> IO[bytes]:
     if file:
         return open(os.open(stored.path / file, os.O_RDONLY | os.O_NOFOLLOW), "rb")
     archive = tempfile.SpooledTemporaryFile(4 << 20)  # noqa: SIM115
-    shelf.pack(stored, archive)
+    storage.pack(stored, archive)
     return archive
 
 
@@ -86,7 +88,7 @@ async def _send(request: web.Request, file: IO[bytes], name: str) -> web.StreamR
 async def described(host: Host, run: str | None) -> list[dict[str, Any]]:
     """Newest first. Without ``run``, those of earlier jobs too."""
     directories = _directories(host, run)
-    stored = await asyncio.to_thread(lambda: [s for d in directories for s in shelf.listing(d)])
+    stored = await asyncio.to_thread(lambda: [s for d in directories for s in storage.listing(d)])
     return [_describe(s) for s in stored if run is None or (s.manifest and s.manifest.run == run)]
 
 
@@ -96,7 +98,7 @@ def _directories(host: Host, run: str | None) -> list[Path]:
     return list(dict.fromkeys(current or [*host.past_incident_dirs, own]))
 
 
-def _describe(stored: shelf.Stored) -> dict[str, Any]:
+def _describe(stored: storage.Stored) -> dict[str, Any]:
     known = ("run", "trigger", "created", "summary", "complete")
     return {
         "id": stored.path.name,

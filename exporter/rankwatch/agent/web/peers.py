@@ -9,11 +9,11 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import ranks
-from rankwatch.agent import questions
+from rankwatch.agent.cluster.client import Ask
+from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
-from rankwatch.agent.job.following import Following
-from rankwatch.agent.job.whole import Ask
-from rankwatch.agent.pace.race import Report
+from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.performance.stragglers import Report
 from rankwatch.agent.web import access, queries
 from rankwatch.records.snapshot import Snapshot
 
@@ -47,7 +47,7 @@ class PeerRoutes:
         return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")
 
 
-def job_of(request: web.Request, host: Host) -> Following | None:
+def job_of(request: web.Request, host: Host) -> JobMonitor | None:
     offered = access.bearer(request).encode(errors="replace")
     for found in host.jobs.values():
         if (key := found.job.key()) and hmac.compare_digest(key.encode(), offered):
@@ -55,7 +55,7 @@ def job_of(request: web.Request, host: Host) -> Following | None:
     return None
 
 
-async def _ask(found: Following, ask: Ask) -> object:
+async def _ask(found: JobMonitor, ask: Ask) -> object:
     question = questions.by_name(ask.question)
     if question is None:
         raise queries.not_found(f"this agent does not know {ask.question!r}; upgrade it")

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rankwatch import ranks
 from rankwatch.agent.host import Host
-from rankwatch.agent.job.following import Following
+from rankwatch.agent.monitor.job_monitor import JobMonitor
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def check_is_here(host: Host, query: Query) -> None:
         raise not_found(f"{ranks.spoken(query.ranks)}: not on this host; ranks here: {listed}")
 
 
-def check_is_in_job(jobs: Sequence[Following], query: Query) -> None:
+def check_is_in_job(jobs: Sequence[JobMonitor], query: Query) -> None:
     if query.ranks and not any(found.job.has_rank(min(query.ranks)) for found in jobs):
         size = max((found.job.world_size or 0 for found in jobs), default=0)
         raise not_found(f"there is no rank {min(query.ranks)}; the job has {size} ranks")
@@ -91,7 +91,7 @@ def intended_runs(host: Host, run: str | None) -> list[str]:
     return live or list(host.runs)
 
 
-def select(host: Host, query: Query) -> Following:
+def select(host: Host, query: Query) -> JobMonitor:
     """The one job that a request is about."""
     check_run(host, query)
     runs = intended_runs(host, query.run)

@@ -13,14 +13,14 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 import rankwatch
-from rankwatch.agent import questions
-from rankwatch.agent.channels import Unavailable
-from rankwatch.agent.gather import Answers
+from rankwatch.agent.cluster import store_keys
+from rankwatch.agent.evidence import questions
+from rankwatch.agent.evidence.gather import Answers
 from rankwatch.agent.host import Host
-from rankwatch.agent.job import keys
-from rankwatch.agent.job.following import Following
-from rankwatch.agent.web import access, incidents, picture, queries
-from rankwatch.agent.web.state import remembered
+from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.web import access, incidents, queries, wait_graph
+from rankwatch.agent.web.open_routes import remembered
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import Verdict
@@ -89,7 +89,7 @@ class StatusPage:
         return web.Response(text=page, content_type="text/html", headers=_HEADERS)
 
 
-async def _fill(content: Content, found: Following) -> None:
+async def _fill(content: Content, found: JobMonitor) -> None:
     job = found.job
     content.size, content.hosts = job.world_size or max(job.workers) + 1, job.roster.hosts
     states = dict(found.watch.states)
@@ -140,8 +140,8 @@ def render(content: Content) -> str:
         verdict=verdict,
         cells=cells,
         counts=[(state, counts[state]) for state in _WORST_FIRST if counts[state]],
-        picture=picture.draw(verdict) if verdict else None,
-        box=(picture.WIDTH, picture.HEIGHT),
+        picture=wait_graph.draw(verdict) if verdict else None,
+        box=(wait_graph.WIDTH, wait_graph.HEIGHT),
         most_rows=_MOST_ROWS,
         link=lambda path, **more: _link(path, {"run": content.run, **more}),
         profiled=to_ranges(_worth_profiling(verdict, content.size)),
@@ -176,9 +176,9 @@ def _sample(verdict: Verdict, size: int) -> set[int]:
     return {*named, *range(0, size, -(-2 * size // _SMALL))}
 
 
-async def _store(found: Following) -> keys.Keys | str:
+async def _store(found: JobMonitor) -> store_keys.Keys | str:
     try:
-        return await keys.list_keys(found.job, "", 0, _MOST_ROWS)
+        return await store_keys.list_keys(found.job, "", 0, _MOST_ROWS)
     except Unavailable as error:
         return str(error)
 

@@ -1,0 +1,1 @@
+"""The job's other agents, and the calls between them."""

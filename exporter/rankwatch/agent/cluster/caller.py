@@ -1,0 +1,94 @@
+"""Calling the job's other agents."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import resource
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.agent.transport.certificates import Certificates
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.transport.exchange import exchange
+from rankwatch.options import Address
+
+_T = TypeVar("_T")
+_MOST_CONNECTIONS = 4096
+_STARTED_AT_ONCE = 32
+
+
+class Caller:
+    """One for the whole agent. Each call has its own connection, so an idle job holds none."""
+
+    def __init__(self, certificates: Certificates | None) -> None:
+        self.scheme = "https" if certificates else "http"
+        self._certificates = certificates
+        self._connections = asyncio.Semaphore(_connection_budget())
+
+    async def fan_out(
+        self, calls: Iterable[Callable[[], Awaitable[None]]], over: asyncio.Event, limit: float
+    ) -> None:
+        """Make the calls until ``over`` is set or the time is up, a few in each turn of the loop.
+
+        So the agent goes on answering scrapes, and a call's patience is not spent in a queue.
+        """
+        running: set[asyncio.Future[None]] = set()
+
+        def finish(call: asyncio.Future[None]) -> None:
+            running.discard(call)
+            self._connections.release()
+
+        async def start_all() -> None:
+            for count, call in enumerate(calls, 1):
+                await self._connections.acquire()
+                running.add(started := asyncio.ensure_future(call()))
+                started.add_done_callback(finish)
+                if count % _STARTED_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+
+        starting = asyncio.create_task(start_all())
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(over.wait(), limit)
+        finally:
+            for task in [starting, *running]:
+                task.cancel()
+
+    async def call(
+        self, to: Address, path: str, key: str, body: object, reply: type[_T], patience: float
+    ) -> _T:
+        loop = asyncio.get_running_loop()
+        context = self._certificates.client if self._certificates else None
+        connect = functools.partial(loop.create_connection, host=to.host, port=to.port, ssl=context)
+        headers = {"Host": str(to), "Authorization": f"Bearer {key}"}
+        try:
+            asking = exchange(connect, "POST", path, headers, msgspec.msgpack.encode(body))
+            status, data = await asyncio.wait_for(asking, patience)
+            if status != 200:
+                text = data[:200].decode(errors="replace").strip()
+                raise Unavailable(f"answered {status}: {text}")
+            return msgspec.msgpack.decode(data, type=reply)
+        except asyncio.TimeoutError:
+            raise Unavailable(f"gave no answer within {patience:g} s") from None
+        except ssl.SSLCertVerificationError as error:
+            fix = "give every host a --tls-ca-file that covers the others"
+            raise Unavailable(f"is not trusted ({error.verify_message}); {fix}") from None
+        except ssl.SSLError as error:
+            fix = "give every host the TLS options"
+            raise Unavailable(f"does not answer in TLS ({error.reason}); {fix}") from None
+        except (OSError, OverflowError, ValueError, msgspec.MsgspecError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise Unavailable(f"does not answer ({why})") from None
+
+
+def _connection_budget() -> int:
+    """Half of our descriptors. The soft limit is often 1024, for the sake of ``select``."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = max(soft, min(hard, 2 * _MOST_CONNECTIONS))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return min(allowed // 2, _MOST_CONNECTIONS)

@@ -1,0 +1,197 @@
+"""One job, as this host's agent reaches it: its own workers, and the rest through their agents."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import hmac
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.cluster.roster import Peer, Roster
+from rankwatch.agent.evidence.gather import Answers, Question
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.workers.worker import Worker
+from rankwatch.options import Address, default_incident_dir, read_token
+from rankwatch.ranks import from_spans, to_ranges
+from rankwatch.records.journal import Settings
+
+_T = TypeVar("_T")
+
+DEADLINE = 2.7
+# What a peer keeps back, so that its partial answer arrives before the asker gives up.
+_TRAVEL = 0.4
+# Calls are made one after another, so a large job gets longer.
+_TIME_PER_HOST = {"http": 0.002, "https": 0.008}
+
+
+class Ask(msgspec.Struct, frozen=True):
+    question: str
+    ranks: str | None = None
+    deadline: float = DEADLINE
+
+
+class RawAnswers(msgspec.Struct):
+    found: dict[int, msgspec.Raw]
+    errors: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of an agent's jobs share."""
+
+    listen: Address
+    clock: Callable[[], float]
+    caller: Caller
+
+
+class JobClient:
+    def __init__(self, run: str, surroundings: Surroundings) -> None:
+        self.run = run
+        self.clock = surroundings.clock
+        self.workers: dict[int, Worker] = {}
+        self.roster = Roster(surroundings.listen, self.clock)
+        self._caller = surroundings.caller
+
+    @property
+    def world_size(self) -> int | None:
+        identities = [worker.profile.identity for worker in self.workers.values()]
+        return max((found.world_size or 0 for found in identities if found), default=0) or None
+
+    @property
+    def hosts(self) -> int:
+        """An estimate, since not every agent knows all the others."""
+        return -(-(self.world_size or 1) // max(len(self.workers), 1))
+
+    @property
+    def token_files(self) -> set[str]:
+        found = (worker.profile.settings.token_file for worker in self.workers.values())
+        return {path for path in found if path}
+
+    @property
+    def settings(self) -> Settings:
+        return self.workers[min(self.workers)].profile.settings
+
+    @property
+    def incident_dir(self) -> Path:
+        return Path(self.settings.incident_dir or default_incident_dir())
+
+    def key(self) -> str | None:
+        """What the job's agents show each other. With a token, reading the store is not enough."""
+        try:
+            tokens = sorted({read_token(Path(path)) for path in self.token_files})
+        except ValueError:
+            return None
+        secret = self.roster.secret
+        return (
+            secret and hmac.new("\n".join(tokens).encode(), secret.encode(), "sha256").hexdigest()
+        )
+
+    def has_rank(self, rank: int) -> bool:
+        return rank in self.workers or rank < (self.world_size or 0)
+
+    async def call(
+        self, peer: Peer, verb: str, body: object, reply: type[_T], patience: float, key: str = ""
+    ) -> _T:
+        address = self.roster.address(peer)
+        try:
+            key = key or self.key() or ""
+            return await self._caller.call(address, f"/peer/{verb}", key, body, reply, patience)
+        except Unavailable as error:
+            url = f"{self._caller.scheme}://{address}"
+            raise Unavailable(f"the agent on {peer.hostname} at {url} {error}") from None
+
+    async def call_first(
+        self, peers: Sequence[Peer], verb: str, body: object, reply: type[_T], patience: float
+    ) -> _T | None:
+        """The reply of the first in the list that gives one. They are tried a few at a time."""
+        start, size = 0, 3
+        while batch := peers[start : start + size]:
+            calls = [asyncio.create_task(self.call(p, verb, body, reply, patience)) for p in batch]
+            try:
+                for call in calls:
+                    with contextlib.suppress(Unavailable):
+                        return await call
+            finally:
+                _abandon(calls)
+            start, size = start + size, 4 * size
+        return None
+
+    async def ask_here(
+        self, question: Question[_T], ranks: Collection[int] | None, deadline: float
+    ) -> Answers[_T]:
+        ranks = None if ranks is None else set(ranks)
+        workers = {n: w for n, w in self.workers.items() if ranks is None or n in ranks}
+        return await question.ask(workers, deadline)
+
+    async def ask(
+        self,
+        question: Question[_T],
+        ranks: Collection[int] | None = None,
+        deadline: float = DEADLINE,
+    ) -> Answers[_T]:
+        """Every rank asked for is among the answers or among the errors."""
+        wanted = set(range(self.world_size or 0)).union(self.workers) if ranks is None else ranks
+        elsewhere = set(wanted).difference(self.workers)
+        here, answers = await asyncio.gather(
+            self.ask_here(question, ranks, deadline),
+            self._ask_peers(question, elsewhere, deadline, narrow=ranks is not None),
+        )
+        answers.found |= here.found
+        answers.errors |= here.errors
+        unknown = self.roster.problem or "no agent has reported this rank; is it run by rankwatch?"
+        silent = sorted(set(wanted).difference(answers.found))
+        errors = {rank: answers.errors.get(rank, unknown) for rank in silent}
+        return Answers(dict(sorted(answers.found.items())), errors)
+
+    async def _ask_peers(
+        self, question: Question[_T], ranks: set[int], deadline: float, *, narrow: bool
+    ) -> Answers[_T]:
+        answers: Answers[_T] = Answers()
+        if not ranks:
+            return answers
+        began = asyncio.get_running_loop().time()
+        if not self.roster.is_seed and not ranks <= self.roster.hosts.keys():
+            asking = self.call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
+            with contextlib.suppress(asyncio.TimeoutError):
+                everyone = await asyncio.wait_for(asking, deadline / 2)
+                self.roster.learn(everyone or ())
+        left = round(deadline - (asyncio.get_running_loop().time() - began), 1)
+        key = self.key() or ""
+        shares = ((peer, ranks.intersection(from_spans(peer.spans))) for peer in self.roster.others)
+        unanswered = {peer.id: (peer, own) for peer, own in shares if own}
+        over = asyncio.Event()
+
+        async def ask_one(peer: Peer, own: set[int]) -> None:
+            ask = Ask(question.name, to_ranges(own) if narrow else None, left - _TRAVEL)
+            try:
+                raw = await self.call(peer, "ask", ask, RawAnswers, left, key)
+                answers.found |= {n: question.decode(v) for n, v in raw.found.items() if n in ranks}
+                answers.errors |= raw.errors
+            except (Unavailable, msgspec.MsgspecError) as error:
+                answers.errors |= {n: str(error) for n in own if n not in answers.errors}
+            del unanswered[peer.id]
+            # So a host that an elastic job has dropped delays nothing.
+            if not unanswered or len(answers.found) == len(ranks):
+                over.set()
+
+        if unanswered:
+            limit = left + _TRAVEL + len(unanswered) * _TIME_PER_HOST[self._caller.scheme]
+            calls = (functools.partial(ask_one, *share) for share in list(unanswered.values()))
+            await self._caller.fan_out(calls, over, limit)
+        for peer, own in unanswered.values():
+            why = f"the agent on {peer.hostname} was not reached in time"
+            answers.errors |= {n: why for n in own if n not in answers.errors}
+        return answers
+
+
+def _abandon(tasks: Sequence[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        if not task.cancel() and not task.cancelled():
+            task.exception()  # which marks it as seen

@@ -1,0 +1,173 @@
+"""Who the job's other agents are. They meet in its TCPStore, and remember each other.
+
+Every agent adds one line to a list. Only the first few, the seeds, read the whole list, and the
+rest read the seeds' lines and ask a seed for more. So the store's traffic grows linearly.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import msgspec
+
+from rankwatch import runtime
+from rankwatch.agent.cluster import store
+from rankwatch.agent.workers.worker import Worker
+from rankwatch.options import Address, is_loopback
+from rankwatch.ranks import Spans, from_spans, to_spans
+
+PREFIX = b"/rankwatch/"
+SEEDS = 32
+
+_PATIENCE = 3.0
+_LONGEST_WAIT = 8.0
+
+
+class Peer(msgspec.Struct, frozen=True, gc=False):
+    """An empty ``host`` means the store's own host, whose name resolves to loopback there."""
+
+    id: str
+    index: int
+    host: str
+    port: int
+    hostname: str
+    spans: Spans
+
+
+class _Memory(msgspec.Struct):
+    secret: str
+    store_host: str
+    peers: list[Peer]
+
+
+class Roster:
+    def __init__(self, listen: Address, clock: Callable[[], float]) -> None:
+        self.secret: str | None = None
+        self.problem: str | None = None
+        self.hosts: dict[int, str] = {}
+        self.everyone: list[Peer] = []
+        """In the order in which they take the lead."""
+        self.others: list[Peer] = []
+        self.predecessors: list[Peer] = []
+        self.own_id = _agent_id(listen)
+        self._listen = listen
+        self._clock = clock
+        self._peers: dict[str, Peer] = {}
+        self._store_host = ""
+        self._registered: object = None
+        self._joined = 0
+        self._wait, self._next_try = 0.0, 0.0
+
+    @property
+    def is_seed(self) -> bool:
+        return self.own_id not in self._peers or self._peers[self.own_id].index < SEEDS
+
+    def address(self, peer: Peer) -> Address:
+        return Address(peer.host or self._store_host, peer.port)
+
+    def learn(self, peers: Iterable[Peer]) -> None:
+        for peer in peers:
+            self._peers[peer.id] = peer
+            self.hosts |= dict.fromkeys(from_spans(peer.spans), peer.hostname)
+        own = self._peers.get(self.own_id)
+        self.everyone = sorted(self._peers.values(), key=lambda peer: peer.index)
+        self.others = [peer for peer in self.everyone if peer is not own]
+        self.predecessors = [peer for peer in self.others if own and peer.index < own.index]
+
+    async def maintain(self, workers: Mapping[int, Worker], world_size: int | None) -> None:
+        """Call often. It does nothing once all ranks are accounted for, or on a single host."""
+        address = store_address(workers)
+        if address is None or len(workers) == world_size:
+            return
+        if self.secret is None:
+            self._recall(workers)
+        joined = sum(worker.profile.has_joined for worker in workers.values())
+        if joined != self._joined:  # the rendezvous is over, so the late hosts have come too
+            self._joined, self._wait, self._next_try = joined, 0.0, 0.0
+        local = address, {worker.member.name for worker in workers.values()}
+        is_whole = not self.is_seed or len(self.hosts) >= (world_size or 0)
+        has_ended = all(worker.has_ended for worker in workers.values())
+        if (is_whole and local == self._registered) or has_ended or self._clock() < self._next_try:
+            return
+        known = dict(self._peers)
+        try:
+            await asyncio.wait_for(self._meet(address, workers, local), _PATIENCE)
+            self.problem = None
+        except (store.StoreError, asyncio.TimeoutError) as error:
+            why = str(error) or "no answer"
+            self.problem = f"cannot reach the job's store at {Address(*address)} ({why})"
+        self._wait = 0.25 if self._peers != known else min(1.25 * self._wait + 0.1, _LONGEST_WAIT)
+        self._next_try = self._clock() + self._wait
+        self._remember(workers)
+
+    async def _meet(
+        self, address: tuple[str, int], workers: Mapping[int, Worker], local: object
+    ) -> None:
+        async with store.connect(*address) as client:
+            secret = await client.set_if_absent(PREFIX + b"secret", secrets.token_hex(16).encode())
+            if secret.decode(errors="replace") != self.secret:  # a new store, after a restart
+                self.secret, self._peers, self.hosts = secret.decode(errors="replace"), {}, {}
+                self._registered = None
+                self.learn(())
+            self._store_host = address[0]
+            if local != self._registered:
+                own = self._peers.get(self.own_id)
+                index = own.index if own else await client.add(PREFIX + b"count", 1) - 1
+                own = self._describe(index, client.local_address, workers)
+                line = msgspec.json.encode(own) + b"\n"
+                for key in [b"agents", b"seeds"][: 2 if index < SEEDS else 1]:
+                    client.append(PREFIX + key, line)
+                self.learn([own])
+            lines = await client.get(PREFIX + (b"agents" if self.is_seed else b"seeds")) or b""
+            self._registered = local
+        self.learn(_read_lines(lines))
+
+    def _describe(self, index: int, local_address: str, workers: Mapping[int, Worker]) -> Peer:
+        host = self._listen.host
+        if host in ("", "0.0.0.0", "::"):  # the address that the job's network knows us by
+            host = "" if is_loopback(local_address) else local_address
+        hostname = next(iter(workers.values())).profile.hello.host
+        return Peer(
+            self.own_id, index, host, self._listen.port, hostname, to_spans(sorted(workers))
+        )
+
+    def _remember(self, workers: Mapping[int, Worker]) -> None:
+        """For an agent that starts again after the store has gone."""
+        if self.secret:
+            data = msgspec.json.encode(_Memory(self.secret, self._store_host, self.everyone))
+            with contextlib.suppress(OSError):
+                (workers[min(workers)].member.directory / runtime.ROSTER).write_bytes(data)
+
+    def _recall(self, workers: Mapping[int, Worker]) -> None:
+        for worker in workers.values():
+            with contextlib.suppress(OSError, msgspec.MsgspecError):
+                data = (worker.member.directory / runtime.ROSTER).read_bytes()
+                memory = msgspec.json.decode(data, type=_Memory)
+                self.secret, self._store_host = memory.secret, memory.store_host
+                self.learn(memory.peers)
+                return
+
+
+def store_address(workers: Mapping[int, Worker]) -> tuple[str, int] | None:
+    identities = (worker.profile.identity for _, worker in sorted(workers.items()))
+    return next((found.store for found in identities if found and found.store), None)
+
+
+def _read_lines(lines: bytes) -> Iterator[Peer]:
+    for line in lines.splitlines():
+        with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+            yield msgspec.json.decode(line, type=Peer)
+
+
+def _agent_id(listen: Address) -> str:
+    """The same after the agent restarts, and different on hosts that share a name."""
+    parts = [socket.gethostname(), str(listen)]
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        parts += [boot.read(), os.readlink("/proc/self/ns/net")]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""What is read from a worker on demand: snapshots, traces, stacks and profiles."""

@@ -1,0 +1,45 @@
+"""Becoming the one agent of a directory and a port. This needs no slow imports."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+
+from rankwatch import runtime
+
+
+class AlreadyRunning(runtime.SetupError):
+    pass
+
+
+class AgentLock:
+    def __init__(self, place: runtime.Place, *, standalone: bool, tls: bool) -> None:
+        self.place = place
+        self.standalone = standalone
+        self._tls = tls
+        try:
+            self._fd = os.open(place.path / runtime.AGENT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise runtime.unwritable(f"{place.path} ({error.strerror})") from None
+        if not runtime.take_lock(self._fd):
+            raise AlreadyRunning(
+                f"cannot listen on {place.listen}: an agent is already running there (pid "
+                f"{runtime.lock_holder(self._fd)}); use it, or choose another address with --listen"
+            )
+        self._say(finished=False)
+        self.socket = runtime.bind(place.listen)
+        self.socket.listen(128)
+        # systemd-tmpfiles leaves a locked directory alone, however long the job runs.
+        fcntl.flock(os.open(place.path, os.O_RDONLY), fcntl.LOCK_SH)
+
+    def finish(self) -> None:
+        """The agent is leaving for lack of work. A job that just arrived need not warn of it."""
+        self._say(finished=True)
+
+    def _say(self, *, finished: bool) -> None:
+        state = {"pid": os.getpid(), "standalone": self.standalone, "finished": finished}
+        state["tls"] = self._tls
+        with contextlib.suppress(OSError):  # a full disk; the lock is what matters
+            os.pwrite(self._fd, json.dumps(state).ljust(128).encode(), 0)

@@ -1,1 +1,0 @@
-"""How fast a job goes, and who slows it down."""

@@ -1,0 +1,1 @@
+"""How fast a job goes, and which rank slows it down."""

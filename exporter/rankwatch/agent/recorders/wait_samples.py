@@ -1,0 +1,68 @@
+"""How much of its time a rank waits, from the probe's looks at the recorders' status."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rankwatch.diagnosis.stragglers import Load, Window
+
+_WINDOWS = (30.0, 45.0, 180.0)
+_FEWEST_LOOKS = 20
+# Past this without progress it is a hang or a pause, which other alerts are for.
+_STALLED = 10.0
+
+
+@dataclass(frozen=True)
+class _Batch:
+    at: float
+    looks: float
+    waiting: int
+
+
+class WaitSamples:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.seconds: dict[str, float] = {}
+        """By group."""
+        self._clock = clock
+        self._batches: collections.deque[_Batch] = collections.deque()
+        self._since = self._last_at = clock()
+
+    def add(
+        self, looks: Sequence[set[str]], held_up: float, groups: Mapping[str, object], quiet: float
+    ) -> None:
+        """Each look is the groups with something in flight. ``held_up`` more found the GIL held."""
+        now = self._clock()
+        elapsed, self._last_at = now - self._last_at, now
+        total = len(looks) + held_up
+        counts = collections.Counter(name for look in looks for name in look)
+        if looks:
+            self.seconds = {
+                n: self.seconds.get(n, 0.0) + elapsed * counts[n] / total for n in groups
+            }
+            self._batches.append(_Batch(now, total, sum(map(bool, looks))))
+        if quiet > _STALLED or not groups:
+            self._batches.clear()
+            self._since = now
+        while self._batches and now - self._batches[0].at >= _WINDOWS[-1]:
+            self._batches.popleft()
+
+    def load(self) -> Load:
+        """Empty until there are enough looks."""
+        windows = map(self._window, _WINDOWS)
+        return tuple(filter(None, itertools.takewhile(bool, windows)))
+
+    def _window(self, seconds: float) -> Window | None:
+        now = self._clock()
+        if now - self._since < seconds:
+            return None
+        looks, waiting = [0.0] * 3, [0] * 3
+        for batch in self._batches:
+            if (third := int(3 * (now - batch.at) / seconds)) < 3:
+                looks[third] += batch.looks
+                waiting[third] += batch.waiting
+        if min(looks) < _FEWEST_LOOKS:
+            return None
+        return Window(tuple(w / n for w, n in zip(waiting, looks, strict=True)), tuple(looks))

@@ -1,0 +1,268 @@
+"""Saving one incident: the safest evidence first, and each piece as it arrives."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import datetime
+import socket
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import rankwatch
+from rankwatch.agent import memory
+from rankwatch.agent.cluster.client import DEADLINE, JobClient
+from rankwatch.agent.evidence import questions, stacks
+from rankwatch.agent.evidence.gather import Answers, Question
+from rankwatch.agent.sinks.incidents import storage
+from rankwatch.catalogue import State
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.options import DEFAULT_INCIDENT_BYTES, DEFAULT_INCIDENT_KEEP, read_token
+from rankwatch.ranks import to_ranges
+from rankwatch.records import incident, trace
+from rankwatch.records.snapshot import Snapshot
+
+_BATCH = 256
+_STEP_TAKES_AT_MOST = 60.0
+_CATCHES_UP_IN = 2.0
+_MOST_NATIVE = 4
+_MOST_RANKS = 2048
+_LEFT_OUT = f"an incident holds the {_MOST_RANKS} ranks that are nearest to the culprits"
+
+_Write = Callable[[str, Mapping[int, Any]], Awaitable[None]]
+
+
+class Capture:
+    def __init__(
+        self, job: JobClient, trigger: str, *, asked: bool = False, only_here: bool = False
+    ) -> None:
+        self.trigger = trigger
+        self.only_here = only_here
+        self.name: str | None = None
+        self.path: Path | None = None
+        self.problem: str | None = None
+        self.opened = asyncio.Event()
+        """From then on it has its name, or will never have one."""
+        self.local_part_is_saved = asyncio.Event()
+        """This host's traces and Python stacks."""
+        self._job = job
+        self._workers = dict(job.workers)
+        self._asked = asked
+        self._has_verdict = False
+        self._settings = job.settings
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+        self._manifest = incident.Manifest(
+            incident.FORMAT, "", job.run, trigger, now, socket.gethostname(), rankwatch.__version__
+        )
+        self._folder: storage.Folder | None = None
+        self._gathered: dict[str, Answers[Any]] = defaultdict(Answers)
+        self._writing = asyncio.Lock()
+
+    async def run(self, diagnosis: Awaitable[tuple[Verdict, list[Snapshot]]]) -> None:
+        """It never raises for a disk that is full or missing: ``problem`` says so."""
+        judging = asyncio.ensure_future(diagnosis)
+        try:
+            await self._open()
+            self.opened.set()
+            here = set(self._workers)
+            elsewhere = set() if self.only_here else set(range(self._job.world_size or 0)) - here
+            # Two lines of work, so that a lost host does not hold up this one's evidence.
+            await asyncio.gather(
+                self._save_verdict(judging),
+                self._save_ranks(here, None, self.local_part_is_saved),
+                self._save_ranks(elsewhere, judging, asyncio.Event()),
+            )
+            await self._save_native_stacks(*await judging)
+            self._manifest.complete = self.problem is None
+            await self._save_manifest()
+            await self._prune()
+        except OSError as error:
+            self._note(error)
+        finally:
+            judging.cancel()
+            self.opened.set()
+            self.local_part_is_saved.set()
+
+    async def add_endings(self, verdict: Verdict) -> None:
+        """The trouble has ended in a death, which belongs to the same incident."""
+        await self._write(incident.FINAL_VERDICT, self._json(verdict))
+        everyone = {*range(self._job.world_size or 0), *self._workers}
+        answers = await self._job.ask(questions.DETAILS, _nearest(everyone, verdict))
+        ended = {rank: found for rank, found in answers.found.items() if found.end}
+        await self._write("endings.json", self._json(ended))
+
+    async def add_timers(self) -> None:
+        """Timers have expired on this host in the same trouble."""
+        self._note_expired()
+        await self._save_ranks(set(self._workers), None, self.local_part_is_saved)
+        await self._save_manifest()
+
+    def _note_expired(self) -> None:
+        expiries = {rank: worker.deadlines.expiry for rank, worker in self._workers.items()}
+        self._manifest.expired = {rank: expiry for rank, expiry in expiries.items() if expiry}
+
+    async def _open(self) -> None:
+        budget = self._settings.incident_bytes or DEFAULT_INCIDENT_BYTES
+        arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, budget
+        folder = await asyncio.to_thread(storage.Folder, *arguments)
+        self._manifest.id = folder.path.name
+        self._note_expired()
+        try:
+            await asyncio.to_thread(folder.write, incident.MANIFEST, self._json(self._manifest))
+        except OSError:
+            await asyncio.to_thread(folder.remove_if_empty)
+            raise
+        self._folder, self.path, self.name = folder, folder.path, folder.path.name
+
+    async def _save_verdict(self, judging: Awaitable[tuple[Verdict, list[Snapshot]]]) -> None:
+        verdict, snapshots = await judging
+        self._manifest.summary = verdict.summary
+        self._has_verdict = await self._write(incident.VERDICT, self._json(verdict))
+        if len(snapshots) > _MOST_RANKS:
+            kept = self._choose("snapshots", {snapshot.rank for snapshot in snapshots}, verdict)
+            by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
+            snapshots = [by_rank[rank] for rank in sorted(kept)]
+        await self._write(incident.SNAPSHOTS, self._json(snapshots))
+        await self._save_manifest()
+
+    async def _save_ranks(
+        self,
+        ranks: Collection[int],
+        judging: Awaitable[tuple[Verdict, list[Snapshot]]] | None,
+        saved: asyncio.Event,
+    ) -> None:
+        order = sorted(ranks)
+        if judging and len(order) > _BATCH:  # not all may fit, so those that matter go first
+            order = self._choose("ranks", ranks, (await judging)[0])
+        plain, framed = questions.INCIDENT_TRACES[self._asked]
+        await self._step("trace", plain, order, self._write_traces)
+        await self._step("stacks", questions.STACKS, order, self._write_stacks)
+        await self._step("trace-with-frames", framed, order, self._write_traces)
+        saved.set()
+        await self._step("workers", questions.DETAILS, order, self._write_json)
+        await self._step("wait-counters", questions.WAIT_COUNTERS, order, self._write_json)
+        for name in sorted({n for w in self._workers.values() for n in w.sampler.sources}):
+            await self._step(f"source-{name}", questions.source(name), order, self._write_json)
+        await self._step_again("stacks", questions.STACKS, self._write_stacks, ranks)
+        await self._step_again("trace-with-frames", framed, self._write_traces, ranks)
+
+    async def _step_again(
+        self, name: str, question: Question[Any], write: _Write, ranks: Collection[int]
+    ) -> None:
+        """A busy host can make a rank miss its turn. One that stands still loses nothing by it."""
+        details = self._gathered["workers"].found
+        missed = [
+            rank
+            for rank in sorted(self._gathered[name].errors.keys() & details.keys() & set(ranks))
+            if details[rank].state in (State.STUCK, State.IDLE)
+        ]
+        if missed:
+            await asyncio.sleep(_CATCHES_UP_IN)
+            await self._step(name, question, missed, write)
+
+    def _choose(self, step: str, ranks: Collection[int], verdict: Verdict) -> list[int]:
+        chosen = _nearest(ranks, verdict)
+        if rest := set(ranks).difference(chosen):
+            self._manifest.missing[step] = {to_ranges(rest): _LEFT_OUT}
+        return chosen
+
+    async def _save_native_stacks(self, verdict: Verdict, snapshots: Sequence[Snapshot]) -> None:
+        """These pause a worker, so only a few ranks that are confirmed stuck are asked."""
+        if verdict.status is not Status.STUCK or self._manifest.trigger != "stuck":
+            return
+        blamed = [found.rank for found in verdict.culprits if found.cause is not Cause.FROZEN]
+        waiting = [snapshot.rank for snapshot in snapshots if snapshot.state is State.STUCK]
+        running = {snapshot.rank for snapshot in snapshots if not snapshot.end}
+        ranks = list(running.intersection([*blamed[: _MOST_NATIVE - 1], *waiting[:1]]))
+        question = questions.NATIVE_STACKS_UNASKED
+        await self._step("native-stacks", question, ranks, self._write_stacks, stacks.SLOW_DEADLINE)
+
+    async def _step(
+        self,
+        name: str,
+        question: Question[Any],
+        ranks: Sequence[int],
+        write: _Write,
+        deadline: float = DEADLINE,
+    ) -> None:
+        gathered, give_up_at = self._gathered[name], self._job.clock() + _STEP_TAKES_AT_MOST
+        for start in range(0, len(ranks), _BATCH):
+            if self._job.clock() > give_up_at:
+                gathered.errors |= dict.fromkeys(ranks[start:], "the step ran out of time")
+                break
+            answers = await self._job.ask(question, ranks[start : start + _BATCH], deadline)
+            gathered.errors |= answers.errors
+            for rank in answers.found:
+                gathered.errors.pop(rank, None)
+            if answers.found:
+                await write(name, answers.found)
+        if gathered.errors:
+            by_reason = defaultdict(list)
+            for rank, why in gathered.errors.items():
+                by_reason[why].append(rank)
+            self._manifest.missing[name] = {to_ranges(v): why for why, v in by_reason.items()}
+            await self._save_manifest()
+        else:
+            self._manifest.missing.pop(name, None)
+
+    async def _write_traces(self, step: str, traces: Mapping[int, bytes]) -> None:
+        for rank, packed in traces.items():
+            if not await self._write(f"rank_{rank}", await memory.in_turn(trace.to_pickle, packed)):
+                self._gathered[step].errors[rank] = "it could not be written"
+
+    async def _write_json(self, step: str, found: Mapping[int, Any]) -> None:
+        self._gathered[step].found |= found
+        await self._write(
+            f"{step}.json", self._json(dict(sorted(self._gathered[step].found.items())))
+        )
+
+    async def _write_stacks(self, step: str, found: Mapping[int, Any]) -> None:
+        await self._write_json(step, found)
+        gathered = self._gathered[step]
+        await self._write(f"{step}.txt", stacks.as_text(gathered.found, gathered.errors).encode())
+
+    async def _save_manifest(self) -> None:
+        await self._write(incident.MANIFEST, self._json(self._manifest))
+
+    async def _write(self, name: str, data: bytes) -> bool:
+        if self._folder is None:
+            return False
+        try:
+            async with self._writing:  # in order, so that the latest version of a file stays
+                await asyncio.to_thread(self._folder.write, name, data)
+        except OSError as error:
+            self._note(error)
+            return False
+        return True
+
+    async def _prune(self) -> None:
+        """Only now: an incident that could not be written must not cost an earlier one."""
+        if self.path and self._has_verdict:
+            keep = self._settings.incident_keep or DEFAULT_INCIDENT_KEEP
+            budget = self._settings.incident_bytes or DEFAULT_INCIDENT_BYTES
+            await asyncio.to_thread(storage.prune, self.path.parent, self.path, keep, budget)
+
+    def _json(self, value: object) -> bytes:
+        data = msgspec.json.encode(value) + b"\n"
+        for path in self._job.token_files:  # a script may have put it into an exception
+            with contextlib.suppress(ValueError):
+                if len(token := read_token(Path(path))) >= 6:
+                    data = data.replace(msgspec.json.encode(token)[1:-1], b"<hidden>")
+        return data
+
+    def _note(self, error: OSError) -> None:
+        self.problem = self.problem or (
+            f"cannot write {'all of ' * bool(self.name)}an incident to {self._job.incident_dir} "
+            f"({error.strerror}); free space there, or change --incident-dir or --incident-bytes"
+        )
+
+
+def _nearest(ranks: Collection[int], verdict: Verdict) -> list[int]:
+    """The culprits, then the ranks around the first, with which it shares its host and groups."""
+    blamed = {found.rank for found in verdict.culprits}
+    centre = min(blamed, default=0)
+    return sorted(ranks, key=lambda rank: (rank not in blamed, abs(rank - centre)))[:_MOST_RANKS]

@@ -1,0 +1,1 @@
+"""What the agent polls, one file each. docs/extending.md shows how to add one."""

@@ -1,0 +1,1 @@
+"""How the agent reaches its workers and the job's other agents."""

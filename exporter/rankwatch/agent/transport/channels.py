@@ -1,0 +1,146 @@
+"""The agent's two lines into a worker: the probe thread, and torch's C++ server.
+
+Each carries one request at a time, and a request is never abandoned: abandoned requests starve
+torch's server and leak descriptors in the worker. A caller that runs out of patience stops
+waiting, and the line stays busy until the worker answers or ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import functools
+import os
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from rankwatch import runtime
+from rankwatch.agent.transport.exchange import exchange
+from rankwatch.records import RecordError
+from rankwatch.records.replies import ProbeHeader, read_probe_header
+
+_T = TypeVar("_T")
+# A heartbeat lists each Gloo group, and asyncio's 64 KB would hold only a few thousand.
+_LONGEST_HEADER = 4 << 20
+
+
+class Unavailable(Exception):
+    """A worker cannot give what was asked. The message says why, for a person."""
+
+
+class _Channel:
+    def __init__(self, directory: Path, clock: Callable[[], float]) -> None:
+        self.answered_at: float | None = None
+        self._clock = clock
+        self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        self._turn = asyncio.Lock()
+        self._asked_at: float | None = None
+        self._request: asyncio.Task[Any] | None = None
+        self._closed = False
+
+    def silence(self) -> float:
+        """How long the request in flight has gone unanswered."""
+        return 0.0 if self._asked_at is None else self._clock() - self._asked_at
+
+    def excuse_silence(self, since: float) -> None:
+        """We kept the worker from answering. Any silence before that still counts."""
+        if self._asked_at is not None:
+            self._asked_at += self._clock() - max(since, self._asked_at)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._request:
+            self._request.cancel()
+            await asyncio.wait([self._request])
+        os.close(self._directory)
+
+    async def _send(self, exchange: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        await self._turn.acquire()
+        if self._closed:
+            self._turn.release()
+            raise Unavailable("the worker has ended")
+        self._asked_at = self._clock()
+        request: asyncio.Task[_T] = asyncio.create_task(exchange())
+        self._request = request
+        request.add_done_callback(self._finish)
+        await asyncio.wait([request])  # unlike awaiting it, this does not pass on a cancellation
+        if request.cancelled():
+            raise Unavailable("the worker has ended")
+        return request.result()
+
+    def _finish(self, request: asyncio.Task[Any]) -> None:
+        if not request.cancelled() and request.exception() is None:
+            self.answered_at = self._clock()
+        self._asked_at = self._request = None
+        self._turn.release()
+
+
+class ProbeChannel(_Channel):
+    """Needs the worker's GIL."""
+
+    _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def ask(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
+        header, parts = await self._send(lambda: self._exchange(request))
+        if header.error:
+            raise Unavailable(header.error)
+        return header, parts
+
+    async def close(self) -> None:
+        await super().close()
+        self._hang_up()
+
+    async def _exchange(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
+        try:
+            if not self._streams:
+                path = runtime.socket_path(self._directory, runtime.PROBE_SOCKET)
+                self._streams = await asyncio.open_unix_connection(path, limit=_LONGEST_HEADER)
+            reader, writer = self._streams
+            writer.write(f"{request}\n".encode())
+            header = read_probe_header(await reader.readline())
+            return header, {name: await reader.readexactly(n) for name, n in header.parts.items()}
+        except (OSError, EOFError, RecordError, ValueError) as error:
+            self._hang_up()
+            raise Unavailable(f"the probe does not answer ({error})") from None
+
+    def _hang_up(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+            self._streams = None
+
+
+class ServerChannel(_Channel):
+    """Works without the GIL, as long as only handlers that need none are called."""
+
+    async def handlers(self) -> bytes:
+        return await self._send(lambda: self._exchange("GET", "", {}))
+
+    async def call(self, handler: str, **parameters: str) -> bytes:
+        return await self._send(lambda: self._exchange("POST", handler, parameters))
+
+    async def _exchange(self, method: str, handler: str, parameters: dict[str, str]) -> bytes:
+        # An idle connection is not kept: the server would poll it, at the worker's expense.
+        path = runtime.socket_path(self._directory, runtime.TORCH_SOCKET)
+        connect = functools.partial(asyncio.get_running_loop().create_unix_connection, path=path)
+        url = f"/handler/{handler}" + (f"?{urlencode(parameters)}" if parameters else "")
+        try:
+            with self._delaying_exit():
+                status, body = await exchange(connect, method, url, {"Host": "worker"})
+        except OSError as error:
+            raise Unavailable(f"torch's worker server does not answer ({error})") from None
+        if status != 200:
+            text = body.decode(errors="replace")[:200]
+            raise Unavailable(f"torch's {handler} answered {status}: {text}")
+        return body
+
+    @contextlib.contextmanager
+    def _delaying_exit(self) -> Iterator[None]:
+        """An exiting worker waits for this lock, so torch is not torn down under a handler."""
+        fcntl.flock(self._directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._directory, fcntl.LOCK_UN)

@@ -1,0 +1,102 @@
+"""What an agent can and cannot see of its jobs, for ``rankwatch doctor``."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rankwatch import runtime
+from rankwatch.agent.evidence import questions
+from rankwatch.agent.host import Host
+from rankwatch.agent.metrics.targets import Listing
+from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.workers.sampler import COLLECTIVES
+from rankwatch.agent.workers.worker import Worker
+from rankwatch.options import Options, is_loopback
+from rankwatch.ranks import spoken
+from rankwatch.records.checks import Check, check_torch
+
+
+async def examine(host: Host, runs: list[str]) -> list[Check]:
+    checks = [_scrapes(host), *map(_of_listing, host.targets.listings.values())]
+    for run in runs:
+        checks += await _of_job(host.jobs[run])
+    return checks if runs else [*checks, Check("job", "note", "no worker has reported to it")]
+
+
+def _scrapes(host: Host) -> Check:
+    if host.scrapers.is_monitored(host.clock()):
+        return Check("scrapes", "ok", "a monitoring system scrapes this agent")
+    fix = (
+        "have Prometheus read the targets directory, with a refresh_interval of 10s"
+        if host.targets.listings
+        else "add it to Prometheus's targets, or use --targets-dir"
+    )
+    return Check("scrapes", "note", "nothing scrapes this agent", fix)
+
+
+def _of_listing(listing: Listing) -> Check:
+    if listing.problem:
+        return Check.failed("targets", listing.problem)
+    if listing.address is None:
+        fix = "check that its file system and the name server answer"
+        return Check("targets", "problem", f"not yet listed in {listing.directory}", fix)
+    detail = f"listed as {listing.address} in {listing.directory}"
+    if is_loopback(listing.address.host):
+        fix = "for a Prometheus on another host, give --listen an address that it can reach"
+        return Check("targets", "note", detail, fix)
+    return Check("targets", "ok", detail)
+
+
+async def _of_job(found: JobMonitor) -> list[Check]:
+    job = found.job
+    health, stacks, problem = await asyncio.gather(
+        job.ask(questions.HEALTH),
+        job.ask_here(questions.STACKS, None, 2.7),
+        asyncio.to_thread(runtime.incident_dir_problem, Options(incident_dir=job.incident_dir)),
+    )
+    alike: dict[Check, list[int]] = defaultdict(list)
+    for rank, worker in sorted(job.workers.items()):
+        for check in _of_worker(worker):
+            alike[check].append(rank)
+    for rank, taken in stacks.found.items():
+        limited = Check("ptrace", "problem", "no stacks under a held GIL", taken.note)
+        alike[
+            limited if taken.note else Check("ptrace", "ok", "stacks are read from outside")
+        ].append(rank)
+    for rank, why in stacks.errors.items():
+        if not job.workers[rank].has_ended:
+            alike[Check("ptrace", "problem", "no stacks", why)].append(rank)
+    for rank, why in health.errors.items():
+        fix = "run every host under rankwatch, and let the hosts reach each other's port"
+        alike[Check("peers", "problem", why, fix)].append(rank)
+    checks = [
+        Check(check.name, check.result, f"{job.run}, {spoken(ranks)}: {check.detail}", check.fix)
+        for check, ranks in alike.items()
+    ]
+    if not health.errors:
+        checks.append(Check("peers", "ok", f"{job.run}: all {len(health.found)} ranks answer"))
+    if problem := problem or found.incidents.problem:
+        return [*checks, Check.failed("incidents", problem)]
+    return [*checks, Check("incidents", "ok", f"{job.run}: saved in {job.incident_dir}")]
+
+
+def _of_worker(worker: Worker) -> Iterator[Check]:
+    profile = worker.profile
+    if profile.torch:
+        yield check_torch(profile.torch.version)
+    for backend, recorder in profile.recorders.items():
+        if recorder.kind == "none":
+            yield Check(
+                "recorder", "problem", f"this torch does not record {backend}", "upgrade torch"
+            )
+        elif not recorder.on:
+            fix = "set TORCH_FR_BUFFER_SIZE=2000 before the job starts"
+            yield Check("recorder", "problem", f"off for {backend}", fix)
+        else:
+            yield Check("recorder", "ok", f"on for {backend}")
+    for source, reading in worker.view().readings.items():
+        is_off = source == COLLECTIVES and not worker.sampler.ledgers
+        if reading.success is False and not is_off:
+            yield Check("collectors", "problem", f"{source} cannot be read", "see the agent's log")

@@ -1,0 +1,81 @@
+"""Each worker's own series, for the collector in its registry.
+
+A worker sends its journal's name, since only the agent knows for sure what its run is called. The
+reply is JSON, which costs the worker far less time under its GIL than the text format. These
+requests are no scrapes: a registry ends with its worker, so nothing is held back for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from rankwatch import runtime
+from rankwatch.agent import logs
+from rankwatch.agent.host import Host
+from rankwatch.agent.metrics.exposition import Page
+from rankwatch.agent.workers.worker import Worker
+from rankwatch.catalogue import State
+
+_PATIENCE = 5.0
+# Over two scrapes at an interval of a minute.
+_UNSCRAPED_AFTER = 130.0
+
+
+@contextlib.asynccontextmanager
+async def serving(host: Host, place: runtime.Place) -> AsyncIterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        try:
+            directory = os.open(place.path, os.O_RDONLY | os.O_DIRECTORY)
+            cleanup.callback(os.close, directory)
+            path = runtime.socket_path(directory, runtime.SERIES_SOCKET)
+            server = await asyncio.start_unix_server(_Series(host).answer, path)
+            cleanup.callback(server.close)
+        except OSError as error:
+            logs.warn_once(
+                f"collectors get nothing: {runtime.unwritable(f'{place.path} ({error})')}"
+            )
+        yield
+
+
+class _Series:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._asked: weakref.WeakKeyDictionary[Worker, float] = weakref.WeakKeyDictionary()
+
+    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        gone = contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError)
+        with contextlib.closing(writer), gone:
+            name = (await asyncio.wait_for(reader.readline(), _PATIENCE)).decode().strip()
+            for workers in self._host.runs.values():
+                for worker in workers.values():
+                    if worker.member.name == name:
+                        writer.write(self._page(worker))
+
+    def _page(self, worker: Worker) -> bytes:
+        run = worker.profile.run
+        jobs = {run: self._host.jobs[run]} if self._speaks_for_job(worker) else {}
+        families = [
+            (family.name, family.documentation, family.type, [s[:3] for s in family.samples])
+            for family in Page([worker.view()], jobs).collect()
+            # The registry has its own process's figures. And with the count of live workers,
+            # every ending would pass for a lost agent.
+            if not family.name.startswith("process_") and not family.name.endswith("_live_workers")
+        ]
+        return msgspec.json.encode({"run": run, "families": families})
+
+    def _speaks_for_job(self, worker: Worker) -> bool:
+        """The host's lowest rank that can still be scraped: the culprit may well be rank 0."""
+        now = self._asked[worker] = self._host.clock()
+        return not any(
+            now - self._asked.setdefault(other, now) < _UNSCRAPED_AFTER
+            and not other.has_ended
+            and other.view().condition.state not in (State.GIL, State.FROZEN)
+            for rank, other in self._host.runs[worker.profile.run].items()
+            if rank < worker.profile.rank
+        )
