@@ -1,7 +1,6 @@
-"""NCCL, through stand-in workers that replay real 16-GPU hangs to the real probe and agent."""
+"""NCCL, through stand-in workers that replay 16-rank hangs to the real probe and agent."""
 
 import collections
-import pickle
 import signal
 import subprocess
 import sys
@@ -10,12 +9,13 @@ import pytest
 
 from rankwatch.demo.processes import free_port
 from tests.harness import needs
+from tests.harness.nccl_hangs import ABSENT_RANK, GPU_ERROR, HANGS, STALLED_GPU, load
 from tests.harness.site import ROOT, rank_variables
 from tests.harness.waiting import becomes, until
 
 
-def replay(site, case, backend, ranks, *options):
-    folder, port = needs.recordings(f"dumps/nccl/{case}"), free_port()
+def replay(site, hang, backend, ranks, *options):
+    folder, port = hang.folder(site.directory), free_port()
     jobs = {}
     for rank in ranks:
         env = rank_variables(rank, 16, port) | {
@@ -29,7 +29,7 @@ def replay(site, case, backend, ranks, *options):
 
 
 def pending(folder, rank):
-    entries = pickle.loads((folder / f"_dump_{rank}").read_bytes()).get("entries", [])
+    entries = load(folder, rank).get("entries", [])
     return dict(collections.Counter(entry["process_group"][0] for entry in entries))
 
 
@@ -39,63 +39,71 @@ def reads(site):
 
 
 @pytest.mark.parametrize("backend", ["nccl", "nccl2"])
-@pytest.mark.parametrize("case", ["gpu_error_1st", "lock_gil_1st"])
-def test_in_flight_counts_are_those_of_the_dump(site, case, backend):
-    ranks = [0, 9, 12, 14]
-    folder, _ = replay(site, case, backend, ranks, "--stuck-after=6s")
+@pytest.mark.parametrize("hang", HANGS, ids=str)
+def test_in_flight_counts_are_those_of_the_dump(site, hang, backend):
+    ranks = sorted({0, 9, 12, *hang.culprits})
+    folder, _ = replay(site, hang, backend, ranks, "--stuck-after=6s")
     expected = {rank: pending(folder, rank) for rank in ranks}
     becomes(site.states, {rank: "stuck" if expected[rank] else "idle" for rank in ranks})
     becomes(lambda: {rank: site.metrics().in_flight(rank) for rank in ranks}, expected)
     page = site.metrics()
     described = {"rank": 0, "group": 0, "desc": "default_pg", "size": 16, "backend": backend}
     assert page.value("torch_process_group_info", **described) == 1
-    assert page.value("torch_collective_timeout_seconds", rank=0, group=35) == 180
+    assert page.value("torch_collective_timeout_seconds", rank=0, group=hang.group) == hang.timeout
     trace = site.answer("/trace?rank=0").json()
     assert len(trace["entries"]) == sum(expected[0].values())
-    assert trace["nccl_version"] == "2.27.3"
+    assert trace["nccl_version"] == hang.nccl_version
 
 
 def test_the_older_backends_entries_are_read_once_per_stall_and_never_when_idle(site):
-    replay(site, "lock_gil_1st", "nccl", [0, 9], "--stuck-after=20s")
+    replay(site, ABSENT_RANK, "nccl", [0, 6], "--stuck-after=20s")
     oldest = "torch_collective_oldest_in_flight_seconds"
-    until(lambda: (site.metrics().value(oldest, rank=0, group=35) or 0) > 12)
+    until(lambda: (site.metrics().value(oldest, rank=0, group=ABSENT_RANK.group) or 0) > 12)
     assert reads(site) == [0]
     until(site.saved)  # which reads the stuck rank again, for its frames
     assert set(reads(site)) == {0}
 
 
-def test_those_reads_can_be_turned_off(site):
-    replay(site, "gpu_error_1st", "nccl", [0], "--stuck-after=8s", "--nccl-entries=off")
+@pytest.mark.parametrize(
+    ("hang", "pipeline"),
+    [
+        (STALLED_GPU, "1"),  # Status says 8 enqueued and 5 completed, while send 3 is pending too.
+        (GPU_ERROR, "43"),  # The same with 11986, 11983 and send 11981.
+    ],
+    ids=str,
+)
+def test_those_reads_can_be_turned_off(site, hang, pipeline):
+    replay(site, hang, "nccl", [0], "--stuck-after=8s", "--nccl-entries=off")
     becomes(site.states, {0: "stuck"})
     until(site.saved)
     assert reads(site) == []
-    # Status says 11986 enqueued and 11983 completed, while send 11981 is pending too.
-    assert site.metrics().in_flight(0)["43"] == 3
+    assert site.metrics().in_flight(0)[pipeline] == 3
 
 
 def test_a_backend_error_makes_the_worker_unhealthy(site):
-    _, jobs = replay(site, "lock_gil_1st", "nccl2", [9])
-    becomes(site.states, {9: "running"})
-    jobs[9].process.send_signal(signal.SIGUSR1)
-    until(lambda: site.metrics().reasons() == {9: "backend"})
+    _, jobs = replay(site, ABSENT_RANK, "nccl2", [6])
+    becomes(site.states, {6: "running"})
+    jobs[6].process.send_signal(signal.SIGUSR1)
+    until(lambda: site.metrics().reasons() == {6: "backend"})
     assert site.get("/health").json()["workers"][0]["detail"] == "nccl2 reports an error"
     assert "-backend-" in until(site.saved)[0].name
 
 
 def test_durations_become_one_histogram_for_the_host(site):
     site.env["STANDIN_DURATION_MS"] = "20"
-    folder, _ = replay(site, "lock_gil_1st", "nccl", [0, 1], "--entry-reads=on")
-    entries = pickle.loads((folder / "_dump_0").read_bytes())["entries"]
-    count = sum(entry["profiling_name"] == "nccl:broadcast" for entry in entries)
+    folder, _ = replay(site, ABSENT_RANK, "nccl", [0, 1], "--entry-reads=on")
+    entries = load(folder, 0)["entries"]
+    count = sum(entry["profiling_name"] == "nccl:all_reduce" for entry in entries)
     bucket = "torch_collective_duration_seconds_bucket"
-    becomes(lambda: site.metrics().value(bucket, op="broadcast", le=0.03, run="llm"), 2 * count)
-    assert site.metrics().value(bucket, op="broadcast", le=0.01) == 0
+    becomes(lambda: site.metrics().value(bucket, op="all_reduce", le=0.03, run="llm"), 2 * count)
+    assert site.metrics().value(bucket, op="all_reduce", le=0.01) == 0
     command = [needs.program("promtool"), "check", "metrics"]
     subprocess.run(command, input=site.get("/metrics").body, check=True)
 
 
-def test_the_live_verdict_on_a_whole_recorded_job(site):
+@pytest.mark.parametrize("hang", [STALLED_GPU, GPU_ERROR], ids=str)
+def test_the_live_verdict_on_a_whole_job(site, hang):
     site.agent("--stuck-after=7s")
-    replay(site, "gpu_error_1st", "nccl", range(16))
+    replay(site, hang, "nccl", range(16))
     culprits = "torch_job_culprit_info"
-    becomes(lambda: site.metrics().label_by_rank("cause", culprits), {12: "device", 14: "device"})
+    becomes(lambda: site.metrics().label_by_rank("cause", culprits), hang.culprits)

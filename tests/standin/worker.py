@@ -1,4 +1,4 @@
-"""One rank of a recorded NCCL job. SIGUSR1 makes its backend report an error."""
+"""One rank of an NCCL job, replayed from its dump. SIGUSR1 makes its backend report an error."""
 
 import signal
 

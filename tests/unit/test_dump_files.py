@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from rankwatch.cli import diagnose
 from rankwatch.cli.app import app
 from rankwatch.dumps import sources
-from tests.harness import needs
+from tests.harness import nccl_hangs
 from tests.harness.client import blame
 from tests.harness.site import ROOT
 
@@ -66,15 +66,9 @@ def test_recorded_gloo_jobs(case, status, culprits):
     assert run(GLOO / case).exit_code == (status != "healthy")
 
 
-@pytest.mark.parametrize(
-    ("case", "culprits"),
-    [
-        ("gpu_error_1st", {12: "device", 14: "device"}),
-        ("lock_gil_1st", {9: "absent", 14: "absent"}),
-    ],
-)
-def test_recorded_nccl_jobs(case, culprits):
-    folder = needs.recordings(f"dumps/nccl/{case}")
+@pytest.mark.parametrize("hang", nccl_hangs.HANGS, ids=str)
+def test_hung_nccl_jobs(tmp_path, hang):
+    folder, culprits = hang.folder(tmp_path), hang.culprits
     found = verdict(folder)
     assert (blame(found), found["warnings"]) == (culprits, [])
     assert found["victims"] == sorted(set(range(16)) - culprits.keys())
@@ -326,14 +320,12 @@ def test_a_waiting_rank_whose_entries_are_lost_is_not_blamed(tmp_path, case, cul
     assert found["status"] != "healthy"
 
 
-@pytest.mark.parametrize(
-    ("case", "culprits"), [("gpu_error_1st", {12, 14}), ("lock_gil_1st", {9, 14})]
-)
-def test_a_ring_that_dropped_pending_entries_gets_no_innocent_rank_named(tmp_path, case, culprits):
-    folder = needs.recordings(f"dumps/nccl/{case}")
-    dumps = {rank: pickle.loads((folder / f"_dump_{rank}").read_bytes()) for rank in range(16)}
+@pytest.mark.parametrize("hang", nccl_hangs.HANGS, ids=str)
+def test_a_ring_that_dropped_pending_entries_gets_no_innocent_rank_named(tmp_path, hang):
+    folder, culprits = hang.folder(tmp_path), set(hang.culprits)
+    dumps = {rank: nccl_hangs.load(folder, rank) for rank in range(16)}
     for rank in range(16):
         for kept in (slice(3, None), slice(-2, None)):
             cut = {**dumps[rank], "entries": dumps[rank].get("entries", [])[kept]}
-            named = blame(verdict(save(tmp_path, {**dumps, rank: cut}))).keys()
+            named = blame(verdict(save(tmp_path / "cut", {**dumps, rank: cut}))).keys()
             assert culprits - {rank} <= named <= culprits, (rank, kept)

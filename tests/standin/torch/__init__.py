@@ -1,6 +1,6 @@
 """A stand-in for a CUDA build of torch, since NCCL cannot run without a GPU.
 
-It has only what the probe touches, and its recorder replays a dump of a real NCCL job. The probe
+It has only what the probe touches, and its recorder replays a dump of a hung NCCL job. The probe
 and the agent are the real ones. STANDIN_BACKEND picks the generation: ``nccl`` is the older
 backend with a recorder of its own, and ``nccl2`` the newer one behind the shared hook.
 """

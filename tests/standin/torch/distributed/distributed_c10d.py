@@ -43,7 +43,7 @@ def _get_default_store():
 
 def init_process_group():
     rendezvous("env://")
-    # The dump does not say which id is which group. In these two jobs both are in numeric order.
+    # The dump does not say which id is which group. In the tests' jobs both are in numeric order.
     configs = sorted(recorder.DUMP["pg_config"].items(), key=lambda item: int(item[0]))
     ids = sorted(map(int, recorder.DUMP["pg_status"]))
     for (name, config), uid in zip(configs, ids, strict=True):
