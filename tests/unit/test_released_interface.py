@@ -138,6 +138,7 @@ def test_every_field_and_value_of_the_verdict(tmp_path, status):
     verdict |= {"status": status, "culprits": culprits}
     (tmp_path / "verdict.json").write_text(json.dumps(verdict))
     found = diagnosed(tmp_path)
+    assert [warning for warning in found["warnings"] if "is left out" in warning] == []
     assert not released.broken_in("verdict", "its JSON", fields(verdict), fields(found))
     assert found["status"] == status
     assert [one["cause"] for one in found["culprits"]] == INTERFACE["verdict"]["cause"]
