@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -115,7 +116,8 @@ class Collector(_Received):
         self.arrivals.append(signal)
         self.answers.wait()
         if (status := self.status[signal]) == 200:
-            body = gzip.decompress(body) if headers.get("content-encoding") == "gzip" else body
+            if encoding := headers.get("content-encoding"):
+                body = {"gzip": gzip, "deflate": zlib}[encoding].decompress(body)
             self.requests.append(Request(path, headers, _MESSAGES[signal].FromString(body)))
         return status
 
