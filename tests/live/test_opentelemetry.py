@@ -20,7 +20,7 @@ from tests.harness.incidents import read
 from tests.harness.site import RANKWATCH, together
 from tests.harness.waiting import becomes, until
 
-OFTEN = {"OTEL_METRIC_EXPORT_INTERVAL": "300"}
+SHORT_INTERVAL = {"OTEL_METRIC_EXPORT_INTERVAL": "300"}
 SECRET = "hunter2-opensesame"
 
 
@@ -73,7 +73,7 @@ def test_a_job_from_its_start_through_a_hang_to_its_end(site, collector):
     needs.torch_at_least(2, 8)
     env = {
         **collector.env,
-        **OFTEN,
+        **SHORT_INTERVAL,
         "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization=Bearer%20{SECRET}",
         "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION": "gzip",
         "OTEL_RESOURCE_ATTRIBUTES": "k8s.namespace.name=team-a,cluster=west",
@@ -137,7 +137,7 @@ def test_a_job_from_its_start_through_a_hang_to_its_end(site, collector):
     for rank in ranks:
         rank.close()
     until(lambda: set(collector.pushes()[-1].states().values()) == {"exited"})
-    # This test is also a scraper, and is waited for.
+    # The job's end waits for a last scrape, because this test has scraped the agent before.
     until(lambda: site.metrics() and site.job.process.poll() is not None)
     assert site.job.wait() == 0
     assert {request.headers["authorization"] for request in collector.requests} == {
@@ -191,9 +191,9 @@ def test_a_death_is_pushed_before_the_job_exits_even_without_a_disk(site, waitin
         process = psutil.Process(site.agent_pid())
         together(ranks, "dist.barrier()")
         ranks[0].begin(waiting)
-        # Without access, a client hears only what the agent has noticed by itself.
-        unasked = functools.partial(site.verdict, {"Host": "elsewhere"})
-        until(lambda: [found["op"] for found in unasked()["suspects"]] == ["all_reduce"])
+        # A client without access gets the agent's cached verdict, and causes no new reading.
+        cached_verdict = functools.partial(site.verdict, {"Host": "elsewhere"})
+        until(lambda: [found["op"] for found in cached_verdict()["suspects"]] == ["all_reduce"])
         ranks[1].signal(signal.SIGKILL)
         assert site.job.wait() == 1
         last, (trace,) = collector.pushes()[-1], collector.traces()
@@ -208,12 +208,12 @@ def test_a_death_is_pushed_before_the_job_exits_even_without_a_disk(site, waitin
     assert "Traceback" not in site.agent_log()
 
 
-def test_a_collector_that_hangs_costs_one_warning_and_holds_up_nothing(site, collector):
+def test_a_collector_that_hangs_costs_one_warning_and_delays_nothing(site, collector):
     collector.answers.clear()
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url.replace("//", f"//me:{SECRET}@"),
         "OTEL_EXPORTER_OTLP_TIMEOUT": "0",
-        **OFTEN,
+        **SHORT_INTERVAL,
     }
     ranks = site.puppets(1, "--linger=1h", env=env)
     process = psutil.Process(site.agent_pid())
@@ -233,10 +233,10 @@ def test_a_collector_that_hangs_costs_one_warning_and_holds_up_nothing(site, col
     assert SECRET not in site.job.output + site.agent_log()
 
 
-def test_a_service_rides_out_an_outage_and_forgets_a_job_that_left(site, collector):
+def test_a_service_survives_an_outage_and_forgets_a_job_that_left(site, collector):
     needs.torch_at_least(2, 8)
     collector.status = {"metrics": 503, "traces": 503}
-    service = agent(site, {**collector.env, **OFTEN})
+    service = agent(site, {**collector.env, **SHORT_INTERVAL})
     ranks = site.puppets(1)
     name = site.get("/incidents", method="POST").json()["id"]
     until(lambda: min(map(collector.arrivals.count, ("metrics", "traces"))) >= 2)

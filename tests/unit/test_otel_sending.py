@@ -1,4 +1,4 @@
-"""Made-up pages and incidents, sent by the SDK's exporters and decoded at the other end."""
+"""Made-up metrics and incidents, sent by the SDK's exporters and decoded at the other end."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,11 @@ import pytest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from rankwatch import catalogue
-from rankwatch.agent.otel import settings
-from rankwatch.agent.otel.backlog import MOST_INCIDENTS, MOST_WAITERS, Backlog
-from rankwatch.agent.otel.exporters import Exporter
-from rankwatch.agent.otel.incident import Incident, Waiter, waiters
-from rankwatch.agent.otel.lane import Lane
+from rankwatch.agent.otel.exporter import Exporter
+from rankwatch.agent.otel.incident_trace import IncidentTrace, Waiter, waiters
+from rankwatch.agent.otel.sender import Sender
+from rankwatch.agent.otel.settings import Settings
+from rankwatch.agent.otel.trace_queue import MAX_TRACES, MAX_WAITERS, TraceQueue
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.diagnosis.verdict import Status, Verdict
@@ -40,11 +40,10 @@ def collector():
 
 
 def destination(signal, env):
-    found = settings.read({"OTEL_EXPORTER_OTLP_TIMEOUT": "20000", **env}).destinations
-    return next(to for to in found if to.signal == signal)
+    return Settings({"OTEL_EXPORTER_OTLP_TIMEOUT": "20000", **env}).destinations[signal]
 
 
-def page(kind, name, **values):
+def families(kind, name, **values):
     """One series for each ``run_rank=value``."""
     family = kind(name, "Help.", labels=["run", "rank"])
     for series, value in values.items():
@@ -55,17 +54,18 @@ def page(kind, name, **values):
 def incident(snapshots=(), name="one", trigger="stuck", only=None):
     verdict = diagnose(snapshots)
     found = list(waiters(verdict, snapshots, only))
-    return Incident(name, "llm", trigger, None, time.time_ns(), verdict, found)
+    return IncidentTrace(name, "llm", trigger, None, time.time_ns(), verdict, found)
 
 
 def deliver(env, *incidents):
-    """Through a backlog that has them all before its first request. Returns how many it dropped."""
+    """Queues them all before the first request, and returns how many were dropped."""
 
     async def main():
-        backlog, lane = Backlog(time.monotonic), Lane(destination("traces", env), LISTEN, time.time)
-        dropped = sum(map(backlog.add, incidents))
-        sending = asyncio.create_task(backlog.send(lane))
-        await asyncio.to_thread(until, lambda: not backlog)
+        queue = TraceQueue(time.monotonic)
+        sender = Sender(destination("traces", env), LISTEN, time.time)
+        dropped = sum(map(queue.add, incidents))
+        sending = asyncio.create_task(queue.keep_sending(sender))
+        await asyncio.to_thread(until, lambda: not queue)
         sending.cancel()
         return dropped
 
@@ -75,8 +75,8 @@ def deliver(env, *incidents):
 def test_every_metric_keeps_its_name_when_a_backend_adds_suffixes(collector):
     kinds = {"gauge": GaugeMetricFamily, "counter": CounterMetricFamily}
     numbers = [metric for metric in catalogue.METRICS if metric.kind in kinds]
-    families = [page(kinds[metric.kind], metric.name, a_0=1)[0] for metric in numbers]
-    Exporter(destination("metrics", collector.env), LISTEN).send_page(families, 1)
+    everything = [families(kinds[metric.kind], metric.name, a_0=1)[0] for metric in numbers]
+    Exporter(destination("metrics", collector.env), LISTEN).send_metrics(everything, 1)
     sent = collector.pushes()[0].metrics
     assert sent.keys() == {metric.name for metric in numbers}
     for name, metric in sent.items():
@@ -90,7 +90,7 @@ def test_the_durations_are_a_histogram(collector):
     family = HistogramMetricFamily(catalogue.DURATION.name, "Help.", labels=["run", "op"])
     family.add_metric(["a", "all_reduce"], [("0.1", 2), ("1.0", 2), ("3.0", 5), ("+Inf", 6)], 11.5)
     family.add_metric(["a", "send"], [("0.1", 1), ("1.0", 1), ("3.0", 1), ("+Inf", 1)], 0.01)
-    Exporter(destination("metrics", collector.env), LISTEN).send_page([family], 1)
+    Exporter(destination("metrics", collector.env), LISTEN).send_metrics([family], 1)
     metric = collector.pushes()[0].metrics[catalogue.DURATION.name]
     first, second = metric.histogram.data_points
     assert (metric.unit, attributes(first)) == ("s", {"run": "a", "op": "all_reduce"})
@@ -102,17 +102,17 @@ def test_a_counter_that_falls_or_is_new_has_a_new_start(collector):
     exporter = Exporter(destination("metrics", collector.env), LISTEN)
     for at, values in [(10, {"a_0": 5}), (20, {"a_0": 7}), (30, {"a_0": 8}), (40, {"a_0": 1})]:
         more = {"a_1": 1} if at >= 30 else {}
-        exporter.send_page(page(CounterMetricFamily, "steps", **values, **more), at)
+        exporter.send_metrics(families(CounterMetricFamily, "steps", **values, **more), at)
     starts = [[p.start_time_unix_nano for p in s.points("steps_total")] for s in collector.pushes()]
     assert starts == [[10], [10], [10, 20], [30, 20]]
 
 
-def test_the_end_of_a_series_is_told_until_it_is_heard_unless_its_job_has_left(collector):
+def test_a_gone_series_is_flagged_until_that_is_accepted_unless_its_job_has_left(collector):
     exporter = Exporter(destination("metrics", collector.env), LISTEN)
-    exporter.send_page(page(GaugeMetricFamily, "paused", a_0=1, a_1=1, b_0=1), 1)
+    exporter.send_metrics(families(GaugeMetricFamily, "paused", a_0=1, a_1=1, b_0=1), 1)
     for status in (400, 400, 200, 200):
         collector.status["metrics"] = status
-        exporter.send_page(page(GaugeMetricFamily, "paused", a_0=1), 2)
+        exporter.send_metrics(families(GaugeMetricFamily, "paused", a_0=1), 2)
     gone = [[attributes(p) for p in s.points("paused", gone=True)] for s in collector.pushes()]
     assert gone == [[], [{"run": "a", "rank": "1"}], []]
     assert [len(push.points("paused")) for push in collector.pushes()] == [3, 1, 1]
@@ -125,24 +125,41 @@ def test_the_end_of_a_series_is_told_until_it_is_heard_unless_its_job_has_left(c
 def test_a_refusal_is_explained_and_not_tried_again(collector, status, fix):
     collector.status["traces"] = status
     failure = Exporter(destination("traces", collector.env), LISTEN).send_spans(incident(), 0, 1)
-    assert (failure.why, fix in failure.fix) == (f"HTTP status {status}", True)
+    assert (failure.reason, fix in failure.fix) == (f"HTTP status {status}", True)
     deliver(collector.env, incident())
     assert collector.arrivals == ["traces"] * 2
 
 
-def test_so_is_one_over_grpc():
+def test_every_refusal_over_grpc_is_explained():
     with contextlib.closing(GrpcCollector(["metrics"])) as collector:
         exporter = Exporter(destination("traces", collector.env), LISTEN)
-        failure = exporter.send_spans(incident(), 0, 1)
-    assert (failure.why, failure.is_final) == ("gRPC status UNIMPLEMENTED", True)
+        failures = [exporter.send_spans(incident(), 0, 1) for _ in range(3)]
+    assert {(f.reason, f.is_final) for f in failures} == {("gRPC status UNIMPLEMENTED", True)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "compression"),
+    [
+        *((Collector, compression) for compression in ("none", "gzip", "deflate")),
+        *((GrpcCollector, compression) for compression in ("none", "gzip")),
+    ],
+)
+def test_the_flag_of_a_gone_series_arrives_over_every_transport(kind, compression):
+    with contextlib.closing(kind()) as collector:
+        env = {**collector.env, "OTEL_EXPORTER_OTLP_COMPRESSION": compression}
+        exporter = Exporter(destination("metrics", env), LISTEN)
+        exporter.send_metrics(families(GaugeMetricFamily, "paused", a_0=1, a_1=1), 1)
+        exporter.send_metrics(families(GaugeMetricFamily, "paused", a_0=1), 2)
+    (gone,) = collector.pushes()[1].points("paused", gone=True)
+    assert (attributes(gone), gone.as_double) == ({"run": "a", "rank": "1"}, 0)
 
 
 def test_tls_to_a_plain_port_is_explained(collector):
     url = collector.url.replace("http", "https")
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_TIMEOUT": "700"}
     exporter = Exporter(destination("metrics", env), LISTEN)
-    failure = until(lambda: (found := exporter.send_page([], 1)).fix and found)
-    assert failure.why.startswith("TLS failed")
+    failure = until(lambda: (found := exporter.send_metrics([], 1)).fix and found)
+    assert failure.reason.startswith("TLS failed")
 
 
 def test_each_of_ten_thousand_waiting_ranks_has_its_span(collector):
@@ -158,7 +175,7 @@ def test_each_of_ten_thousand_waiting_ranks_has_its_span(collector):
     assert trace.waits.keys() == set(range(1, size))
     assert trace.about["rankwatch.incident.waiting_ranks"] == 10_000
     assert attributes(trace.waits[10_000])["rankwatch.waited_seconds"] == pytest.approx(120, 1e-3)
-    # gRPC's default limit is four times that.
+    # By default, a gRPC server takes messages of up to 4 MiB.
     assert max(request.message.ByteSize() for request in collector.requests) < 1 << 20
 
 
@@ -173,7 +190,7 @@ def test_the_culprits_of_a_deadlock_wait_too(collector):
     seconds = {r: attributes(span)["rankwatch.waited_seconds"] for r, span in trace.waits.items()}
     assert seconds == {0: 120, 1: 120, 2: 120, 3: 120}
     (only,) = incident(snapshots, only={3}).waiters
-    assert (only.rank, only.group, only.op, only.seconds) == (3, "1", "broadcast", 120)
+    assert (only.rank, only.group, only.op, only.waited_seconds) == (3, "1", "broadcast", 120)
 
 
 def test_a_rendezvous_is_a_wait():
@@ -182,44 +199,44 @@ def test_a_rendezvous_is_a_wait():
     )
     late = msgspec.structs.replace(early, rank=1, in_rendezvous=False)
     (found,) = incident([early, late]).waiters
-    assert (found.rank, found.op, found.seconds) == (0, "init_process_group", 90)
+    assert (found.rank, found.op, found.waited_seconds) == (0, "init_process_group", 90)
 
 
-def test_a_full_backlog_drops_periodic_incidents_and_then_the_oldest(collector):
-    hangs = [incident(name=f"hang-{number}") for number in range(MOST_INCIDENTS + 1)]
+def test_a_full_queue_drops_periodic_incidents_and_then_the_oldest(collector):
+    hangs = [incident(name=f"hang-{number}") for number in range(MAX_TRACES + 1)]
     assert deliver(collector.env, *hangs, incident(trigger="periodic")) == 2
     sent = {trace.about["rankwatch.incident.id"] for trace in collector.traces()}
     assert sent == {hang.id for hang in hangs[1:]}
 
 
-def test_it_is_also_full_of_a_few_large_ones():
-    backlog, verdict = Backlog(time.monotonic), Verdict(status=Status.STUCK, summary="")
+def test_a_few_large_incidents_also_fill_the_queue():
+    queue, verdict = TraceQueue(time.monotonic), Verdict(status=Status.STUCK, summary="")
 
     def add(size):
-        many = [Waiter(0, None, None, None, None)] * size
-        return backlog.add(Incident("one", "llm", "stuck", None, 0, verdict, many))
+        many = [Waiter(0)] * size
+        return queue.add(IncidentTrace("one", "llm", "stuck", None, 0, verdict, many))
 
-    sizes = [MOST_WAITERS // 2] * 3 + [2 * MOST_WAITERS]
-    assert ([add(size) for size in sizes], len(backlog)) == ([0, 0, 1, 2], 1)
+    sizes = [MAX_WAITERS // 2] * 3 + [2 * MAX_WAITERS]
+    assert ([add(size) for size in sizes], len(queue)) == ([0, 0, 1, 2], 1)
 
 
-def test_an_ending_waits_for_a_collector_only_while_it_makes_progress(collector):
+def test_a_job_that_ends_waits_for_a_collector_only_while_it_makes_progress(collector):
     now = 100.0
-    lane = Lane(destination("metrics", collector.env), LISTEN, lambda: now)
+    sender = Sender(destination("metrics", collector.env), LISTEN, lambda: now)
 
     async def accept():
-        await lane.open()
-        await lane.send(lambda exporter: exporter.send_page([], 1))
+        await sender.open()
+        await sender.send(lambda exporter: exporter.send_metrics([], 1))
 
     now = 102.9
-    assert (lane.is_worth_waiting(100), lane.trouble) == (True, None)
+    assert (sender.is_worth_waiting(100), sender.warnings) == (True, {})
     asyncio.run(accept())
     now = 105.0
-    assert lane.is_worth_waiting(100)
+    assert sender.is_worth_waiting(100)
     now = 106.0
-    assert not lane.is_worth_waiting(100)
-    assert "has not taken the job's last state" in lane.trouble[1]
-    assert (lane.is_worth_waiting(105.5), lane.is_worth_waiting(104.5)) == (True, False)
+    assert not sender.is_worth_waiting(100)
+    assert "has not taken the job's last state" in sender.warnings[collector.url]
+    assert (sender.is_worth_waiting(105.5), sender.is_worth_waiting(104.5)) == (True, False)
     now = 110.0
     asyncio.run(accept())
-    assert not lane.is_worth_waiting(100)
+    assert not sender.is_worth_waiting(100)

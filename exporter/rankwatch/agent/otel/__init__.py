@@ -1,1 +1,4 @@
-"""Pushing over OTLP. Only ``exporters`` and what it imports load OpenTelemetry."""
+"""Pushes metrics and incidents over OTLP. Start reading at ``pusher``.
+
+Only ``exporter`` and the modules that it imports load OpenTelemetry.
+"""

@@ -1,19 +1,14 @@
-"""When metrics and traces are sent, and what is kept meanwhile. This runs on the event loop."""
+"""Decides when metrics and traces are sent. It runs on the event loop, and alone knows the host."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import math
-import operator
 import os
 import time
 import uuid
 import weakref
-from dataclasses import dataclass
-
-from prometheus_client.core import Metric as Family
 
 from rankwatch.agent import logs
 from rankwatch.agent.exposition import Page
@@ -21,161 +16,145 @@ from rankwatch.agent.host import Host
 from rankwatch.agent.incidents.capture import Capture
 from rankwatch.agent.incidents.recorder import Diagnosis
 from rankwatch.agent.job.whole import Job
-from rankwatch.agent.otel import incident, settings
-from rankwatch.agent.otel.backlog import Backlog
-from rankwatch.agent.otel.lane import Lane
+from rankwatch.agent.otel.incident_trace import IncidentTrace, waiters
+from rankwatch.agent.otel.sender import Export, Sender
+from rankwatch.agent.otel.settings import GRPC, METRICS, TRACES, Settings
+from rankwatch.agent.otel.trace_queue import TraceQueue
 from rankwatch.options import Address
 
-_TICK = 0.25
-_LAST_CHANCE = 1.5
-_GLANCE = 0.02
+_POLL_INTERVAL = 0.25
+_CLOSE_TIMEOUT = 1.5
+_CLOSE_POLL_INTERVAL = 0.02
 
 
 def start(host: Host, listen: Address) -> Pusher | None:
-    """Nothing, unless the environment asks for OTLP."""
-    found = settings.read(os.environ)
-    if not found.destinations and not found.complaints:
-        return None
-    _contain_libraries()
-    return Pusher(host, listen, found)
-
-
-def _contain_libraries() -> None:
-    """They log each attempt, with headers and URLs that may hold secrets."""
-    for name in ("opentelemetry", "urllib3", "grpc"):
-        logging.getLogger(name).propagate = False
-        logging.getLogger(name).addHandler(logging.NullHandler())
-    # gRPC's core logs by itself, and would hold up the agent's forks while a request is out.
-    os.environ.update(GRPC_VERBOSITY="NONE", GRPC_ENABLE_FORK_SUPPORT="0")
-    for name in settings.superseded(os.environ):
-        del os.environ[name]
-
-
-@dataclass(frozen=True)
-class _Page:
-    families: list[Family]
-    taken_at: float
-    at_ns: int
+    """Returns None unless the environment asks for OTLP."""
+    settings = Settings(os.environ)
+    if any(to.protocol == GRPC for to in settings.destinations.values()):
+        # gRPC's core writes its own log, and would hold up the agent's forks during a request.
+        # These variables are its only switches for that.
+        os.environ.update(GRPC_VERBOSITY="NONE", GRPC_ENABLE_FORK_SUPPORT="0")
+    return Pusher(host, listen, settings) if settings.destinations or settings.warnings else None
 
 
 class Pusher:
-    def __init__(self, host: Host, listen: Address, found: settings.Settings) -> None:
+    def __init__(self, host: Host, listen: Address, settings: Settings) -> None:
         self._host = host
-        self._settings = found
-        lanes = {to.signal: Lane(to, listen, host.clock) for to in found.destinations}
-        self._lanes = list(lanes.values())
-        self._metrics, self._traces = lanes.get(settings.METRICS), lanes.get(settings.TRACES)
-        self._backlog = Backlog(host.clock)
-        self._next_page: _Page | None = None
-        self._has_page = asyncio.Event()
-        self._taken_at = self._sent_up_to = self._due_at = -math.inf
-        self._logged: set[str] = set()
-        self._told: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
-        self._tasks = [asyncio.create_task(self._keep_looking())]
+        self._settings = settings
+        senders = {
+            to.signal: Sender(to, listen, host.clock) for to in settings.destinations.values()
+        }
+        self._metrics, self._traces = senders.get(METRICS), senders.get(TRACES)
+        self._trace_queue = TraceQueue(host.clock)
+        self._next_push: asyncio.Queue[tuple[float, Export]] = asyncio.Queue(1)
+        self._collected_at = self._sent_up_to = self._due_at = -math.inf
+        self._logged_topics: set[str] = set()
+        self._job_topics: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
+        self._tasks = [asyncio.create_task(self._keep_polling())]
         if self._metrics:
-            self._tasks.append(asyncio.create_task(self._send_pages(self._metrics)))
+            self._tasks.append(asyncio.create_task(self._keep_sending_metrics(self._metrics)))
         if self._traces:
-            self._tasks.append(asyncio.create_task(self._backlog.send(self._traces)))
+            self._tasks.append(asyncio.create_task(self._trace_queue.keep_sending(self._traces)))
 
     async def take_incident(self, job: Job, capture: Capture, diagnosis: Diagnosis) -> None:
         if capture.trigger != "periodic":
-            self._due_at = -math.inf  # its culprit need not wait for the interval
+            self._due_at = -math.inf  # Push the culprit's metrics without waiting for the interval.
         if self._traces is None or self._traces.is_closed:
             return
         at_ns, (verdict, snapshots) = time.time_ns(), diagnosis
-        # When timers expire on every host, each has an incident, and tells only of its own ranks.
+        # When timers expire on every host, each has an incident and reports only its own ranks.
         only = set(job.workers) if capture.only_here else None
-        found = incident.waiters(verdict, snapshots, only)
         name = capture.name or f"unsaved-{uuid.uuid4().hex}"
         path = str(capture.path) if capture.path else None
-        waiters = await asyncio.to_thread(list, found)
-        taken = incident.Incident(name, job.run, capture.trigger, path, at_ns, verdict, waiters)
-        if self._backlog.add(taken):
-            self._traces.note_overflow()
+        waiting = await asyncio.to_thread(list, waiters(verdict, snapshots, only))
+        trace = IncidentTrace(name, job.run, capture.trigger, path, at_ns, verdict, waiting)
+        if self._trace_queue.add(trace):
+            self._traces.note_slow("it takes them more slowly than they come, so some are dropped")
             self._warn()
 
     def needs_time_for(self, final_since: float) -> bool:
-        self._look()
-        is_wanted = [lane.is_worth_waiting(due) for lane, due in self._behind(final_since)]
-        self._warn()  # now, while the launcher is there to print it
-        return any(is_wanted)
+        self._collect_if_due()
+        answers = [sender.is_worth_waiting(due) for sender, due in self._behind(final_since)]
+        self._warn()  # The launcher is still there to print a warning, and may not be later.
+        return any(answers)
 
     async def close(self) -> None:
-        """A job that ended has had its wait. After a signal, one may still be here."""
+        """Pushes once more if a job is still here, as it may be when the agent gets a signal."""
         self._tasks[0].cancel()
         if self._host.runs:
-            self._take_page()
-            self._backlog.hurry()
-            for _ in range(round(_LAST_CHANCE / _GLANCE)):
-                if not self._behind(self._taken_at):
+            self._collect()
+            self._trace_queue.retry_now()
+            for _ in range(round(_CLOSE_TIMEOUT / _CLOSE_POLL_INTERVAL)):
+                if not self._behind(self._collected_at):
                     break
-                await asyncio.sleep(_GLANCE)
+                await asyncio.sleep(_CLOSE_POLL_INTERVAL)
             self._warn()
         for task in self._tasks:
             task.cancel()
 
-    def _behind(self, moment: float) -> list[tuple[Lane, float]]:
-        """The lanes that have yet to catch up with a moment, and since when they could have."""
+    def _behind(self, moment: float) -> list[tuple[Sender, float]]:
+        """The senders that have not sent everything up to a moment, and since when it is due."""
         found = []
         if self._metrics and self._sent_up_to < moment:
             found.append((self._metrics, moment))
-        if self._traces and self._backlog:
-            found.append((self._traces, max(moment, self._backlog.since)))
-        return [(lane, due) for lane, due in found if not lane.is_closed]
+        if self._traces and self._trace_queue:
+            found.append((self._traces, max(moment, self._trace_queue.last_empty_at)))
+        return [(sender, due) for sender, due in found if not sender.is_closed]
 
-    async def _keep_looking(self) -> None:
+    async def _keep_polling(self) -> None:
         while True:
-            self._look()
+            self._collect_if_due()
             self._warn()
             left = self._due_at - self._host.clock()
-            await asyncio.sleep(left if 0 < left < _TICK else _TICK)
+            await asyncio.sleep(left if 0 < left < _POLL_INTERVAL else _POLL_INTERVAL)
 
-    def _look(self) -> None:
-        """While a page is out no other is taken, unless it has an ending, which will not last."""
+    def _collect_if_due(self) -> None:
+        """Waits for the push in progress, unless a worker has ended and will soon be gone."""
         workers = (worker for run in self._host.runs.values() for worker in run.values())
-        if any(w.final_since is not None and w.final_since > self._taken_at for w in workers):
-            self._take_page()
-            self._backlog.hurry()
-        elif self._host.clock() >= self._due_at and self._sent_up_to >= self._taken_at:
-            self._take_page()
+        if any(w.final_since is not None and w.final_since > self._collected_at for w in workers):
+            self._collect()
+            self._trace_queue.retry_now()
+        elif self._host.clock() >= self._due_at and self._sent_up_to >= self._collected_at:
+            self._collect()
 
-    def _take_page(self) -> None:
-        now = self._taken_at = self._host.clock()
+    def _collect(self) -> None:
+        now = self._collected_at = self._host.clock()
         self._due_at = now + self._settings.interval
         if self._metrics is None or self._metrics.is_closed:
             return
         try:
             families = list(Page(self._host.views(), self._host.jobs).collect())
-        except Exception as error:  # the host's own loop leads here, and must go on
+        except Exception as error:  # The host's own loop calls this, and must go on.
             logs.warn_once(f"collecting the metrics for OTLP failed: {error!r}")
             self._sent_up_to = now
-        else:
-            self._next_page = _Page(families, now, time.time_ns())
-            self._has_page.set()
+            return
+        if self._next_push.full():
+            self._next_push.get_nowait()
+        at_ns = time.time_ns()
+        self._next_push.put_nowait((now, lambda exporter: exporter.send_metrics(families, at_ns)))
 
-    async def _send_pages(self, lane: Lane) -> None:
-        """A page that fails is not kept: the next has the same totals, and newer gauges."""
-        await lane.open()
-        while not lane.is_closed:
-            await self._has_page.wait()
-            self._has_page.clear()
-            page, self._next_page = self._next_page, None
-            assert page is not None
-            await lane.send(operator.methodcaller("send_page", page.families, page.at_ns))
-            self._sent_up_to = max(self._sent_up_to, page.taken_at)
+    async def _keep_sending_metrics(self, sender: Sender) -> None:
+        """A push that fails is not repeated, as the next has the same totals and newer gauges."""
+        await sender.open()
+        while not sender.is_closed:
+            collected_at, export = await self._next_push.get()
+            await sender.send(export)
+            self._sent_up_to = max(self._sent_up_to, collected_at)
             self._warn()
 
     def _warn(self) -> None:
-        """Once for each topic in the agent's log, and once in that of each job that it concerns."""
-        troubles = [lane.trouble for lane in self._lanes if lane.trouble]
-        for topic, message in [*((text, text) for text in self._settings.complaints), *troubles]:
-            if topic not in self._logged:
-                self._logged.add(topic)
+        """Gives each topic's warning once in the agent's log, and once in each job's log."""
+        warnings = [(message, message) for message in sorted(self._settings.warnings)]
+        for sender in filter(None, (self._metrics, self._traces)):
+            warnings += sender.warnings.items()
+        for topic, message in warnings:
+            if topic not in self._logged_topics:
+                self._logged_topics.add(topic)
                 logs.warn_once(message)
             for job in (found.job for found in self._host.jobs.values()):
-                told = self._told.setdefault(job, set())
+                topics = self._job_topics.setdefault(job, set())
                 launcher = next((w.launcher for w in job.workers.values() if w.launcher), None)
-                if launcher and topic not in told:
-                    told.add(topic)
+                if launcher and topic not in topics:
+                    topics.add(topic)
                     with contextlib.suppress(OSError):
                         launcher.notify("warning", message, job.run)

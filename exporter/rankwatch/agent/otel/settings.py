@@ -1,211 +1,127 @@
-"""What the standard ``OTEL_*`` variables ask for. A bad value is a complaint, never an error."""
+"""Which signals the ``OTEL_*`` variables switch on. A bad value is a warning, never an error.
+
+The SDK reads the other variables itself. An endpoint, a timeout and a compression are read here
+because Python's SDK departs from the specification on them: it appends the signal's path to a
+query, takes milliseconds for seconds, and over gRPC raises on ``none`` and on an empty value.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 METRICS, TRACES = "metrics", "traces"
 HTTP, GRPC = "http/protobuf", "grpc"
 
-_DEFAULT_ENDPOINTS = {HTTP: "http://localhost:4318", GRPC: "http://localhost:4317"}
+_PORTS = {HTTP: 4318, GRPC: 4317}
 _COMPRESSIONS = {HTTP: ("none", "gzip", "deflate"), GRPC: ("none", "gzip")}
-# Python's SDK also has names that settle the protocol.
-_OTLP = {"otlp": None, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
-# The agent inherits the job's variables, and these are meant for the job's own SDK.
-_NOT_OURS = {"none", "console", "logging", "otlp/stdout", "prometheus", "zipkin", "jaeger"}
-_DEFAULT_INTERVAL = 60.0
-_DEFAULT_TIMEOUT = 10.0
-_LONGEST_TIMEOUT = 300.0
-_FEWEST_MILLISECONDS = 100
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+=[ -~]*", re.ASCII)
+# Python's SDK also has exporter names that choose the protocol.
+_OTLP_EXPORTERS = {"otlp": None, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
+# The agent inherits the job's variables, and these exporters are meant for the job's own SDK.
+_OTHER_EXPORTERS = {"none", "console", "logging", "otlp/stdout", "prometheus", "zipkin", "jaeger"}
+_DEFAULT_INTERVAL_MS = 60_000
+_DEFAULT_TIMEOUT_MS = 10_000
+_MAX_TIMEOUT = 300.0
+_MIN_MILLISECONDS = 100
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Where one signal goes."""
-
     signal: str
     protocol: str
+    endpoint_variable: str
     endpoint: str = field(repr=False)
-    variable: str
-    """The one that sets the endpoint."""
-    headers: Mapping[str, str] = field(repr=False)
+    headers: str = field(repr=False)
     timeout: float
     compression: str
 
     @property
     def collector(self) -> str:
-        """The endpoint without what may be a secret: its user, path and query."""
-        scheme, slashes, rest = self.endpoint.partition("://")
-        if not slashes:
-            scheme, rest = "", self.endpoint
-        return scheme + slashes + re.split("[/?#]", rest)[0].rpartition("@")[2]
-
-    def hide(self, text: str) -> str:
-        text = text.replace(self.endpoint, self.collector)
-        for value in filter(None, self.headers.values()):
-            text = text.replace(value, "<hidden>")
-        return text
+        """The endpoint without its user, path and query, which may be secrets."""
+        return re.sub(r"^(\w+://)?([^/?#]*@)?([^/?#]*).*", r"\1\3", self.endpoint)
 
 
-@dataclass(frozen=True)
 class Settings:
-    destinations: tuple[Destination, ...] = ()
-    interval: float = _DEFAULT_INTERVAL
-    complaints: tuple[str, ...] = ()
-
-
-def read(environ: Mapping[str, str]) -> Settings:
-    variables = _Variables(environ)
-    if variables.get("OTEL_SDK_DISABLED")[1].lower() == "true":
-        return Settings()
-    found = {signal: variables.destination(signal) for signal in (METRICS, TRACES)}
-    interval = variables.interval() if found[METRICS] else _DEFAULT_INTERVAL
-    if destinations := tuple(filter(None, found.values())):
-        variables.check_the_rest()
-    return Settings(destinations, interval, tuple(dict.fromkeys(variables.complaints)))
-
-
-def superseded(environ: Mapping[str, str]) -> list[str]:
-    """Variables that the SDK must not read again: it raises on some values that we let pass."""
-    pattern = r"OTEL_EXPORTER_OTLP_(METRICS_|TRACES_)?(HEADERS|TIMEOUT|COMPRESSION)"
-    return [name for name in environ if re.fullmatch(pattern, name)]
-
-
-class _Variables:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.complaints: list[str] = []
-        self._environ = environ
+        self.destinations: dict[str, Destination] = {}
+        self.interval = _DEFAULT_INTERVAL_MS / 1000
+        self.warnings: set[str] = set()
+        self._values = {name: value.strip() for name, value in environ.items() if value.strip()}
+        if self._values.get("OTEL_SDK_DISABLED", "").lower() == "true":
+            return
+        for signal in (METRICS, TRACES):
+            if destination := self._destination(signal):
+                self.destinations[signal] = destination
+        if METRICS in self.destinations:
+            name = "OTEL_METRIC_EXPORT_INTERVAL"
+            self.interval = self._time(name, _DEFAULT_INTERVAL_MS, _MIN_MILLISECONDS) / 1000
+        if self.destinations:
+            self._choice("OTEL_SDK_DISABLED", "false", "true")
 
-    def get(self, *names: str) -> tuple[str, str]:
-        """The first that is set, with its value, or else the last. An empty one is not set."""
-        values = ((name, self._environ.get(name, "").strip()) for name in names)
-        return next((found for found in values if found[1]), (names[-1], ""))
+    def _destination(self, signal: str) -> Destination | None:
+        def variable(option: str) -> str:
+            own = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}"
+            return own if own in self._values else f"OTEL_EXPORTER_OTLP_{option}"
 
-    def _option(self, signal: str, option: str) -> tuple[str, str]:
-        return self.get(
-            f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}"
-        )
-
-    def destination(self, signal: str) -> Destination | None:
-        variable, endpoint = self._option(signal, "ENDPOINT")
-        exporter = self._exporter(signal, has_endpoint=bool(endpoint))
+        name = variable("ENDPOINT")
+        exporter = self._exporter(signal, "otlp" if name in self._values else "none")
         if exporter is None:
             return None
-        protocol = _OTLP[exporter] or self._protocol(signal)
-        endpoint = endpoint or _DEFAULT_ENDPOINTS[protocol]
-        if not _is_endpoint(endpoint, protocol):
-            self.complaints.append(
-                f"{variable} is not a URL, so nothing is sent there; write it like "
-                + _DEFAULT_ENDPOINTS[protocol].replace("localhost", "collector")
+        protocol = _OTLP_EXPORTERS[exporter] or self._choice(variable("PROTOCOL"), HTTP, GRPC)
+        endpoint = self._values.get(name, f"http://localhost:{_PORTS[protocol]}")
+        if not _is_url(endpoint, protocol):
+            self.warnings.add(
+                f"{name} is not a URL, so nothing is sent there; "
+                f"write it like http://collector:{_PORTS[protocol]}"
             )
             return None
-        if protocol == HTTP and variable == "OTEL_EXPORTER_OTLP_ENDPOINT":
+        if protocol == HTTP and name == "OTEL_EXPORTER_OTLP_ENDPOINT":
             parts = urlsplit(endpoint)
             endpoint = parts._replace(path=f"{parts.path.rstrip('/')}/v1/{signal}").geturl()
-        headers, timeout = self._headers(signal), self._timeout(signal)
-        compression = self._compression(signal, protocol)
-        return Destination(signal, protocol, endpoint, variable, headers, timeout, compression)
+        # A small number was meant as seconds, for Python's SDK. Zero asks for no limit.
+        number = self._time(variable("TIMEOUT"), _DEFAULT_TIMEOUT_MS, 0) or math.inf
+        timeout = min(number if number < _MIN_MILLISECONDS else number / 1000, _MAX_TIMEOUT)
+        headers = self._values.get(variable("HEADERS"), "")
+        compression = self._choice(variable("COMPRESSION"), *_COMPRESSIONS[protocol])
+        return Destination(signal, protocol, name, endpoint, headers, timeout, compression)
 
-    def _exporter(self, signal: str, *, has_endpoint: bool) -> str | None:
-        name, value = self.get(f"OTEL_{signal.upper()}_EXPORTER")
-        if not value:
-            return "otlp" if has_endpoint else None
-        listed = [word.strip() for word in value.lower().split(",")]
-        ours = next((word for word in listed if word in _OTLP), None)
-        if ours is None and not _NOT_OURS.intersection(listed):
-            self.complaints.append(
-                f"{name}={value!r} is no exporter of rankwatch's, so it sends no {signal}; "
-                "set it to otlp or none"
-            )
+    def _exporter(self, signal: str, default: str) -> str | None:
+        name = f"OTEL_{signal.upper()}_EXPORTER"
+        listed = [word.strip() for word in self._values.get(name, default).lower().split(",")]
+        ours = next((word for word in listed if word in _OTLP_EXPORTERS), None)
+        if ours is None and _OTHER_EXPORTERS.isdisjoint(listed):
+            self._reject(name, f"no {signal} are sent", "otlp or none")
         return ours
 
-    def _protocol(self, signal: str) -> str:
-        name, value = self._option(signal, "PROTOCOL")
-        if value.lower() in (HTTP, GRPC):
-            return value.lower()
-        if value:
-            self.complaints.append(
-                f"{name}={value!r} is not supported, so {HTTP} is used; set it to {HTTP} or {GRPC}"
-            )
-        return HTTP
+    def _choice(self, name: str, default: str, *others: str) -> str:
+        value = self._values.get(name, default).lower()
+        if value in (default, *others):
+            return value
+        self._reject(name, f"{default} is used", " or ".join((default, *others)))
+        return default
 
-    def _headers(self, signal: str) -> dict[str, str]:
-        name, value = self._option(signal, "HEADERS")
-        headers = {}
-        for number, entry in enumerate(value.split(","), 1):
-            key, equals, text = (unquote(part).strip() for part in entry.partition("="))
-            if _HEADER.fullmatch(key + equals + text) and "=" not in key:
-                headers[key.lower()] = text
-            elif entry.strip():
-                self.complaints.append(
-                    f"entry {number} of {name} is left out; write it as name=value, in ASCII"
-                )
-        return headers
+    def _time(self, name: str, default: int, minimum: int) -> float:
+        with contextlib.suppress(ValueError):
+            if minimum <= (number := float(self._values.get(name, default))) < math.inf:
+                return number
+        self._reject(name, f"{default} is used", f"{_MIN_MILLISECONDS} or more milliseconds")
+        return default
 
-    def _timeout(self, signal: str) -> float:
-        name, value = self._option(signal, "TIMEOUT")
-        if (number := _number(value)) is None:
-            if value:
-                self._not_a_time(name, value, _DEFAULT_TIMEOUT)
-            return _DEFAULT_TIMEOUT
-        # The specification says milliseconds, with 0 for no limit. Python's SDK reads seconds.
-        seconds = number if number < _FEWEST_MILLISECONDS else number / 1000
-        return min(seconds or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
-
-    def interval(self) -> float:
-        name, value = self.get("OTEL_METRIC_EXPORT_INTERVAL")
-        if (number := _number(value)) and number >= _FEWEST_MILLISECONDS:
-            return number / 1000
-        if value:
-            self._not_a_time(name, value, _DEFAULT_INTERVAL)
-        return _DEFAULT_INTERVAL
-
-    def _not_a_time(self, name: str, value: str, default: float) -> None:
-        self.complaints.append(
-            f"{name}={value!r} is ignored for {default * 1000:.0f}; "
-            f"give a number of milliseconds, {_FEWEST_MILLISECONDS} or more"
-        )
-
-    def _compression(self, signal: str, protocol: str) -> str:
-        name, value = self._option(signal, "COMPRESSION")
-        if value.lower() in _COMPRESSIONS[protocol]:
-            return value.lower()
-        if value:
-            self.complaints.append(f"{name}={value!r} is ignored; set it to gzip or none")
-        return "none"
-
-    def check_the_rest(self) -> None:
-        """The SDK reads these itself, and its log is muted."""
-        name, value = self.get("OTEL_RESOURCE_ATTRIBUTES")
-        for number, entry in enumerate(value.split(","), 1):
-            if entry.strip() and "=" not in entry:
-                self.complaints.append(
-                    f"entry {number} of {name} is left out; write it as name=value"
-                )
-        name, value = self.get("OTEL_SDK_DISABLED")
-        if value.lower() not in ("", "false"):
-            self.complaints.append(f"{name}={value!r} disables nothing; set it to true or false")
+    def _reject(self, name: str, outcome: str, fix: str) -> None:
+        value = self._values[name]
+        self.warnings.add(f"{name}={value!r} is not supported, so {outcome}; set it to {fix}")
 
 
-def _number(text: str) -> float | None:
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) and number >= 0 else None
-
-
-def _is_endpoint(text: str, protocol: str) -> bool:
+def _is_url(text: str, protocol: str) -> bool:
     if protocol == GRPC and "://" not in text:
         text = f"https://{text}"
     try:
         parts = urlsplit(text)
-        is_whole = bool(parts.hostname) and parts.port != 0
+        has_address = bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    return is_whole and parts.scheme in ("http", "https") and not re.search(r"\s", text)
+    return has_address and parts.scheme in ("http", "https") and not re.search(r"\s", text)

@@ -1,97 +1,73 @@
-"""An incident as spans.
+"""Converts an incident's trace to the SDK's spans, a batch at a time.
 
-They are made whole, a batch at a time, and not by a tracer: the job's sampler must not drop an
-incident, and a batch processor would drop what does not fit into its queue.
+No tracer is used, because the job's sampler must not drop an incident, and a batch processor
+would drop the spans that do not fit into its queue.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import msgspec
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from rankwatch.agent.collectors.verdict import MOST_CULPRITS
-from rankwatch.agent.otel.incident import Incident, Waiter, ranges
+from rankwatch.agent.otel.incident_trace import IncidentTrace, ranges
 from rankwatch.diagnosis import verdict as verdicts
 
-_Value = str | int | float | bool
 
-
-class Spans:
-    def __init__(self, resource: Resource, scope: InstrumentationScope) -> None:
-        self._resource = resource
-        self._scope = scope
-
-    def batch(self, incident: Incident, start: int, stop: int) -> list[ReadableSpan]:
-        """The spans of some of the waiters. The root goes with the first."""
-        spans = [self._root(incident)] if start == 0 else []
-        root = _context(incident, None)
-        return spans + [self._wait(incident, root, one) for one in incident.waiters[start:stop]]
-
-    def _root(self, incident: Incident) -> ReadableSpan:
-        verdict, culprits = incident.verdict, incident.verdict.culprits
-        attributes = {
-            "run": incident.run,
-            "incident.id": incident.id,
-            "incident.trigger": incident.trigger,
-            "incident.path": incident.path,
-            "verdict.status": verdict.status.value,
-            "verdict.cause": verdict.cause.value if verdict.cause else None,
-            "verdict.summary": verdict.summary,
-            "verdict.no_data": ranges(verdict.no_data),
-            "verdict.culprits": ranges([culprit.rank for culprit in culprits]),
-            "incident.waiting_ranks": len(incident.waiters),
-            **(_culprit(culprits[0]) if culprits else {}),
-        }
+def batch(
+    trace: IncidentTrace, start: int, stop: int, resource: Resource, scope: InstrumentationScope
+) -> Iterator[ReadableSpan]:
+    """The spans of a slice of the waiters. The first batch also has the root span."""
+    span = functools.partial(
+        ReadableSpan, resource=resource, instrumentation_scope=scope, end_time=trace.at_ns
+    )
+    root, verdict = _context(trace, None), trace.verdict
+    common = {"run": trace.run, "incident.id": trace.id}
+    if start == 0:
+        culprits = [_culprit(culprit) for culprit in verdict.culprits[:MOST_CULPRITS]]
         is_healthy = verdict.status is verdicts.Status.HEALTHY
-        longest = max((waiter.seconds or 0.0 for waiter in incident.waiters), default=0.0)
-        return ReadableSpan(
-            f"incident {incident.trigger}",
-            _context(incident, None),
-            resource=self._resource,
-            instrumentation_scope=self._scope,
-            attributes=_ours(attributes),
-            events=[
-                Event("culprit", _ours(_culprit(culprit)), incident.at_ns)
-                for culprit in culprits[:MOST_CULPRITS]
-            ],
+        longest = max((waiter.waited_seconds or 0.0 for waiter in trace.waiters), default=0.0)
+        yield span(
+            f"incident {trace.trigger}",
+            root,
+            attributes=_prefixed(common | _incident(trace) | (culprits[0] if culprits else {})),
+            events=[Event("culprit", _prefixed(culprit), trace.at_ns) for culprit in culprits],
             status=Status() if is_healthy else Status(StatusCode.ERROR, verdict.summary),
-            start_time=incident.at_ns - round(longest * 1e9),
-            end_time=incident.at_ns,
+            start_time=trace.at_ns - round(longest * 1e9),
         )
-
-    def _wait(self, incident: Incident, root: SpanContext, waiter: Waiter) -> ReadableSpan:
-        attributes: dict[str, _Value | None] = {
-            "run": incident.run,
-            "incident.id": incident.id,
-            "rank": waiter.rank,
-            "host": waiter.host,
-            "state": waiter.state,
-            "site": waiter.site,
-            "group": waiter.group,
-            "group_desc": waiter.desc,
-            "op": waiter.op,
-            "seq": waiter.seq,
-            "awaited": waiter.awaited,
-            "waited_seconds": waiter.seconds,
-        }
-        return ReadableSpan(
+    for waiter in trace.waiters[start:stop]:
+        yield span(
             f"wait {waiter.op}" if waiter.op else "wait",
-            _context(incident, waiter.rank),
+            _context(trace, waiter.rank),
             parent=root,
-            resource=self._resource,
-            instrumentation_scope=self._scope,
-            attributes=_ours(attributes),
-            start_time=incident.at_ns - round((waiter.seconds or 0.0) * 1e9),
-            end_time=incident.at_ns,
+            attributes=_prefixed(common | msgspec.structs.asdict(waiter)),
+            start_time=trace.at_ns - round((waiter.waited_seconds or 0.0) * 1e9),
         )
 
 
-def _culprit(culprit: verdicts.Culprit) -> dict[str, _Value | None]:
+def _incident(trace: IncidentTrace) -> dict[str, Any]:
+    verdict = trace.verdict
+    return {
+        "incident.trigger": trace.trigger,
+        "incident.path": trace.path,
+        "incident.waiting_ranks": len(trace.waiters),
+        "verdict.status": verdict.status.value,
+        "verdict.cause": verdict.cause.value if verdict.cause else None,
+        "verdict.summary": verdict.summary,
+        "verdict.no_data": ranges(verdict.no_data),
+        "verdict.culprits": ranges([culprit.rank for culprit in verdict.culprits]),
+    }
+
+
+def _culprit(culprit: verdicts.Culprit) -> dict[str, Any]:
     return {
         "culprit.rank": culprit.rank,
         "culprit.host": culprit.host,
@@ -102,18 +78,13 @@ def _culprit(culprit: verdicts.Culprit) -> dict[str, _Value | None]:
     }
 
 
-def _ours(attributes: Mapping[str, _Value | None]) -> dict[str, _Value]:
-    known = ((name, value) for name, value in attributes.items() if value is not None)
-    return {f"rankwatch.{name}": value for name, value in known if value != ""}
+def _prefixed(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"rankwatch.{name}": value for name, value in values.items() if value not in (None, "")}
 
 
-def _context(incident: Incident, rank: int | None) -> SpanContext:
-    """Ids follow from the incident's, so a batch that is sent twice has the same spans."""
-    trace_id = hashlib.sha256(incident.id.encode()).digest()[:16]
-    span_id = hashlib.sha256(f"{incident.id}/{rank}".encode()).digest()[:8]
-    return SpanContext(
-        int.from_bytes(trace_id, "big"),
-        int.from_bytes(span_id, "big"),
-        is_remote=False,
-        trace_flags=TraceFlags(TraceFlags.SAMPLED),
-    )
+def _context(trace: IncidentTrace, rank: int | None) -> SpanContext:
+    """Derives the ids from the incident's id, so that a batch sent twice has the same spans."""
+    trace_id = int.from_bytes(hashlib.sha256(trace.id.encode()).digest()[:16], "big")
+    span_id = int.from_bytes(hashlib.sha256(f"{trace.id}/{rank}".encode()).digest()[:8], "big")
+    flags = TraceFlags(TraceFlags.SAMPLED)
+    return SpanContext(trace_id, span_id, is_remote=False, trace_flags=flags)

@@ -1,7 +1,7 @@
-"""The ``/metrics`` page as the SDK's data points.
+"""Converts the metric families of ``/metrics`` to the SDK's data points.
 
-They do not pass through instruments, which cannot take a histogram that is already counted, and
-which would remember the series of every rank that ever was.
+The SDK's instruments are not used, because they cannot take a histogram that is already counted,
+and would remember the series of every rank that ever existed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
 from opentelemetry.sdk.metrics import export as sdk
@@ -25,16 +24,16 @@ _Labels = tuple[tuple[str, str], ...]
 _Series = tuple[str, _Labels]
 
 _CUMULATIVE = sdk.AggregationTemporality.CUMULATIVE
-# Backends append a unit to a name that lacks it, and "_ratio" for the unit 1. So only these.
+# Only units that end a name are declared: backends append any other to it, and "_ratio" for 1.
 _UNITS = {"seconds": "s", "bytes": "By"}
-# The rules tell jobs of the same name apart by these labels, which a scrape's target would give.
+# The rules tell jobs of the same name apart by these labels, which a scrape gets from its target.
 _PROMOTED = {"namespace": "k8s.namespace.name", "cluster": "k8s.cluster.name"}
 # The NaN by which Prometheus marks a series as gone.
-_GONE: float = struct.unpack(">d", bytes.fromhex("7ff0000000000002"))[0]
+_STALE_NAN: float = struct.unpack(">d", bytes.fromhex("7ff0000000000002"))[0]
 
 
-class Points:
-    """Remembers just enough of the last page to tell what has restarted, and what has gone."""
+class Converter:
+    """Remembers enough of the previous push to tell which series have restarted or gone."""
 
     def __init__(self, resource: Resource, scope: InstrumentationScope) -> None:
         self._resource = resource
@@ -66,10 +65,11 @@ class Points:
         self._accepted = self._offered
 
     def _gauges(self, families: Iterable[Family]) -> Iterator[sdk.Metric]:
-        """A backend shows a series for minutes after its last point, unless it is told of the end.
+        """Adds a last point for each series that has gone, until the collector has accepted it.
 
-        A culprit would then still page, and a pause still excuse. Only a job that has left keeps
-        its last state: the rules may not have seen it yet.
+        A backend would otherwise show the series for minutes, so a former culprit would still page
+        and a finished pause would still suppress alerts. The series of a job that has left are not
+        ended, because the rules may not have seen its last state yet.
         """
         values = {(f.name, _key(s.labels)): float(s.value) for f in families for s in f.samples}
         runs = {dict(labels).get("run") for _, labels in values}
@@ -77,7 +77,7 @@ class Points:
         gone = [series for series in sorted(missing) if dict(series[1]).get("run") in runs]
         self._offered = set(values)
         points = defaultdict(list)
-        for (name, labels), value in (values | dict.fromkeys(gone, _GONE)).items():
+        for (name, labels), value in (values | dict.fromkeys(gone, _STALE_NAN)).items():
             points[name].append(sdk.NumberDataPoint(self._attributes(labels), 0, self._at, value))
         for name, found in points.items():
             yield sdk.Metric(name, self._help[name], _unit(name), sdk.Gauge(found))
@@ -116,7 +116,7 @@ class Points:
         return sdk.Metric(family.name, family.documentation, _unit(family.name), data)
 
     def _start(self, series: _Series, total: float) -> int:
-        """A total that is new, or has fallen, began after the page before."""
+        """The start time of a total. One that is new, or has fallen, began at the previous push."""
         start, earlier = self._earlier_totals.get(series, (self._before, total))
         self._totals[series] = start if total >= earlier else self._before, total
         return self._totals[series][0]
@@ -125,18 +125,16 @@ class Points:
         return {**self._common, **dict(labels)}
 
 
-def encode(data: sdk.MetricsData) -> ExportMetricsServiceRequest:
-    """The SDK's encoding, with OTLP's flag for a series that has gone, which its points lack."""
-    request = encode_metrics(data)
+def flag_gone_series(request: ExportMetricsServiceRequest) -> None:
+    """Sets OTLP's flag for "no recorded value", for which the SDK's data points have no field."""
     for metric in request.resource_metrics[0].scope_metrics[0].metrics:
         for point in metric.gauge.data_points:
             if math.isnan(point.as_double):
                 point.flags, point.as_double = DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK, 0.0
-    return request
 
 
 def _key(labels: Mapping[str, str]) -> _Labels:
-    """To Prometheus an empty label is none."""
+    """Drops empty labels, which Prometheus treats as absent."""
     return tuple((name, value) for name, value in labels.items() if value)
 
 
