@@ -1,4 +1,8 @@
-"""The options that the command line, ``RANKWATCH_*`` variables and ``start()`` share."""
+"""The options that the command line, ``RANKWATCH_*`` variables and ``start()`` share.
+
+Each option is one field of ``OptionTable``. Its flag, its variable, its place in the journal and
+its row in docs/running.md follow from that. Only the keyword of ``start()`` is written by hand.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 DEFAULT_PORT = 29310
 DEFAULT_STUCK_AFTER = 300.0
@@ -40,51 +44,7 @@ class Address:
         return self.port == other.port and (len(hosts) == 1 or bool(hosts & {"", "0.0.0.0", "::"}))
 
 
-@dataclass(frozen=True)
-class Options:
-    """None means not given: the agent's own setting or the default applies."""
-
-    listen: Address = field(default_factory=Address)
-    run: str | None = None
-    stuck_after: float | None = None
-    linger: float | None = None
-    token_file: Path | None = None
-    tls_cert_file: Path | None = None
-    tls_key_file: Path | None = None
-    tls_ca_file: Path | None = None
-    incident_dir: Path | None = None
-    incident_every: float | None = None
-    incident_keep: int | None = None
-    incident_bytes: int | None = None
-    targets_dir: Path | None = None
-    runtime_dir: Path | None = None
-    nccl_entries: str | None = None
-    entry_reads: str | None = None
-    spawn_agent: bool = True
-
-    def of_job(self) -> dict[str, Any]:
-        """Those that belong to a job rather than to the agent, which several jobs may share."""
-        return {
-            "run": self.run,
-            "stuck_after": self.stuck_after,
-            "linger": self.linger,
-            "token_file": str(self.token_file) if self.token_file else None,
-            "tls_cert_file": str(self.tls_cert_file) if self.tls_cert_file else None,
-            "nccl_entries": self.nccl_entries,
-            "entry_reads": self.entry_reads,
-            "incident_dir": str(self.incident_dir) if self.incident_dir else None,
-            "incident_every": self.incident_every,
-            "incident_keep": self.incident_keep,
-            "incident_bytes": self.incident_bytes,
-            "targets_dir": str(self.targets_dir) if self.targets_dir else None,
-        }
-
-    def as_environment(self) -> dict[str, str]:
-        return {variable(k): str(v) for k, v in vars(self).items() if v is not None}
-
-
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """A value that was refused. ``message`` names the option and what it accepts."""
 
     name: str
@@ -231,25 +191,127 @@ def _switch(value: object) -> bool:
     return text in ("1", "true", "yes", "on")
 
 
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "listen": parse_address,
-    "run": _name,
-    "stuck_after": _threshold,
-    "linger": parse_duration,
-    "token_file": _token_file,
-    "tls_cert_file": _certificate_file,
-    "tls_key_file": _path,
-    "tls_ca_file": _certificate_file,
-    "incident_dir": _path,
-    "incident_every": _threshold,
-    "incident_keep": _count,
-    "incident_bytes": _size,
-    "targets_dir": _path,
-    "runtime_dir": _path,
-    "nccl_entries": _one_of("stalled", "off"),
-    "entry_reads": _one_of("auto", "on", "off"),
-    "spawn_agent": _switch,
-}
+class Option(NamedTuple):
+    """One row of the table."""
+
+    parse: Callable[[object], object]
+    metavar: str
+    """Empty for a switch, which also gets a ``--no-`` flag."""
+    help: str
+    default: str = ""
+    """What applies when the option is not given, in words."""
+    docs: str = ""
+    """What docs/running.md adds to ``help``."""
+    of_job: bool = True
+    """Whether each job has its own value. Otherwise the jobs that share an agent share it."""
+    commands: tuple[str, ...] = ("run", "agent")
+    client_help: str = ""
+    """Replaces the help in the commands that ask an agent."""
+
+
+def _option(*columns: Any, unset: object = None, **more: Any) -> Any:
+    return field(default=unset, metadata={Option: Option(*columns, **more)})
+
+
+_WITH_DOCTOR = ("run", "agent", "doctor")
+_WITH_CLIENTS = (*_WITH_DOCTOR, "diagnose", "stacks", "timeline")
+PathT = TypeVar("PathT", Path, str)
+
+
+# ruff: noqa: RUF009 (it does not see that _option returns a field)
+# fmt: off
+@dataclass(frozen=True)
+class OptionTable(Generic[PathT]):
+    """Every option. Paths are ``Path`` in ``Options``, and ``str`` in the journal's ``Settings``.
+
+    None means not given: the agent's own setting or the default applies.
+    """
+
+    listen: Address = _option(
+        parse_address, "HOST:PORT", "The agent's address.", f"port {DEFAULT_PORT}, all interfaces",
+        of_job=False, commands=_WITH_DOCTOR, unset=Address(),
+    )
+    run: str | None = _option(
+        _name, "NAME", "The job's name.", "its Slurm or torchrun id, else its master address",
+        docs="It is the `run` label: the same on every host, and different for each job. The "
+        "Slurm id comes first, and the master address is `MASTER_ADDR:MASTER_PORT`.",
+        commands=_WITH_CLIENTS, client_help="The job, where several share the agent.",
+    )
+    stuck_after: float | None = _option(
+        _threshold, "DURATION", "The wait that counts as stuck.", "5m, or half the group's timeout",
+        docs="The default is the lesser of the two. A value that you give holds for every group.",
+    )
+    linger: float | None = _option(
+        parse_duration, "DURATION", "The longest wait for a last scrape.", f"{DEFAULT_LINGER:g}s"
+    )
+    token_file: PathT | None = _option(
+        _token_file, "PATH", "A file with the token that traces and stacks then need.",
+        docs="See [access](security.md#access).",
+        commands=_WITH_CLIENTS, client_help="A file with the agent's token.",
+    )
+    tls_cert_file: PathT | None = _option(
+        _certificate_file, "PATH", "A PEM certificate, which turns TLS on.",
+        docs="See [TLS](security.md#tls).",
+    )
+    tls_key_file: PathT | None = _option(
+        _path, "PATH", "Its key.", "in the certificate's file", docs="Also in PEM.", of_job=False
+    )
+    tls_ca_file: PathT | None = _option(
+        _certificate_file, "PATH", "Who signs for the other hosts.", "all share a certificate",
+        of_job=False, commands=_WITH_CLIENTS,
+        client_help="Who signs for the agent. Default: the system's list.",
+    )
+    incident_dir: PathT | None = _option(
+        _path, "DIR", "Where incidents go.", "~/.local/state/rankwatch/incidents",
+        docs="`$XDG_STATE_HOME` replaces `~/.local/state`. See [incidents](incidents.md).",
+        commands=_WITH_DOCTOR,
+    )
+    incident_every: float | None = _option(
+        _threshold, "DURATION", "Also save an incident this often."
+    )
+    incident_keep: int | None = _option(
+        _count, "COUNT", "The most incidents to keep.", str(DEFAULT_INCIDENT_KEEP)
+    )
+    incident_bytes: int | None = _option(
+        _size, "SIZE", "The most space for them.", f"{DEFAULT_INCIDENT_BYTES >> 30}GB"
+    )
+    targets_dir: PathT | None = _option(
+        _path, "DIR", "Where the agent lists itself for Prometheus's file discovery.",
+        docs="See [discovery](discovery.md).", commands=_WITH_DOCTOR,
+    )
+    runtime_dir: PathT | None = _option(
+        _path, "DIR", "Where workers and agent meet.", "/tmp/rankwatch-UID",
+        docs="It must be local. If `/tmp` is unusable, the default is under `/dev/shm`.",
+        of_job=False, commands=_WITH_DOCTOR,
+    )
+    nccl_entries: str | None = _option(
+        _one_of("stalled", "off"), "stalled|off",
+        "When the older NCCL backend's entries are read unasked.", "stalled",
+        docs="See [the older NCCL backend](torch.md#the-older-nccl-backend).",
+    )
+    entry_reads: str | None = _option(
+        _one_of("auto", "on", "off"), "auto|on|off",
+        "Periodic reads of the whole ring, for figures by op.", "auto",
+        docs="See [figures by op](slow-jobs.md#figures-by-op).",
+    )
+    spawn_agent: bool = _option(
+        _switch, "", "Start an agent if there is none. Turn off for a sidecar.",
+        of_job=False, commands=("run",), unset=True,
+    )
+# fmt: on
+
+
+OPTIONS: dict[str, Option] = {row.name: row.metadata[Option] for row in fields(OptionTable)}
+
+
+class Options(OptionTable[Path]):
+    def of_job(self) -> dict[str, Any]:
+        """Those that belong to a job rather than to the agent, as the journal carries them."""
+        own = {name: value for name, value in vars(self).items() if OPTIONS[name].of_job}
+        return own | {name: str(value) for name, value in own.items() if isinstance(value, Path)}
+
+    def as_environment(self) -> dict[str, str]:
+        return {variable(k): str(v) for k, v in vars(self).items() if v is not None}
 
 
 def resolve(
@@ -262,20 +324,20 @@ def resolve(
     """Parse ``given``, falling back to the environment. A refused value is left at its default."""
     values: dict[str, Any] = {}
     problems = []
-    for name, parse in _PARSERS.items():
+    for name, option in OPTIONS.items():
         value, source = given.get(name), spell(name)
         if value is None:
             value, source = environ.get(variable(name)) or None, f"{variable(name)} ({source})"
         if value is None:
             continue
         try:
-            values[name] = parse(value)
+            values[name] = option.parse(value)
         except ValueError as error:
             problems.append(Problem(name, f"{source}: cannot use {str(value)!r}: {error}"))
     if not any(problem.name in TLS_OPTIONS for problem in problems):
         if problem := _tls_problem(values, spell):
             problems.append(problem)
-        # As a variable it may be meant for the commands that ask an agent.
+        # Only the flag is refused: the variable may be meant for the commands that ask an agent.
         elif given.get("tls_ca_file") and not (is_client or "tls_cert_file" in values):
             message = f"{spell('tls_ca_file')} turns no TLS on; add {spell('tls_cert_file')}"
             problems.append(Problem("tls_ca_file", message))

@@ -1,9 +1,13 @@
+import inspect
+import json
 from datetime import timedelta
 
 import pytest
 
+import rankwatch
 from rankwatch import log, options
 from rankwatch.options import Address
+from rankwatch.records import journal
 
 
 @pytest.mark.parametrize(
@@ -78,6 +82,33 @@ def test_options_reach_children_unchanged(tmp_path):
     }
     chosen, _ = options.resolve(given, {})
     assert options.resolve({}, chosen.as_environment()) == (chosen, [])
+
+
+def test_start_has_one_keyword_for_each_option():
+    parameters = inspect.signature(rankwatch.start).parameters
+    assert list(parameters) == list(options.OPTIONS)
+    assert all(p.kind is p.KEYWORD_ONLY and p.default is None for p in parameters.values())
+
+
+def settings_events(**fields):
+    return journal.read_events(json.dumps({"event": "settings", **fields}).encode() + b"\n")[0]
+
+
+def test_a_jobs_options_reach_the_agent_and_win_over_its_own(tmp_path):
+    given = {"listen": ":9", "linger": 0, "incident_keep": 3, "targets_dir": tmp_path}
+    (event,) = settings_events(**options.resolve(given, {})[0].of_job())
+    merged = event.over(journal.Settings(run="agent's", linger=5))
+    assert merged == journal.Settings(
+        run="agent's", linger=0, incident_keep=3, targets_dir=str(tmp_path)
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"stuck_after": -1}, {"incident_keep": -1}, {"incident_keep": 1.5}, {"token_file": "a\0"}],
+)
+def test_settings_with_an_impossible_value_are_skipped(fields):
+    assert settings_events(**fields) == []
 
 
 def test_a_log_line_stays_one_line():

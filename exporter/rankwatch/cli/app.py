@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -24,56 +25,28 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str, help: str) -> Any:
+def _option(metavar: str | None, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
-Listen = Annotated[
-    str | None, _option("HOST:PORT", "The agent's address. Default: port 29310, all interfaces.")
-]
-Run = Annotated[
-    str | None,
-    _option("NAME", "The job's name. Default: its Slurm or torchrun id, else its master address."),
-]
-StuckAfter = Annotated[
-    str | None,
-    _option("DURATION", "The wait that counts as stuck. Default: 5m, or half the group's timeout."),
-]
-Linger = Annotated[
-    str | None, _option("DURATION", "The longest wait for a last scrape. Default: 60s.")
-]
-TokenFile = Annotated[
-    str | None, _option("PATH", "A file with the token that traces and stacks then need.")
-]
-TlsCertFile = Annotated[str | None, _option("PATH", "A PEM certificate, which turns TLS on.")]
-TlsKeyFile = Annotated[str | None, _option("PATH", "Its key. Default: in the certificate's file.")]
-TlsCaFile = Annotated[
-    str | None, _option("PATH", "Who signs for the other hosts. Default: all share a certificate.")
-]
-IncidentDir = Annotated[
-    str | None, _option("DIR", "Where incidents go. Default: ~/.local/state/rankwatch/incidents.")
-]
-IncidentEvery = Annotated[str | None, _option("DURATION", "Also save an incident this often.")]
-IncidentKeep = Annotated[str | None, _option("COUNT", "The most incidents to keep. Default: 50.")]
-IncidentBytes = Annotated[str | None, _option("SIZE", "The most space for them. Default: 1GB.")]
-TargetsDir = Annotated[
-    str | None, _option("DIR", "Where the agent lists itself for Prometheus's file discovery.")
-]
-RuntimeDir = Annotated[
-    str | None, _option("DIR", "Where workers and agent meet. Default: /tmp/rankwatch-UID.")
-]
-NcclEntries = Annotated[
-    str | None,
-    _option("stalled|off", "When the older NCCL backend's entries are read unasked."),
-]
-EntryReads = Annotated[
-    str | None, _option("auto|on|off", "Periodic reads of the whole ring, for figures by op.")
-]
-WhichRun = Annotated[str | None, _option("NAME", "The job, where several share the agent.")]
-OurToken = Annotated[str | None, _option("PATH", "A file with the agent's token.")]
-OurCa = Annotated[
-    str | None, _option("PATH", "Who signs for the agent. Default: the system's list.")
-]
+def _command(name: str, **settings: Any) -> Callable[[Callable[..., None]], object]:
+    """Register a command. Its ``**flags`` stand for the options that the table lists for it."""
+
+    def flag(key: str, option: options.Option) -> inspect.Parameter:
+        text = option.help + f" Default: {option.default}." * bool(option.default)
+        if name not in ("run", "agent"):
+            text = option.client_help or text
+        kind = str | None if option.metavar else bool | None
+        hint = Annotated[kind, _option(option.metavar or None, text)]  # type: ignore[valid-type]
+        return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+
+    def register(function: Any) -> object:
+        *own, _ = inspect.signature(function, eval_str=True).parameters.values()
+        flags = [flag(key, row) for key, row in options.OPTIONS.items() if name in row.commands]
+        function.__signature__ = inspect.Signature([*own, *flags])
+        return app.command(name, context_settings=settings)(function)
+
+    return register
 
 
 def _show_version(wanted: bool) -> None:
@@ -94,29 +67,10 @@ def _root(
     """
 
 
-@app.command("run", context_settings={"allow_interspersed_args": False})
+@_command("run", allow_interspersed_args=False)
 def run_command(
-    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
-    listen: Listen = None,
-    run: Run = None,
-    stuck_after: StuckAfter = None,
-    linger: Linger = None,
-    token_file: TokenFile = None,
-    tls_cert_file: TlsCertFile = None,
-    tls_key_file: TlsKeyFile = None,
-    tls_ca_file: TlsCaFile = None,
-    incident_dir: IncidentDir = None,
-    incident_every: IncidentEvery = None,
-    incident_keep: IncidentKeep = None,
-    incident_bytes: IncidentBytes = None,
-    targets_dir: TargetsDir = None,
-    runtime_dir: RuntimeDir = None,
-    nccl_entries: NcclEntries = None,
-    entry_reads: EntryReads = None,
-    spawn_agent: Annotated[
-        bool | None, typer.Option(help="Start an agent if there is none. Turn off for a sidecar.")
-    ] = None,
+    **flags: Any,
 ) -> None:
     """Run a launcher or a script with every worker exported.
 
@@ -124,29 +78,11 @@ def run_command(
     """
     from rankwatch.cli import wrapper
 
-    wrapper.run(command, _resolve(context.params))
+    wrapper.run(command, _resolve(flags))
 
 
-@app.command()
-def agent(
-    context: typer.Context,
-    listen: Listen = None,
-    run: Run = None,
-    stuck_after: StuckAfter = None,
-    linger: Linger = None,
-    token_file: TokenFile = None,
-    tls_cert_file: TlsCertFile = None,
-    tls_key_file: TlsKeyFile = None,
-    tls_ca_file: TlsCaFile = None,
-    incident_dir: IncidentDir = None,
-    incident_every: IncidentEvery = None,
-    incident_keep: IncidentKeep = None,
-    incident_bytes: IncidentBytes = None,
-    targets_dir: TargetsDir = None,
-    runtime_dir: RuntimeDir = None,
-    nccl_entries: NcclEntries = None,
-    entry_reads: EntryReads = None,
-) -> None:
+@_command("agent")
+def agent(**flags: Any) -> None:
     """Run the agent alone, as a sidecar or a service, until it is signalled.
 
     It serves the jobs of the same user that name the same port. Its options apply to those
@@ -155,7 +91,7 @@ def agent(
     from rankwatch.agent.claim import Claim
     from rankwatch.agent.serve import serve
 
-    chosen = _resolve(context.params)
+    chosen = _resolve(flags)
     try:
         place = runtime.open_place(chosen, join=False)
         claim = Claim(place, standalone=True, tls=chosen.tls_cert_file is not None)
@@ -166,16 +102,14 @@ def agent(
     serve(claim, chosen)
 
 
-@app.command()
+@_command("diagnose")
 def diagnose(
     source: Annotated[list[str], typer.Argument(metavar="PATH_OR_URL...", show_default=False)],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     tables: Annotated[
         bool, typer.Option("--tables", help="Also list groups, members, collectives and calls.")
     ] = False,
-    run: WhichRun = None,
-    token_file: OurToken = None,
-    tls_ca_file: OurCa = None,
+    **flags: Any,
 ) -> None:
     """Name the rank and the cause, from dump files, an archive, an incident or a live agent.
 
@@ -187,9 +121,7 @@ def diagnose(
 
     try:
         if len(source) == 1 and remote.is_url(source[0]):
-            finding = command.from_agent(
-                source[0], run, _trust(token_file, tls_ca_file), with_tables=tables
-            )
+            finding = command.from_agent(source[0], flags["run"], _trust(flags), with_tables=tables)
         else:
             finding = command.from_files([Path(path) for path in source])
     except Unusable as error:
@@ -200,7 +132,7 @@ def diagnose(
     raise typer.Exit(0 if finding.verdict.status == "healthy" else 1)
 
 
-@app.command()
+@_command("stacks")
 def stacks(
     url: Annotated[str, typer.Argument(metavar="URL", show_default=False)],
     rank: Annotated[str | None, _option("RANKS", "Only these, such as 3 or 0-7,16.")] = None,
@@ -211,33 +143,27 @@ def stacks(
         bool, typer.Option("--subprocesses", help="Add DataLoader workers and other children.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
-    run: WhichRun = None,
-    token_file: OurToken = None,
-    tls_ca_file: OurCa = None,
+    **flags: Any,
 ) -> None:
     """Print a live job's stacks: identical ones merged, and the odd ones first."""
     from rankwatch.cli import remote
     from rankwatch.cli.diagnose import printable
     from rankwatch.dumps import Unusable
 
-    query = {"run": run, "rank": rank, "format": "json" if as_json else "text"}
+    query = {"run": flags["run"], "rank": rank, "format": "json" if as_json else "text"}
     query |= {"native": "1" if native else None, "subprocesses": "1" if subprocesses else None}
     try:
-        text = remote.get(url, "/stacks", query, _trust(token_file, tls_ca_file)).decode(
-            errors="replace"
-        )
+        text = remote.get(url, "/stacks", query, _trust(flags)).decode(errors="replace")
     except Unusable as error:
         _fail(printable(str(error)))
     typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
 
 
-@app.command()
+@_command("timeline")
 def timeline(
     source: Annotated[list[str], typer.Argument(metavar="PATH_OR_URL...", show_default=False)],
     out: Annotated[Path, _option("FILE", "Receives JSON that Perfetto opens.")],
-    run: WhichRun = None,
-    token_file: OurToken = None,
-    tls_ca_file: OurCa = None,
+    **flags: Any,
 ) -> None:
     """Draw the recorded collectives of all ranks on one timeline, from dumps or a live agent."""
     from rankwatch.cli import diagnose as command
@@ -246,8 +172,8 @@ def timeline(
 
     try:
         if len(source) == 1 and remote.is_url(source[0]):
-            query = {"run": run, "format": "perfetto"}
-            drawn = remote.get(source[0], "/trace", query, _trust(token_file, tls_ca_file))
+            query = {"run": flags["run"], "format": "perfetto"}
+            drawn = remote.get(source[0], "/trace", query, _trust(flags))
         else:
             drawn = command.timeline_of([Path(path) for path in source])
         out.write_bytes(drawn)
@@ -258,18 +184,11 @@ def timeline(
     typer.echo(f"Open {out} at https://ui.perfetto.dev")
 
 
-@app.command()
+@_command("doctor")
 def doctor(
-    context: typer.Context,
     url: Annotated[str | None, typer.Argument(metavar="[URL]", show_default=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
-    listen: Listen = None,
-    run: WhichRun = None,
-    token_file: OurToken = None,
-    tls_ca_file: OurCa = None,
-    incident_dir: IncidentDir = None,
-    targets_dir: TargetsDir = None,
-    runtime_dir: RuntimeDir = None,
+    **flags: Any,
 ) -> None:
     """Check what can be seen on this host, or by the agent at URL. Exits with 1 on a problem."""
     import msgspec
@@ -277,7 +196,8 @@ def doctor(
     from rankwatch.cli import doctor as command
     from rankwatch.cli.remote import Trust
 
-    chosen = _resolve(context.params, is_client=True)
+    chosen = _resolve(flags, is_client=True)
+    run = flags["run"]
     checks = command.of_agent(url, run, Trust.of(chosen)) if url else command.of_this_host(chosen)
     typer.echo(msgspec.json.encode(checks) if as_json else command.as_text(checks))
     raise typer.Exit(1 if any(check.result == "problem" for check in checks) else 0)
@@ -355,12 +275,10 @@ def _resolve(given: Mapping[str, object], *, is_client: bool = False) -> options
     return chosen
 
 
-def _trust(token_file: str | None, tls_ca_file: str | None) -> Trust:
+def _trust(flags: Mapping[str, object]) -> Trust:
     from rankwatch.cli.remote import Trust
 
-    return Trust.of(
-        _resolve({"token_file": token_file, "tls_ca_file": tls_ca_file}, is_client=True)
-    )
+    return Trust.of(_resolve({**flags, "run": None}, is_client=True))
 
 
 def _fail(message: str, status: int = 2, run: str | None = None) -> NoReturn:

@@ -6,10 +6,11 @@ events with impossible values. Times named ``at`` are readings of the host's mon
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 import msgspec
 
+from rankwatch.options import OPTIONS, OptionTable, PathT
 from rankwatch.ranks import Spans, from_spans
 from rankwatch.records import JSON_ERRORS
 from rankwatch.records.bounds import Count, Instant, Int64, Rank, Size, count_members
@@ -42,21 +43,22 @@ class Hello(_Event, frozen=True, tag="hello"):
     format: Count = FORMAT
 
 
-class Settings(_Event, frozen=True, tag="settings"):
-    """The options that a job gave. None leaves the choice to the agent."""
+def _job_option_fields() -> list[tuple[str, Any, None]]:
+    """The options that belong to a job, each with the bounds of its type."""
+    bounded: dict[object, Any] = {float: _Duration, int: _Limit, PathT: _Path}
+    hints = get_type_hints(OptionTable)
+    types = {name: get_args(hints[name])[0] for name, option in OPTIONS.items() if option.of_job}
+    return [(name, bounded.get(kind, kind) | None, None) for name, kind in types.items()]
 
-    run: str | None = None
-    stuck_after: _Duration | None = None
-    linger: _Duration | None = None
-    token_file: _Path | None = None
-    tls_cert_file: _Path | None = None
-    nccl_entries: str | None = None
-    entry_reads: str | None = None
-    incident_dir: _Path | None = None
-    incident_every: _Duration | None = None
-    incident_keep: _Limit | None = None
-    incident_bytes: _Limit | None = None
-    targets_dir: _Path | None = None
+
+if TYPE_CHECKING:  # mypy gets the types from the table, and so also sees the agent's own options
+    _JobOptions = OptionTable[str]
+else:
+    _JobOptions = msgspec.defstruct("_JobOptions", _job_option_fields(), frozen=True)
+
+
+class Settings(_JobOptions, _Event, frozen=True, tag="settings"):
+    """The options that a job gave. None leaves the choice to the agent."""
 
     def over(self, fallback: Settings) -> Settings:
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
