@@ -6,26 +6,14 @@ from enum import Enum
 
 import msgspec
 
+from rankwatch.diagnosis.causes import Cause as Cause
+
 
 class Status(str, Enum):
     HEALTHY = "healthy"
     STUCK = "stuck"
     FAILED = "failed"
     UNKNOWN = "unknown"
-
-
-class Cause(str, Enum):
-    ABSENT = "absent"
-    GIL = "gil"
-    FROZEN = "frozen"
-    DEAD = "dead"
-    UNREACHABLE = "unreachable"
-    MISMATCH = "mismatch"
-    DEADLOCK = "deadlock"
-    DEVICE = "device"
-    INIT = "init"
-    NETWORK = "network"
-    IDLE = "idle"
 
 
 class Culprit(msgspec.Struct, frozen=True):

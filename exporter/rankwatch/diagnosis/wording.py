@@ -52,7 +52,7 @@ class Wording:
             seq=seq,
             shapes=(shapes(call) or None) if call else None,
             waiters=waiters,
-            phase=snapshot.phase if root.cause in _EXCUSED_BY_A_PAUSE else None,
+            phase=snapshot.phase if root.cause.info.excused_by_pause else None,
             tie=bool(root.mismatch and root.mismatch.is_tie),
         )
 
@@ -68,10 +68,10 @@ class Wording:
             return describe_mismatch(first.mismatch)
         if first.cause is Cause.DEADLOCK:
             steps = "; ".join(self._clause(root) for root in alike[:_MOST_CLAUSES])
-            return f"{everyone} are in a deadlock: {steps}"
+            return f"{everyone} {first.cause.info.plural}: {steps}"
         if len(alike) == 1:
             return self._clause(first)
-        return f"{everyone} {_TOGETHER[first.cause]}; for one, {self._clause(first)}"
+        return f"{everyone} {first.cause.info.plural}; for one, {self._clause(first)}"
 
     def _clause(self, root: Root) -> str:
         snapshot = self._job.ranks.get(root.rank, Snapshot(root.rank))
@@ -95,8 +95,7 @@ class Wording:
         elif root.cause is Cause.INIT:
             what = f"{who} has not reached init_process_group"
         else:
-            state = {Cause.GIL: "holds its GIL and ", Cause.FROZEN: "is frozen and "}
-            what = f"{who} {state.get(root.cause, '')}"
+            what = f"{who} {root.cause.info.state}"
             if awaited is None:
                 what += "makes no progress"
             elif awaited.is_p2p:
@@ -138,19 +137,6 @@ class Wording:
         if id(ranks) not in self._said:
             self._said[id(ranks)] = spoken(ranks), to_ranges(ranks)
         return self._said[id(ranks)]
-
-
-_EXCUSED_BY_A_PAUSE = {Cause.ABSENT, Cause.GIL, Cause.FROZEN, Cause.INIT}
-_TOGETHER = {
-    Cause.ABSENT: "have not entered what others wait in",
-    Cause.GIL: "hold their GILs",
-    Cause.FROZEN: "are frozen",
-    Cause.DEAD: "are dead",
-    Cause.UNREACHABLE: "are unreachable",
-    Cause.MISMATCH: "differ from the majority",
-    Cause.DEVICE: "have not finished work that their peers finished",
-    Cause.INIT: "never reached rendezvous",
-}
 
 
 def describe_mismatch(

@@ -31,6 +31,7 @@ from rankwatch.catalogue import (
     WORKER_STATE,
     WORKER_UNHEALTHY,
 )
+from rankwatch.diagnosis.causes import Cause
 
 # The same run name may be in use in another namespace or cluster.
 JOB = "cluster, namespace, run"
@@ -63,6 +64,7 @@ _CULPRIT = f"{JOB}, rank, host, cause"
 _SYMPTOM = f"({STUCK} or {LATE_INIT} or {AILING} or {FAILED})"
 _WORKER = f"{JOB}, instance, rank"
 _HOST = f"{JOB}, instance, group"
+_EXCUSABLE = "|".join(cause.value for cause in Cause if cause.info.excused_by_pause)
 _NCCL = 'backend=~"nccl|xccl"'
 
 # All but the first three are empty while nobody waits or lags, so they cost little storage.
@@ -163,7 +165,7 @@ RECORDS = {
     """,
     # A rank that Prometheus can see is not lost: it is the agents who cannot reach each other.
     BLAMED: f"""
-        {NAMED}{{cause!~"absent|gil|frozen|init|unreachable"}}
+        {NAMED}{{cause!~"{_EXCUSABLE}|unreachable"}}
         or
         ({NAMED}{{cause="unreachable"}} unless on ({JOB}, rank) {WORKER_HEALTHY})
         or

@@ -1,0 +1,101 @@
+"""The table of causes. The verdict's wording, the rules, the runbook and the docs follow it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class CauseInfo:
+    name: str
+    meaning: str
+    advice: str = ""
+    """What the runbook says to do. A cause of the whole job has no culprit, and so has none."""
+    plural: str = ""
+    """Completes "ranks 2 and 3 ..."."""
+    state: str = ""
+    """Goes between the rank and what it has not done: "rank 2 ... has not entered"."""
+    excused_by_pause: bool = False
+    """While the rank is in a known pause, this cause warns instead of paging."""
+    needs_stacks: bool = False
+    """The agent reads stacks as soon as a suspect has this cause, before the threshold."""
+
+
+class Cause(str, Enum):
+    info: CauseInfo
+
+    def __new__(cls, info: CauseInfo) -> Cause:
+        cause = str.__new__(cls, info.name)
+        cause._value_, cause.info = info.name, info
+        return cause
+
+    ABSENT = CauseInfo(
+        "absent",
+        "the rank runs, but has not entered what the others wait in",
+        "Read the source line. It is usually a data loader, a file system, or a branch that only "
+        "this rank took. If the wait is expected, wrap it in `rankwatch.phase()`",
+        plural="have not entered what others wait in",
+        excused_by_pause=True,
+    )
+    GIL = CauseInfo(
+        "gil",
+        "others wait for it, and a thread holds its GIL and does not let go",
+        "The stack shows the extension call that holds it. Restart the job",
+        plural="hold their GILs",
+        state="holds its GIL and ",
+        excused_by_pause=True,
+    )
+    FROZEN = CauseInfo(
+        "frozen",
+        "others wait for it, and it is stopped, or in uninterruptible sleep in the kernel",
+        "Stopped: `kill -CONT` it, or detach the debugger. Asleep: check the host's `dmesg` for "
+        "NFS and GPU errors, and drain it",
+        plural="are frozen",
+        state="is frozen and ",
+        excused_by_pause=True,
+    )
+    DEAD = CauseInfo(
+        "dead",
+        "it ended abnormally, or left while peers needed it",
+        "SIGKILL is usually the out-of-memory killer. Status 0 usually means uneven input. An "
+        "exception is in the rank's own log",
+        plural="are dead",
+        needs_stacks=True,
+    )
+    UNREACHABLE = CauseInfo(
+        "unreachable",
+        "others wait for it, no agent or dump has data from it, and nothing else explains the wait",
+        "Check that the host is up and on the network. If it is not, restart the job without it",
+        plural="are unreachable",
+    )
+    MISMATCH = CauseInfo(
+        "mismatch",
+        "its op, number of elements or dtype differs from the majority's",
+        "A bug in the script: ranks took different branches, or have different shapes. A restart "
+        "will meet it again. In a tie, either side may be wrong",
+        plural="differ from the majority",
+        needs_stacks=True,
+    )
+    DEADLOCK = CauseInfo(
+        "deadlock",
+        "these ranks wait for each other, in a cycle",
+        "A bug in the script: they use shared groups, or send and receive, in different orders",
+        plural="are in a deadlock",
+        needs_stacks=True,
+    )
+    DEVICE = CauseInfo(
+        "device",
+        "it enqueued work that its peers finished and it did not",
+        "Suspect its GPU: look for Xid errors in `dmesg`, drain the host and restart",
+        plural="have not finished work that their peers finished",
+    )
+    INIT = CauseInfo(
+        "init",
+        "it never reached `init_process_group`",
+        "Read the source line: it is held up in imports or in set-up",
+        plural="never reached rendezvous",
+        excused_by_pause=True,
+    )
+    NETWORK = CauseInfo("network", "no rank is the culprit: all have arrived, and none completes")
+    IDLE = CauseInfo("idle", "no rank is the culprit: nobody is in a collective, and nothing moves")
