@@ -25,8 +25,8 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 generate: .venv/installed
+	$(BIN)/python -m rankwatch.mixin.reference
 	$(BIN)/rankwatch generate --out .
-	$(BIN)/python -m rankwatch.mixin.reference > docs/metrics.md
 	$(BIN)/python -m rankwatch.mixin.chart helm/rankwatch
 
 bench: setup

@@ -17,7 +17,8 @@ def tree(root):
 def test_the_checked_in_files_are_fresh(tmp_path):
     subprocess.run([*RANKWATCH, "generate", "--out", tmp_path], check=True)
     assert tree(ROOT) == tree(tmp_path), "run: make generate"
-    assert (ROOT / "docs/metrics.md").read_text() == reference.page(), "run: make generate"
+    for path, text in reference.contents(ROOT).items():
+        assert path.read_text() == text, f"{path} is stale; run: make generate"
 
 
 def test_an_unusable_out_says_so(tmp_path):
