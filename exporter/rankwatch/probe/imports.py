@@ -27,17 +27,11 @@ def after(module: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(module, callback))
 
 
-def boot() -> None:
-    """The callback under ``rankwatch run``. Until now the rest of the probe was not loaded."""
-    try:
-        session = importlib.import_module("rankwatch.probe.session")
-    except Exception:  # rankwatch was removed or half upgraded while the job started
-        return
-    session.boot()
-
-
 class _Watcher:
-    """A finder that lets the other finders do the work, and adds a step after the import."""
+    """A finder that lets the other finders do the work, and adds a step after the import.
+
+    Python has no hook that runs after an import, so the module's loader is patched for one call.
+    """
 
     def __init__(self, module: str, callback: Callable[[], None]) -> None:
         self._module = module

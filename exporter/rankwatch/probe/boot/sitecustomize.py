@@ -22,7 +22,16 @@ def _watch_for_torch():
 
     from rankwatch.probe import imports
 
-    imports.after_torch(imports.boot)
+    imports.after_torch(_load_probe)
+
+
+def _load_probe():
+    # type: () -> None
+    try:
+        from rankwatch.probe import session
+    except Exception:  # rankwatch was removed or half upgraded while the job started
+        return
+    session.boot()
 
 
 def _run_the_users_own():
