@@ -31,12 +31,14 @@ def write(level: str, message: str, run: str | None = None, rank: int | None = N
         os.write(2, (line(level, message, run, rank) + "\n").encode(errors="replace"))
 
 
-def warn_once(topic: str, message: str, run: str | None = None, rank: int | None = None) -> None:
+def warn_once(topic: str, message: str, run: str | None, rank: int | None, port: int = 0) -> None:
     """Warn, unless this process or another of the same job on this host has done so.
 
     The first to warn binds an abstract socket named after the job and the topic. That needs no
     file system, which may be the very problem, and it disappears with the process.
     """
+    if port:  # a job of the same name on another port is another job, and needs its own warning
+        topic = f"{topic} {port}"
     if topic in _warned:
         return
     _warned[topic] = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.metadata
 import os
 import shutil
@@ -42,11 +41,8 @@ def of_this_host(options: Options) -> list[Check]:
         return [*checks, Check.failed("runtime", str(error)), _port(options.listen)]
     checks.append(Check("runtime", "ok", f"workers and agent meet in {place.path}"))
     if not place.agent().alive:
-        return [
-            *checks,
-            _port(options.listen),
-            Check("peers", "note", "checked only while a job runs"),
-        ]
+        peers = Check("peers", "note", "checked only while a job runs")
+        return [*checks, _port(options.listen), peers]
     host = "127.0.0.1" if place.listen.host in ("", "0.0.0.0", "::") else place.listen.host
     url = f"{'https' if place.agent().tls else 'http'}://{Address(host, place.listen.port)}"
     known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
@@ -82,12 +78,12 @@ def _torch() -> Check:
 
 
 def _recorder() -> Check:
-    for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
-        if value := os.environ.get(name):
-            if environment.turns_recorder_on(value):
-                return Check("recorder", "ok", f"on, with {name}={value}")
-            return Check("recorder", "problem", f"off, by {name}={value}", f"unset {name}")
-    return Check("recorder", "ok", "on by default, or turned on by rankwatch")
+    name, is_on = environment.recorder_switch()
+    if name is None:
+        return Check("recorder", "ok", "on by default, or turned on by rankwatch")
+    if is_on:
+        return Check("recorder", "ok", f"on, with {name}={os.environ[name]}")
+    return Check("recorder", "problem", f"off, by {name}={os.environ[name]}", f"unset {name}")
 
 
 def _ptrace() -> Check:
@@ -109,9 +105,7 @@ def _ptrace() -> Check:
 
 def _incident_dir(options: Options) -> Check:
     directory = options.incident_dir or default_incident_dir()
-    if problem := runtime.incident_dir_problem(
-        dataclasses.replace(options, incident_dir=directory)
-    ):
+    if problem := runtime.incident_dir_problem(Options(incident_dir=directory)):
         return Check.failed("incidents", problem)
     free = shutil.disk_usage(directory).free
     detail = f"saved in {directory}, which has {free >> 20} MB free"

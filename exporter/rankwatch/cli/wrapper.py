@@ -27,8 +27,7 @@ _UNLISTING_TAKES = 3.0
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:
-    launched = identity.launched_as(os.environ)
-    who = options.run or identity.run_name(os.environ), launched.rank if launched else None
+    who = identity.for_log(options.run)
     try:
         try:
             wrapper = _Wrapper(options, who)
@@ -114,4 +113,4 @@ class _Wrapper:
             self._journal.write(event, **fields)
 
     def _warn(self, topic: str, message: str) -> None:
-        log.warn_once(f"{topic} {self._options.listen.port}", message, *self._who)
+        log.warn_once(topic, message, *self._who, self._options.listen.port)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rankwatch.options import Options
 
 BOOT_DIR = str(Path(__file__).with_name("boot"))
 LAUNCHER = "RANKWATCH_LAUNCHER"
+BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def for_children(options: Options, launcher: str | None, base: Mapping[str, str]) -> dict[str, str]:
@@ -27,6 +28,7 @@ def user_python_path(environ: Mapping[str, str]) -> list[str]:
     return [entry for entry in value.split(os.pathsep) if entry != BOOT_DIR] if value else []
 
 
-def turns_recorder_on(buffer_size: str) -> bool:
-    """Whether torch reads this value of a buffer size variable as a number above zero."""
-    return bool(re.match(r"\s*\+?0*[1-9]", buffer_size))
+def recorder_switch(names: Iterable[str] = BUFFER_VARIABLES) -> tuple[str | None, bool]:
+    """The first buffer size variable that is set, and whether torch reads it as above zero."""
+    name = next(filter(os.environ.get, names), None)
+    return name, bool(name and re.match(r"\s*\+?0*[1-9]", os.environ[name]))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import asdict
 from typing import Any
 
+from rankwatch import runtime
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.keeper import Warn
@@ -37,11 +39,13 @@ class GroupWatch:
     def gloo_counts(self) -> dict[str, int]:
         return torch_api.gloo_counts() if self._recording.get("gloo") == "gloo" else {}
 
-    def read_on_the_way_down(self) -> Iterator[tuple[str, bytes]]:
-        """Not from the older NCCL backend, whose device may be the very thing that hangs."""
-        for backend, kind in self._recording.items():
-            if kind != "device":
-                yield backend, self.read_entries(backend, frames=True)
+    def save_traces(self) -> None:
+        """For a failing worker. The older NCCL backend is skipped, since its device may be hung."""
+        with contextlib.suppress(Exception):  # torch may be in any state by now
+            for backend, kind in self._recording.items():
+                if kind != "device":
+                    path = self._journal.directory / f"{runtime.LAST_TRACE}{backend}"
+                    path.write_bytes(self.read_entries(backend, frames=True))
 
     def read_entries(self, backend: str, *, frames: bool) -> bytes:
         return torch_api.dump_entries(backend, self._recording[backend], frames=frames)

@@ -73,6 +73,12 @@ def run_name(environ: Mapping[str, str], rendezvous: str | None = None) -> str |
     return None
 
 
+def for_log(run: str | None, own: Position | None = None) -> tuple[str | None, int | None]:
+    """The run and rank of a log line. What is not given comes from the launcher's variables."""
+    own = own or launched_as(os.environ)
+    return run or run_name(os.environ), own.rank if own else None
+
+
 def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[str, int] | None:
     """The job's TCPStore. Before the rendezvous, only torchrun's own is sure to be one."""
     url = urlsplit(rendezvous or "")
@@ -80,9 +86,8 @@ def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[s
         return url.hostname, url.port
     is_store = url.scheme == "env" or environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     port = _number(environ, "MASTER_PORT")
-    return (
-        (environ["MASTER_ADDR"], port) if is_store and port and "MASTER_ADDR" in environ else None
-    )
+    host = environ.get("MASTER_ADDR")
+    return (host, port) if is_store and port and host is not None else None
 
 
 def last_resort_name() -> str:

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rankwatch import runtime
 from rankwatch.probe.secrets import hide
-
-if TYPE_CHECKING:
-    from rankwatch.probe.groups import GroupWatch
 
 _MOST_TEXT = 16_000
 _MOST_FRAMES = 100
@@ -39,12 +32,6 @@ def describe(error: BaseException | None) -> dict[str, object]:
         "traceback": hide("".join(traceback.format_exception(error)))[-_MOST_TEXT:],
         "frames": frames[::-1][:_MOST_FRAMES],
     }
-
-
-def save_traces(groups: GroupWatch, directory: Path) -> None:
-    with contextlib.suppress(Exception):  # torch may be in any state by now
-        for backend, data in groups.read_on_the_way_down():
-            (directory / f"{runtime.LAST_TRACE}{backend}").write_bytes(data)
 
 
 def _is_communication_error(error: BaseException | None) -> bool:

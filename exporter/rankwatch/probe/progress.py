@@ -86,11 +86,6 @@ def _seconds(name: str, timeout: object) -> float | None:
     try:
         return options.parse_duration(timeout)
     except ValueError as error:
-        launched = identity.launched_as(os.environ)
-        log.warn_once(
-            "phase",
-            f"phase({name!r}, timeout={timeout!r}): {error}. It runs without a deadline",
-            os.environ.get(options.variable("run")) or identity.run_name(os.environ),
-            launched.rank if launched else None,
-        )
+        message = f"phase({name!r}, timeout={timeout!r}): {error}. It runs without a deadline"
+        log.warn_once("phase", message, *identity.for_log(os.environ.get(options.variable("run"))))
         return None

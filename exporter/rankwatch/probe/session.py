@@ -127,8 +127,8 @@ class _Session:
             torch_api.enable_recorder()
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
-            imports.after(torch_api.TIMER_SERVER, self._watch_timers)
-            imports.after(torch_api.PROFILER, self._watch_profiler)
+            torch_api.on_expired_timers(self.capture_expired_timers)
+            torch_api.on_users_profiler(profiling.note_theirs, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()
         elif identity.is_launched_worker(os.environ):
@@ -149,19 +149,6 @@ class _Session:
             timers.capture(self._place or self._configure({}), run_id, expired)
         except Exception as error:  # the kill must go ahead
             self._warn("timers", f"nothing was saved of an expired timer ({error!r})")
-
-    def _watch_timers(self) -> None:
-        from rankwatch.probe import torch_api
-
-        with contextlib.suppress(KeyError):  # this torch has no such hook
-            torch_api.on_expired_timers(self.capture_expired_timers)
-
-    def _watch_profiler(self) -> None:
-        from rankwatch.probe import torch_api
-
-        with contextlib.suppress(KeyError):
-            torch_api.on_users_profiler(profiling.note_theirs)
-            profiling.allow()
 
     def give_up(self, why: str) -> None:
         self.off = True
@@ -305,12 +292,9 @@ class _Session:
         self._keeper.check()
 
     def _warn(self, topic: str, message: str) -> None:
-        worker = self._worker
-        run = self._options.run or (worker and worker.run) or identity.run_name(os.environ)
-        position = (worker and worker.position) or identity.launched_as(os.environ)
-        rank = position.rank if position else None
-        # A job of the same name on another port is another job, and needs its own warning.
-        log.warn_once(f"{topic} {self._options.listen.port}", message, run, rank)
+        run, position = (worker.run, worker.position) if (worker := self._worker) else (None, None)
+        who = identity.for_log(self._options.run or run, position)
+        log.warn_once(topic, message, *who, self._options.listen.port)
 
 
 def _is_helper_of(events: dict[str, Any], position: identity.Position, initialising: bool) -> bool:

@@ -21,13 +21,14 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from rankwatch.probe import environment
+from rankwatch.probe import environment, imports
+from rankwatch.probe.patching import call_before
 
-_BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
+_PROFILER = "torch.autograd.profiler"
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
 _CALLBACKS_RETURN_WITHIN = 0.25
-_PROFILER_STEPS = {"_prepare_profiler": True, "_enable_profiler": True, "_disable_profiler": False}
 
 
 @dataclass(frozen=True)
@@ -53,49 +54,42 @@ def _native() -> Any:
 def on_group_created(callback: Callable[[], None]) -> None:
     """Call back at the end of ``init_process_group`` and ``new_group``, on the caller's thread.
 
-    Both ask this small function once the group is complete. Wrapping it, instead of them, keeps
-    our frames out of the user's tracebacks and warnings.
+    torch has no hook for a new group, so a small function that both call once the group is complete
+    is patched. Patching them instead would put our frames into the user's tracebacks and warnings.
     """
-    original = c10d._is_barrier_after_init
-
-    @functools.wraps(original)
-    def hooked(*args: object, **kwargs: object) -> object:
-        callback()
-        return original(*args, **kwargs)
-
-    c10d._is_barrier_after_init = hooked
+    call_before(c10d, "_is_barrier_after_init", lambda *_, **__: callback())
 
 
 def on_rendezvous(callback: Callable[[str, int | None, int | None], None]) -> None:
-    """Call back with the URL, rank and world size before ``init_process_group`` blocks."""
-    original = c10d.rendezvous
+    """Call back with the URL, rank and world size before ``init_process_group`` blocks.
+
+    This is a patch because ``register_rendezvous_handler`` refuses the schemes that torch has.
+    """
 
     def known(number: object) -> int | None:
         return number if isinstance(number, int) and number >= 0 else None
 
-    @functools.wraps(original)
-    def hooked(url: str, rank: int = -1, world_size: int = -1, **kwargs: object) -> object:
+    def report(url: str, rank: int = -1, world_size: int = -1, **_: object) -> None:
         callback(url, known(rank), known(world_size))
-        return original(url, rank, world_size, **kwargs)
 
-    c10d.rendezvous = hooked
-
-
-TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
+    call_before(c10d, "rendezvous", report)
 
 
 def on_expired_timers(callback: Callable[[str, Any], None]) -> None:
-    """Call back before a ``FileTimerServer`` kills. It uses the name that its module imported."""
-    module = vars(sys.modules[TIMER_SERVER])
-    original = module["log_debug_info_for_expired_timers"]
+    """Call back before a ``FileTimerServer`` kills, if this process ever loads one.
 
-    @functools.wraps(original)
-    def hooked(run_id: str, expired_timers: Any) -> object:
+    This is a patch because torchrun makes the server itself, and takes no callback for it.
+    """
+
+    def report(run_id: str, expired_timers: Any) -> None:
         if expired_timers:
             callback(run_id, expired_timers)
-        return original(run_id, expired_timers)
 
-    module["log_debug_info_for_expired_timers"] = hooked
+    def patch() -> None:
+        with contextlib.suppress(AttributeError):  # this torch has no such function
+            call_before(sys.modules[_TIMER_SERVER], "log_debug_info_for_expired_timers", report)
+
+    imports.after(_TIMER_SERVER, patch)
 
 
 def default_group() -> Any:
@@ -178,10 +172,8 @@ def enable_recorder() -> None:
 
 
 def recorder_is_on() -> bool:
-    for name in _buffer_variables():
-        if value := os.environ.get(name):
-            return environment.turns_recorder_on(value)
-    return _is_on_by_default()
+    name, is_on = environment.recorder_switch(_buffer_variables())
+    return is_on if name else _is_on_by_default()
 
 
 def recorder_fix() -> str:
@@ -198,7 +190,8 @@ def _is_on_by_default() -> bool:
 
 
 def _buffer_variables() -> tuple[str, ...]:
-    return _BUFFER_VARIABLES if _release() >= (2, 8) else _BUFFER_VARIABLES[1:]
+    names = environment.BUFFER_VARIABLES
+    return names if _release() >= (2, 8) else names[1:]
 
 
 def recorder_kind(backend: str) -> str:
@@ -251,7 +244,8 @@ def _without_lazy_imports() -> Iterator[None]:
     """Keep this thread from importing ``torch._inductor``.
 
     To name frames, torch asks ``hasattr(torch, "_inductor")``, which imports some 800 modules:
-    seconds of fighting for the GIL, and a race with the script's own imports.
+    seconds of fighting for the GIL, and a race with the script's own imports. The dump has no
+    switch for that, so torch's ``__getattr__`` is patched while it runs.
     """
     original = vars(torch).get("__getattr__")
     if original is None:
@@ -287,7 +281,10 @@ def start_worker_server(path: str) -> None:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """For calls that warn of nothing but themselves, once per rank in the job's log."""
+    """Silence the harmless C++ warnings of a call, which each rank would add to the job's log.
+
+    libc10's flag is set directly, because TORCH_CPP_LOG_LEVEL is read only when torch is loaded.
+    """
     try:
         library = ctypes.CDLL("libc10.so", mode=os.RTLD_NOLOAD)
         level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
@@ -303,32 +300,30 @@ def _without_warnings() -> Iterator[None]:
 
 # The profiler
 
-PROFILER = "torch.autograd.profiler"
 
-
-def on_users_profiler(callback: Callable[..., None]) -> None:
+def on_users_profiler(callback: Callable[..., None], when_watched: Callable[[], None]) -> None:
     """Call back before any of torch's profilers is set up, and after it has stopped.
 
-    They all go through these three names. Ours does not, so it never calls back.
+    torch announces no profiler before it is set up, so the three functions that they all go through
+    are patched. Our own profiler bypasses them, so it never calls back.
     """
-    names = vars(sys.modules[PROFILER])
 
-    def wrap(name: str, is_on: bool) -> None:
-        original = names[name]
+    def patch() -> None:
+        module: Any = sys.modules[_PROFILER]
 
         def hooked(*args: object, **kwargs: object) -> object:
-            if is_on:
-                callback(is_on=True)
-                return original(*args, **kwargs)
             try:
-                return original(*args, **kwargs)
+                return disable(*args, **kwargs)
             finally:
                 callback(is_on=False)
 
-        names[name] = hooked
+        with contextlib.suppress(AttributeError):  # this torch's profiler works in another way
+            for name in ("_prepare_profiler", "_enable_profiler"):
+                call_before(module, name, lambda *_, **__: callback(is_on=True))
+            disable, module._disable_profiler = module._disable_profiler, hooked
+            when_watched()
 
-    for name, is_on in _PROFILER_STEPS.items():
-        wrap(name, is_on)
+    imports.after(_PROFILER, patch)
 
 
 def profiler_is_on() -> bool:

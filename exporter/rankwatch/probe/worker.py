@@ -145,7 +145,7 @@ class Worker:
         with contextlib.suppress(OSError):
             # A clean end is not held up for a trace that nobody will want.
             if is_ours and self._groups and error is not None:
-                last_words.save_traces(self._groups, self.journal.directory)
+                self._groups.save_traces()
             status = ray_train.status(error) if is_killed_next else None
             self.journal.write("farewell", at=at, status=status, **last_words.describe(error))
             os.unlink(runtime.TORCH_SOCKET, dir_fd=self._directory_fd)
@@ -213,8 +213,7 @@ class Worker:
                     dump = self._groups.read_entries(backend, frames=detail == "frames")
                     return {}, {backend: dump}
                 case ["source" | "source-again" as how, name]:
-                    header, parts = sources.read(name, is_new=how == "source")
-                    return dict(header), parts
+                    return sources.read(name, is_new=how == "source")
                 case ["ping"]:
                     return {}, {}
                 case ["profile", seconds] if self._groups:
