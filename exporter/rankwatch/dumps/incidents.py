@@ -16,6 +16,7 @@ from rankwatch.records.bounds import count_members
 from rankwatch.records.snapshot import Snapshot, Track
 
 _T = TypeVar("_T")
+_OWN_FILES = (incident.MANIFEST, incident.VERDICT, incident.FINAL_VERDICT, incident.SNAPSHOTS)
 _OTHER_FILES = ("stacks.json", "workers.json", "wait-counters.json", "endings.json")
 _MOST_MEMORY = 4 << 30
 
@@ -35,12 +36,7 @@ class Incident:
         """Keep an incident's own files, and pass on what may be dumps."""
         for source in sources:
             path = PurePath(source.name)
-            if path.name in (
-                incident.MANIFEST,
-                incident.VERDICT,
-                incident.FINAL_VERDICT,
-                incident.SNAPSHOTS,
-            ):
+            if path.name in _OWN_FILES:
                 if other := self._files.get(path.name):
                     self.is_ambiguous = True
                     folders = f"{PurePath(other.name).parent} and {path.parent}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -100,7 +101,7 @@ def _members(
             yield None
             continue
         try:
-            content: bytes | RecordError = allowance.read(open_member())
+            content: bytes | RecordError = allowance.read(open_member() or io.BytesIO())
         except MemoryError:
             raise
         except Exception as error:

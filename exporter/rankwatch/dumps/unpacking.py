@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import functools
 import gzip
 import io
 import lzma
@@ -27,7 +28,7 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     b"\xfd7zXZ": lzma.LZMAFile,
 }
 
-Member = tuple[str, Callable[[], IO[bytes]] | None]
+Member = tuple[str, Callable[[], IO[bytes] | None] | None]
 """A name, and how to open it if it is a plain file."""
 
 
@@ -86,20 +87,14 @@ def tar_members(path: Path, allowance: Allowance) -> Iterator[Member]:
             for member in archive:
                 if member.size < 0:  # older tarfile goes round in a circle
                     raise tarfile.ReadError("a member has a negative size")
-
-                def open_member(member: tarfile.TarInfo = member) -> IO[bytes]:
-                    return archive.extractfile(member) or io.BytesIO()
-
+                open_member = functools.partial(archive.extractfile, member)
                 yield member.name.removeprefix("./"), open_member if member.isfile() else None
 
 
 def zip_members(path: Path, allowance: Allowance) -> Iterator[Member]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
-
-            def open_member(member: zipfile.ZipInfo = member) -> IO[bytes]:
-                return archive.open(member)
-
+            open_member = functools.partial(archive.open, member)
             yield member.filename, None if member.filename.endswith("/") else open_member
 
 

@@ -18,8 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwatch import catalogue
-from rankwatch.mixin import dashboards, routing, rules
+from rankwatch.mixin import dashboards, flags, routing, rules
 from rankwatch.mixin.settings import Settings
 
 FOLDER = "generated"
@@ -133,8 +132,7 @@ def _alert_names() -> list[str]:
 
 def _names() -> dict[str, list[str]]:
     """For the chart to refuse the values that ``rankwatch generate`` refuses."""
-    exported = {label for metric in catalogue.METRICS for label in metric.labels}
-    return {"alerts": _alert_names(), "exportedLabels": sorted(exported | {"le"})}
+    return {"alerts": _alert_names(), "exportedLabels": sorted(flags.EXPORTED_LABELS)}
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ _MATCHER = re.compile(
     rf"\s*({_NAME})\s*(=~|!~|!=|=)\s*"
     r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s,"'`=~][^\s,"'`=]*|)\s*(?:,|$)"""
 )
-_EXPORTED = {label for metric in catalogue.METRICS for label in metric.labels} | {"le"}
+EXPORTED_LABELS = {label for metric in catalogue.METRICS for label in metric.labels} | {"le"}
 _JOINED_ON = {"cluster", "namespace", "instance", "run"}
 
 
@@ -59,7 +59,7 @@ def _matchers(text: str) -> str:
         if not found:
             raise ValueError('expected PromQL matchers, such as job="rankwatch", namespace=~"ml.*"')
         name, operator, value = found[1], found[2], _unquoted(found[3])
-        if name in _EXPORTED - {"run"}:
+        if name in EXPORTED_LABELS - {"run"}:
             raise ValueError(
                 f"not all of a job's series have the label {name}; select by run, or by a label "
                 "of the scrape target such as job or namespace"
@@ -105,7 +105,7 @@ def _label(text: str) -> tuple[str, str]:
             f"the rules tell jobs apart by {name}; set it on the scrape targets, or in "
             "Prometheus's external_labels"
         )
-    if name in _EXPORTED | {"alertname", "alertstate", "node", "role"}:
+    if name in EXPORTED_LABELS | {"alertname", "alertstate", "node", "role"}:
         raise ValueError(f"the rules use the label {name} themselves; choose another name")
     return name, _plain(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -84,32 +85,22 @@ class Stacks(msgspec.Struct, frozen=True):
     """Why they are not what was asked for, and the fix."""
 
 
-def read_handlers(data: bytes) -> frozenset[str]:
-    return _read(data, frozenset[str], "a list of handlers")
+def _reader(shape: type[_T], what: str) -> Callable[[bytes], _T]:
+    def read(data: bytes) -> _T:
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except JSON_ERRORS as error:
+            raise RecordError(f"not {what}: {str(error)[:200]}") from None
+
+    return read
 
 
-def read_wait_counters(data: bytes) -> dict[str, WaitCounter]:
-    return _read(data, dict[str, WaitCounter], "wait counters")
-
-
-def read_backend_health(data: bytes) -> BackendHealth:
-    return _read(data, BackendHealth, "a health check")
-
-
-def read_probe_header(data: bytes) -> ProbeHeader:
-    return _read(data, ProbeHeader, "a probe reply")
+read_handlers = _reader(frozenset[str], "a list of handlers")
+read_wait_counters = _reader(dict[str, WaitCounter], "wait counters")
+read_backend_health = _reader(BackendHealth, "a health check")
+read_probe_header = _reader(ProbeHeader, "a probe reply")
+read_threads = _reader(tuple[Thread, ...], "a list of stacks")
 
 
 def read_phases(data: bytes) -> DeclaredPhases:
-    return _read(data.partition(b"\n")[0], DeclaredPhases, "a list of phases")
-
-
-def read_threads(data: bytes) -> tuple[Thread, ...]:
-    return _read(data, tuple[Thread, ...], "a list of stacks")
-
-
-def _read(data: bytes, shape: type[_T], what: str) -> _T:
-    try:
-        return msgspec.json.decode(data, type=shape)
-    except JSON_ERRORS as error:
-        raise RecordError(f"not {what}: {str(error)[:200]}") from None
+    return _reader(DeclaredPhases, "a list of phases")(data.partition(b"\n")[0])

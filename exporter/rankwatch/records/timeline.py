@@ -73,13 +73,10 @@ def of_collectives(ranks: Mapping[int, Sequence[Span]], *, is_live: bool) -> byt
                 row = {"pid": pid, "tid": len(rows), "args": {"name": span.group}}
                 events.append({"ph": "M", "name": "thread_name", **row})
             has_length = span.is_pending or span.end_ns is not None
+            kind = {"ph": "X", "dur": (end - span.start_ns) / 1e3} if has_length else {"ph": "i"}
             events.append(
                 {
-                    **(
-                        {"ph": "X", "dur": (end - span.start_ns) / 1e3}
-                        if has_length
-                        else {"ph": "i"}
-                    ),
+                    **kind,
                     "name": span.name + " (pending)" * span.is_pending,
                     "cat": "collective",
                     "pid": pid,
@@ -124,16 +121,8 @@ def _moved(rank: int, profile: _Profile, origin: int) -> Iterator[Event]:
 
 
 def _process(pid: int, name: str) -> list[Event]:
-    return [
-        {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}},
-        {
-            "ph": "M",
-            "name": "process_sort_index",
-            "pid": pid,
-            "tid": 0,
-            "args": {"sort_index": pid},
-        },
-    ]
+    about = {"process_name": {"name": name}, "process_sort_index": {"sort_index": pid}}
+    return [{"ph": "M", "name": key, "pid": pid, "tid": 0, "args": about[key]} for key in about]
 
 
 def _document(events: list[Event], origin_ns: int, **more: object) -> bytes:

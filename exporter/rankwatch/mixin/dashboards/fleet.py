@@ -28,6 +28,7 @@ _COUNTED = {
 
 
 def dashboard() -> Json:
+    of_states = "Over all jobs. Each rank that is not running holds a device that does no work."
     return panels.dashboard(
         links.FLEET,
         "rankwatch / Fleet",
@@ -37,7 +38,7 @@ def dashboard() -> Json:
             (4, [_count(status, about) for status, about in _COUNTED.items()]),
             (12, [_jobs()]),
             (10, [_hosts() | _HISTORY, _blames() | _HISTORY]),
-            (8, [_jobs_over_time(), _ranks_over_time()]),
+            (8, [_jobs_over_time(), shared.ranks_by_state(of_fleet, of_states)]),
         ],
         since="3h",
     )
@@ -139,14 +140,4 @@ def _jobs_over_time() -> Json:
         ],
         "none",
         stacked=dict(going.values()),
-    )
-
-
-def _ranks_over_time() -> Json:
-    return panels.series(
-        "Ranks by state",
-        "Over all jobs. Each rank that is not running holds a device that does no work.",
-        [Query(f"sum by (state) ({of_fleet(records.STATES)})", "{{state}}")],
-        "none",
-        stacked=shared.STATE_COLOURS,
     )

@@ -206,13 +206,7 @@ def _slowness() -> list[Json]:
     slowest = of_job(summaries.SLOWEST)
     expr = pinned(slowest, MOST_STRAGGLERS, _RANK, over_range("sum_over_time", slowest))
     return [
-        panels.series(
-            "Ranks by state",
-            "All the job's ranks.",
-            [Query(f"sum by (state) ({of_job(records.STATES)})", "{{state}}")],
-            "none",
-            stacked=shared.STATE_COLOURS,
-        ),
+        shared.ranks_by_state(of_job, "All the job's ranks."),
         panels.series(
             "Time lost to stragglers",
             f"The share of the job's time lost to each of the {MOST_STRAGGLERS} costliest ranks.",

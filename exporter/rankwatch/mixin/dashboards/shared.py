@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rankwatch import catalogue
 from rankwatch.catalogue import State
-from rankwatch.mixin import panels, summaries
+from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links
-from rankwatch.mixin.panels import Json, Label, Value
+from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
 
@@ -107,6 +107,11 @@ def status(scope: Scope) -> str:
 def last_summary(scope: Scope) -> str:
     said = highest(scope(summaries.SUMMARY), f"{JOB}, summary")
     return milliseconds(f"topk by ({JOB}) (1, {said})")
+
+
+def ranks_by_state(scope: Scope, about: str) -> Json:
+    query = Query(f"sum by (state) ({scope(records.STATES)})", "{{state}}")
+    return panels.series("Ranks by state", about, [query], "none", stacked=STATE_COLOURS)
 
 
 def verdict() -> Json:
