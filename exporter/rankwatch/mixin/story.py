@@ -7,19 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rankwatch.catalogue import (
-    CURRENT_STATE,
-    IN_FLIGHT,
-    LAST_PROGRESS,
-    LIVE_WORKERS,
-    OLDEST,
-    RUN_LIVE_WORKERS,
-    STUCK_AFTER,
-    WORKER_HEALTHY,
-    WORKER_STATE,
-    WORKER_UNHEALTHY,
-    Metric,
-)
+from rankwatch import catalogue
 from rankwatch.mixin.rules import ALERTS
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
@@ -46,7 +34,12 @@ class Story:
     checks: dict[int, tuple[Labels, ...]] = field(default_factory=dict)
 
     def put(
-        self, metric: Metric, labels: Labels, value: Value, start: int = 0, stop: int = END
+        self,
+        metric: catalogue.Metric,
+        labels: Labels,
+        value: Value,
+        start: int = 0,
+        stop: int = END,
     ) -> None:
         samples = self.series.setdefault((metric.name, frozenset(labels.items())), {})
         for t in range(start, stop, self.step):
@@ -94,14 +87,14 @@ class Story:
         """What an agent exports along with its workers' states."""
         implied: Series = defaultdict(dict)
         for (name, labels), samples in self.series.items():
-            if name != WORKER_STATE.name:
+            if name != catalogue.WORKER_STATE.name:
                 continue
             of_job = frozenset(pair for pair in labels if pair[0] not in ("rank", "state"))
-            live = implied[RUN_LIVE_WORKERS.name, of_job]
+            live = implied[catalogue.RUN_LIVE_WORKERS.name, of_job]
             state = dict(labels)["state"]
-            healthy = implied[WORKER_HEALTHY.name, labels - {("state", state)}]
+            healthy = implied[catalogue.WORKER_HEALTHY.name, labels - {("state", state)}]
             for at in (at for at, value in samples.items() if value):
-                implied[CURRENT_STATE.name, labels][at] = 1
+                implied[catalogue.CURRENT_STATE.name, labels][at] = 1
                 healthy[at] = state not in ("gil", "frozen", "failed")
                 live[at] = live.get(at, 0) + (state not in ("exited", "failed"))
         return implied
@@ -118,17 +111,17 @@ class Job:
         self.agent = {"instance": "node:29310"}
         self._story, self._stop = story, stop
         target = {**self.agent, **labels}
-        story.put(LIVE_WORKERS, target, 2, stop=stop)
-        self.put(STUCK_AFTER, threshold)
+        story.put(catalogue.LIVE_WORKERS, target, 2, stop=stop)
+        self.put(catalogue.STUCK_AFTER, threshold)
         for rank in "01":
-            self.put(WORKER_STATE, 1, rank=rank, state="running")
-            self.put(LAST_PROGRESS, 0, rank=rank)
-            self.put(OLDEST, 0, rank=rank, group="0")
-            self.put(IN_FLIGHT, 0, rank=rank, group="0")
+            self.put(catalogue.WORKER_STATE, 1, rank=rank, state="running")
+            self.put(catalogue.LAST_PROGRESS, 0, rank=rank)
+            self.put(catalogue.OLDEST, 0, rank=rank, group="0")
+            self.put(catalogue.IN_FLIGHT, 0, rank=rank, group="0")
 
     def put(
         self,
-        metric: Metric,
+        metric: catalogue.Metric,
         value: Value,
         start: int = 0,
         stop: int | None = None,
@@ -138,18 +131,18 @@ class Job:
         self._story.put(metric, everything, value, start, stop or self._stop)
 
     def waits(self, rank: str, start: int, stop: int | None = None, group: str = "0") -> None:
-        self.put(IN_FLIGHT, 1, start, stop, rank=rank, group=group)
-        self.put(OLDEST, None, start, stop, rank=rank, group=group)
-        self.put(LAST_PROGRESS, None, start, stop, rank=rank)
+        self.put(catalogue.IN_FLIGHT, 1, start, stop, rank=rank, group=group)
+        self.put(catalogue.OLDEST, None, start, stop, rank=rank, group=group)
+        self.put(catalogue.LAST_PROGRESS, None, start, stop, rank=rank)
 
     def becomes(
         self, rank: str, state: str, start: int, stop: int | None = None, reason: str = ""
     ) -> None:
-        self.put(WORKER_STATE, 0, rank=rank, state=state)
-        self.put(WORKER_STATE, 1, start, stop, rank=rank, state=state)
-        self.put(WORKER_STATE, 0, start, stop, rank=rank, state="running")
+        self.put(catalogue.WORKER_STATE, 0, rank=rank, state=state)
+        self.put(catalogue.WORKER_STATE, 1, start, stop, rank=rank, state=state)
+        self.put(catalogue.WORKER_STATE, 0, start, stop, rank=rank, state="running")
         if reason:
-            self.put(WORKER_UNHEALTHY, None, start, stop, rank=rank, reason=reason)
+            self.put(catalogue.WORKER_UNHEALTHY, None, start, stop, rank=rank, reason=reason)
 
     def alert(self, name: str, severity: str = "critical", **labels: str) -> Labels:
         settings = self._story.settings
