@@ -20,15 +20,15 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from rankwatch import catalogue, runtime
 from rankwatch.probe import session
 
-_PATIENCE = 0.5
+_AGENT_TIMEOUT = 0.5
 # One scrape at an interval of a minute.
-_STANDS_IN_FOR = 75.0
+_MAX_CACHE_AGE = 75.0
 
 
 class WorkerCollector:
     def __init__(self) -> None:
         self._run: str | None = None
-        self._spare: tuple[float, bytes] = -math.inf, b""
+        self._cached: tuple[float, bytes] = -math.inf, b""
 
     def describe(self) -> Iterable[Metric]:
         """Without this, a registry would collect as it registers."""
@@ -39,38 +39,38 @@ class WorkerCollector:
 
     def collect(self) -> Iterable[Metric]:
         """Nothing until this process proves to be a rank."""
-        if (me := session.whereabouts()) is None:
+        if (me := session.rank_info()) is None:
             return []
         families: dict[str, Metric] = {}
         with contextlib.suppress(Exception):  # the user's own metrics must still be served
-            page = json.loads(self._fetch(me))
-            families = {family.name: family for family in map(_family, page["families"])}
-            self._run = page["run"]
+            reply = json.loads(self._fetch(me))
+            families = {family.name: family for family in map(_family, reply["families"])}
+            self._run = reply["run"]
         has_answered, success = bool(families), catalogue.COLLECTOR_SUCCESS
         labels = {"run": self._run or me.run, "rank": str(me.rank), "collector": "agent"}
         family = families.setdefault(success.name, GaugeMetricFamily(success.name, success.help))
         family.add_sample(success.name, labels, float(has_answered))
         return list(families.values())
 
-    def _fetch(self, me: session.Whereabouts) -> bytes:
+    def _fetch(self, me: session.RankInfo) -> bytes:
         """A busy agent's last reply stands in once, since a gap would resolve a firing alert."""
-        (spare_at, spare), self._spare = self._spare, (-math.inf, b"")
+        (cached_at, cached), self._cached = self._cached, (-math.inf, b"")
         try:
             reply = _ask(me)
         except TimeoutError:
-            return spare if time.monotonic() - spare_at < _STANDS_IN_FOR else b""
-        self._spare = time.monotonic(), reply
+            return cached if time.monotonic() - cached_at < _MAX_CACHE_AGE else b""
+        self._cached = time.monotonic(), reply
         return reply
 
 
-def _ask(me: session.Whereabouts) -> bytes:
-    deadline = time.monotonic() + _PATIENCE
+def _ask(me: session.RankInfo) -> bytes:
+    deadline = time.monotonic() + _AGENT_TIMEOUT
     parts: list[bytes] = []
     with contextlib.ExitStack() as cleanup:
         directory = os.open(me.journal.parent, os.O_RDONLY | os.O_DIRECTORY)
         cleanup.callback(os.close, directory)
         agent = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        agent.settimeout(_PATIENCE)
+        agent.settimeout(_AGENT_TIMEOUT)
         agent.connect(runtime.socket_path(directory, runtime.SERIES_SOCKET))
         agent.sendall(me.journal.name.encode() + b"\n", socket.MSG_NOSIGNAL)
         while True:

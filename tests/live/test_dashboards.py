@@ -2,7 +2,7 @@
 
 import socket
 
-from tests.harness import needs, pages
+from tests.harness import fake_targets, needs
 from tests.harness.client import PROMETHEUS
 from tests.harness.grafana import grafana, url
 from tests.harness.monitoring import monitoring
@@ -20,7 +20,7 @@ HAS_A_GPU = f"""
     torch._C._cuda_hasPrimaryContext = lambda index: True
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid="{UUID}")
 """
-DCGM = pages.dcgm(
+DCGM = fake_targets.dcgm(
     ["GPU-another", f"GPU-{UUID}"],
     GPU_UTIL=96,
     FB_USED=40959,
@@ -49,7 +49,7 @@ def test_a_job_that_runs_hangs_heals_and_dies(site):
     """Each look waits for what it expects: any scrape may time out, which empties the panels."""
     needs.torch_at_least(2, 10)
     with (
-        pages.served(site.directory, DCGM) as dcgm,
+        fake_targets.served(site.directory, DCGM) as dcgm,
         monitoring(site, dcgm) as watched,
         grafana(watched) as browser,
     ):

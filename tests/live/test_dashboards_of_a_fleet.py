@@ -13,10 +13,10 @@ import pytest
 from rankwatch import catalogue
 from rankwatch.mixin import summaries
 from rankwatch.mixin.settings import Settings
-from tests.harness import pages
+from tests.harness import fake_targets
+from tests.harness.fake_targets import FakeJob
 from tests.harness.grafana import grafana, url
 from tests.harness.monitoring import monitoring
-from tests.harness.pages import Job
 from tests.harness.waiting import until
 
 SIZE = int(os.environ.get("RANKWATCH_TEST_RANKS", "512"))
@@ -26,24 +26,26 @@ ML = {"cluster": "east", "namespace": "ml"}
 
 
 def hung(job, culprit):
-    return job.page(lambda rank: "idle" if rank == culprit else "stuck")
+    return job.exposition(lambda rank: "idle" if rank == culprit else "stuck")
 
 
 def small_jobs():
-    paused = Job("saving", 2, **ML).add(catalogue.PAUSED, 1, rank=0)
+    paused = FakeJob("saving", 2, **ML).add(catalogue.PAUSED, 1, rank=0)
     for metric, value in [(catalogue.PHASE, 1), (catalogue.PHASE_REMAINING, 90)]:
         paused.add(metric, value, rank=0, phase="checkpoint", source="declared")
     return [
-        Job("llm", 2).page(),
-        hung(Job("llm", 2, **ML).blames(1, "absent"), 1),
-        Job("llm", 4, cluster="west", namespace="ml").page(),
-        Job("1234567", 4, **ML).page(scores=lambda rank: 0.25 * (rank == 3)),
+        FakeJob("llm", 2).exposition(),
+        hung(FakeJob("llm", 2, **ML).blames(1, "absent"), 1),
+        FakeJob("llm", 4, cluster="west", namespace="ml").exposition(),
+        FakeJob("1234567", 4, **ML).exposition(scores=lambda rank: 0.25 * (rank == 3)),
         hung(paused, 0),
-        hung(Job("pod", 2, cluster="east", namespace="k8s", node="gpu-9").blames(0, "absent"), 0),
-        Job("new", 2, **ML).page(lambda rank: "initializing"),
-        Job("waiting", 2, **ML).page(lambda rank: "idle"),
-        Job("done", 2, **ML).page(lambda rank: "exited"),
-        Job("crashed", 2, **ML).page(lambda rank: "failed"),
+        hung(
+            FakeJob("pod", 2, cluster="east", namespace="k8s", node="gpu-9").blames(0, "absent"), 0
+        ),
+        FakeJob("new", 2, **ML).exposition(lambda rank: "initializing"),
+        FakeJob("waiting", 2, **ML).exposition(lambda rank: "idle"),
+        FakeJob("done", 2, **ML).exposition(lambda rank: "exited"),
+        FakeJob("crashed", 2, **ML).exposition(lambda rank: "failed"),
     ]
 
 
@@ -82,17 +84,19 @@ def world(tmp_path_factory):
     The dashboards all show one moment of that hang.
     """
     directory, chance = tmp_path_factory.mktemp("fleet"), random.Random(0)
-    big, small = Job("big", SIZE, **ML), "".join(small_jobs())
-    gpus = pages.dcgm([f"GPU-{rank}" for rank in range(SIZE)], GPU_TEMP=0)
+    big, small = FakeJob("big", SIZE, **ML), "".join(small_jobs())
+    gpus = fake_targets.dcgm([f"GPU-{rank}" for rank in range(SIZE)], GPU_TEMP=0)
     with contextlib.ExitStack() as cleanup:
-        page = cleanup.enter_context(pages.served(directory, small + Job("gone", 2, **ML).page()))
-        large = cleanup.enter_context(pages.served(directory))
-        dcgm = cleanup.enter_context(pages.served(directory, gpus))
-        watched = cleanup.enter_context(monitoring(page, large, dcgm, interval=INTERVAL))
+        target = cleanup.enter_context(
+            fake_targets.served(directory, small + FakeJob("gone", 2, **ML).exposition())
+        )
+        large = cleanup.enter_context(fake_targets.served(directory))
+        dcgm = cleanup.enter_context(fake_targets.served(directory, gpus))
+        watched = cleanup.enter_context(monitoring(target, large, dcgm, interval=INTERVAL))
         browser = cleanup.enter_context(grafana(watched))
         for turn in range(4):
             busy = set(chance.sample(range(SIZE), 30))
-            large.text = big.page(
+            large.text = big.exposition(
                 lambda rank, busy=busy: "gil" if rank in busy else "running",
                 lambda rank, turn=turn: (turn + chance.random()) / 100,
                 lambda rank: chance.random(),
@@ -100,7 +104,7 @@ def world(tmp_path_factory):
             seen = f'run:torch_worker_straggler_score:max{{run="big"}} > {turn / 100}'
             until(lambda seen=seen: watched.query(seen))
         until(lambda: watched.query('run:torch_job_status:code{run="gone"} == 1'))
-        large.text, page.text = hung(big.blames(CULPRIT, "absent"), CULPRIT), small
+        large.text, target.text = hung(big.blames(CULPRIT, "absent"), CULPRIT), small
         # Only one evaluation says that it is lost.
         lost = 'last_over_time(run:torch_job_status:code{run="gone"}[1h]) == 6'
         others, gone = (f'{catalogue.STUCK_AFTER}{{run="{run}"}}' for run in ("llm", "gone"))
@@ -206,7 +210,7 @@ def test_the_choice_of_ranks_holds_still_during_a_hang(world):
 
 def test_what_is_recorded_for_the_graphs_grows_with_groups_and_not_with_ranks(world):
     for name in summaries.RECORDS:
-        most = SIZE // 8 + 1 if name.startswith("group:") else summaries.MOST_RANKS
+        most = SIZE // 8 + 1 if name.startswith("group:") else summaries.MAX_RANKS
         assert len(world.query(f'{name}{{run="big"}}')) <= most, name
 
 

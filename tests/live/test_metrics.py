@@ -37,7 +37,7 @@ def blocked_in(site, rank, counts):
     becomes(lambda: site.metrics().in_flight(rank), counts)
 
 
-def test_the_page_has_the_series_that_users_depend_on(site, ranks):
+def test_a_scrape_has_the_series_that_users_depend_on(site, ranks):
     if needs.torch_release() != (2, 13):
         pytest.skip("the golden page is torch 2.13's")
     together(ranks[:2], "dist.all_reduce(torch.ones(4), group=pair)")
@@ -62,7 +62,7 @@ def test_the_page_has_the_series_that_users_depend_on(site, ranks):
     becomes(shape, golden.read_text())
 
 
-def test_promtool_accepts_the_page(site, ranks):
+def test_promtool_accepts_a_scrape(site, ranks):
     command = [needs.program("promtool"), "check", "metrics"]
     subprocess.run(command, input=site.get("/metrics").body, check=True)
 

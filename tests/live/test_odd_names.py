@@ -30,7 +30,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_in_metrics_alerts_the_page_and_commands(site):
+def test_in_metrics_alerts_the_status_page_and_commands(site):
     needs.torch_at_least(2, 10)
     needs.program("curl")
     port, flags = free_port(), [f"--run={RUN}", "--stuck-after=3s", "--linger=0"]

@@ -159,14 +159,14 @@ signal.signal(signal.SIGTERM, signal.SIG_DFL)
 os.kill(os.getpid(), signal.SIGTERM)
 """
 STOPPED_AFTER_SAVING_ITS_TRACE = """
-from rankwatch.probe import last_words
+from rankwatch.probe import exit_report
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 def stop(_):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTERM)
 
-last_words.describe = stop
+exit_report.describe = stop
 dist.all_reduce(torch.ones(4))
 """
 

@@ -258,7 +258,7 @@ def test_below_the_threshold_an_absent_rank_is_only_a_suspect():
 @pytest.mark.parametrize(
     ("blocked", "at_last"), [(True, "stuck"), (False, "healthy"), (None, "healthy")]
 )
-def test_a_deadlock_needs_two_looks_and_ranks_that_cannot_move(blocked, at_last):
+def test_a_deadlock_needs_two_diagnoses_and_ranks_that_cannot_move(blocked, at_last):
     cycle = live(but(STUCK, rank(1, FIRST, waiting(seq=1, group="1"))), blocked=blocked)
     patience = Patience()
     assert [judged(patience, cycle, now).status for now in (0, 2.9, 3)] == ["healthy"] * 2 + [

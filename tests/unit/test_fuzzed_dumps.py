@@ -268,7 +268,7 @@ def test_a_zip_member_that_unpacks_all_at_once(tmp_path, monkeypatch):
 
 
 def test_what_an_archive_holds_besides_files_counts_towards_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_FILES", 10)
+    monkeypatch.setattr(sources, "MAX_FILES", 10)
     saved(tmp_path, {"a.tar": tar_header("d", 0, tarfile.DIRTYPE) * 11})
     with pytest.raises(Unusable, match="over 10 files"):
         diagnose.from_files([tmp_path])

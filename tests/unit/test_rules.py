@@ -9,8 +9,8 @@ from rankwatch import catalogue
 from rankwatch.cli.app import app
 from rankwatch.mixin import flags, rules, scenarios
 from rankwatch.mixin.files import to_yaml
+from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.settings import DEFAULTS
-from rankwatch.mixin.story import Job, Story
 from tests.harness import needs
 from tests.harness.site import RANKWATCH, ROOT
 
@@ -45,25 +45,25 @@ def customised(tmp_path_factory):
     return out / "alerts"
 
 
-def play(promtool, folder, rule_file, story, **more):
-    told = scenarios.test_file(str(rule_file), [story])
+def play(promtool, folder, rule_file, scenario, **more):
+    told = scenarios.test_file(str(rule_file), [scenario])
     told["tests"][0] |= more
     (folder / "tests.yml").write_text(to_yaml(told))
     promtool("test", "rules", folder / "tests.yml")
 
 
-def side_by_side(stories, label, **target):
-    """All stories in one Prometheus. Their jobs differ in nothing but that label."""
-    whole, checks = Story("all", stories[0].step), []
-    for number, story in enumerate(stories):
+def side_by_side(cases, label, **target):
+    """All scenarios in one Prometheus. Their jobs differ in nothing but that label."""
+    whole, checks = Scenario("all", cases[0].step), []
+    for number, scenario in enumerate(cases):
 
         def placed(labels, number=number):
             return {**labels, label: f"{number}-{labels.get(label, '')}"}
 
-        for (name, labels), samples in story.series.items():
+        for (name, labels), samples in scenario.series.items():
             whole.series[name, frozenset({**placed(dict(labels)), **target}.items())] = samples
-        own = {at: tuple(map(placed, firing)) for at, firing in story.checks.items()}
-        for check in Story("", story.step, checks=own).as_test()["promql_expr_test"]:
+        own = {at: tuple(map(placed, firing)) for at, firing in scenario.checks.items()}
+        for check in Scenario("", scenario.step, checks=own).as_test()["promql_expr_test"]:
             checks.append(
                 {**check, "expr": check["expr"].replace("}", f',{label}=~"{number}-.*"}}')}
             )
@@ -82,13 +82,13 @@ def test_they_hold_at_any_interval_and_for_one_name_in_many_places(promtool, tmp
 
 
 @pytest.mark.parametrize("alert", rules.ALERTS, ids=lambda alert: f"{alert.name}-{alert.severity}")
-def test_some_story_has_each_alert_silent_then_firing_then_resolved(alert):
-    def course(story):
+def test_some_scenario_has_each_alert_silent_then_firing_then_resolved(alert):
+    def course(scenario):
         return "".join(
             "F"
             if (alert.name, alert.severity) in [(a["alertname"], a["severity"]) for a in firing]
             else "-"
-            for _, firing in sorted(story.checks.items())
+            for _, firing in sorted(scenario.checks.items())
         )
 
     assert any(c.startswith("-") and "F-" in c for c in map(course, scenarios.every()))
@@ -96,8 +96,8 @@ def test_some_story_has_each_alert_silent_then_firing_then_resolved(alert):
 
 def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(promtool, tmp_path):
     """Once a minute each, half a minute apart, with an evaluation every 10 s."""
-    story = Story("skewed", 10)
-    job = Job(story, stop=900)
+    scenario = Scenario("skewed", 10)
+    job = ScrapedJob(scenario, stop=900)
     job.waits("0", 50, 250)
     job.put(catalogue.PAUSED, 1, 50, 250 + 90, rank="1")
     job.waits("0", 480, 780)
@@ -105,7 +105,7 @@ def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(p
     for suspected, named, over in [(60, 180, 250), (540, 610, 780)]:
         job.put(catalogue.SUSPECT, 1, suspected, named, **blamed)
         job.put(catalogue.CULPRIT, 1, named, over, **blamed)
-    for (_, labels), samples in story.series.items():
+    for (_, labels), samples in scenario.series.items():
         phase, truth = 30 * (("rank", "1") in labels), dict(samples)
         samples.clear()  # between its scrapes a series keeps the value that was last seen
         seen = {at: at - (at - phase) % 60 for at in range(0, 900, 10)}
@@ -116,8 +116,8 @@ def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(p
         (range(660, 780), job.alert("TorchCollectiveStuck")),  # which the culprit inhibits
     ]
     for at in range(0, 900, 10):
-        story.expect(at, *(alert for times, alert in firing if at in times))
-    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", story)
+        scenario.expect(at, *(alert for times, alert in firing if at in times))
+    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario)
 
 
 def test_customised_rules_pass_their_own_tests_and_amtool_takes_the_routing(promtool, customised):
@@ -139,7 +139,7 @@ def test_a_selector_keeps_other_series_out(promtool, customised, tmp_path):
         labels=["team=100% ü"], severities=["critical=page", "TorchStraggler=info"]
     )
     whole, checks = side_by_side(scenarios.every(60, settings), "cluster", **OURS)
-    theirs = Job(whole, job="theirs")
+    theirs = ScrapedJob(whole, job="theirs")
     theirs.waits("0", 0)
     theirs.becomes("1", "failed", 0, reason="dead")
     checks.append({"expr": 'ALERTS{cluster=""}', "eval_time": "600s", "exp_samples": []})
@@ -147,20 +147,20 @@ def test_a_selector_keeps_other_series_out(promtool, customised, tmp_path):
 
 
 def test_two_rule_sets_with_different_labels_stay_apart(promtool, tmp_path):
-    story, groups = Story("two teams", 60), []
+    scenario, groups = Scenario("two teams", 60), []
     for team in "ab":
         settings = dataclasses.replace(DEFAULTS, selector=f'job="{team}"', labels={"team": team})
         groups.append({**rules.rule_file(settings)["groups"][0], "name": team})
-        Job(story, job=team, run=team).waits("0", 0)
+        ScrapedJob(scenario, job=team, run=team).waits("0", 0)
     firing = {"alertname": "TorchCollectiveStuck", "severity": "critical"}
-    story.expect(300, *({**firing, "run": team, "team": team} for team in "ab"))
+    scenario.expect(300, *({**firing, "run": team, "team": team} for team in "ab"))
     (tmp_path / "rules.yml").write_text(to_yaml({"groups": groups}))
-    play(promtool, tmp_path, tmp_path / "rules.yml", story)
+    play(promtool, tmp_path, tmp_path / "rules.yml", scenario)
 
 
 def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path):
-    story = Story("page", 60)
-    job = Job(story, run="l & m", namespace="ml", **OURS)
+    scenario = Scenario("page", 60)
+    job = ScrapedJob(scenario, run="l & m", namespace="ml", **OURS)
     job.waits("0", 0)
     job.put(catalogue.TIMEOUT, 600, rank="0", group="0")
     where = "?run=l+%26+m'  # on node, through ssh or kubectl exec"
@@ -179,7 +179,7 @@ def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path
         },
     }
     check = {"alertname": "TorchCollectiveStuck", "eval_time": "180s", "exp_alerts": [expected]}
-    play(promtool, tmp_path, customised / "rankwatch.rules.yml", story, alert_rule_test=[check])
+    play(promtool, tmp_path, customised / "rankwatch.rules.yml", scenario, alert_rule_test=[check])
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from rankwatch import catalogue
 from rankwatch.mixin import dashboards, rules
 from rankwatch.mixin.files import to_yaml
+from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.records import RANKS
-from rankwatch.mixin.story import Job, Story
 from rankwatch.mixin.summaries import BLAME, STATUS, SUMMARY, WORST, Status
 from tests.harness import needs
 
@@ -17,7 +17,7 @@ from tests.harness import needs
 def play(request, tmp_path):
     """Rules run once a minute. A check is a time, a query, and its values by their labels."""
 
-    def run(story, *checks):
+    def run(scenario, *checks):
         told = [
             {
                 "expr": expr,
@@ -26,7 +26,7 @@ def play(request, tmp_path):
             }
             for at, expr, expected in checks
         ]
-        test = {**story.as_test(), "promql_expr_test": told}
+        test = {**scenario.as_test(), "promql_expr_test": told}
         document = {"rule_files": ["rules.yml"], "evaluation_interval": "1m", "tests": [test]}
         (tmp_path / "rules.yml").write_text(to_yaml(rules.rule_file()))
         (tmp_path / "tests.yml").write_text(to_yaml(document))
@@ -37,8 +37,8 @@ def play(request, tmp_path):
     return run
 
 
-def job_of(story, stop, **labels):
-    job = Job(story, stop=stop, **labels)
+def job_of(scenario, stop, **labels):
+    job = ScrapedJob(scenario, stop=stop, **labels)
     for rank in "01":
         job.put(catalogue.WORKER_INFO, 1, rank=rank, host="a")
         job.put(catalogue.WORKER_STATE, 0, rank=rank, state="exited")
@@ -52,16 +52,16 @@ def fleet_query(title, index=0):
 
 
 def test_an_ending_between_two_evaluations_is_kept_long_after_the_job(play):
-    story = Story("endings", 10)
-    clean, crashed = (job_of(story, 150, run=run) for run in ("clean", "crashed"))
-    job_of(story, 150, run="vanished")
+    scenario = Scenario("endings", 10)
+    clean, crashed = (job_of(scenario, 150, run=run) for run in ("clean", "crashed"))
+    job_of(scenario, 150, run="vanished")
     clean.becomes("0", "exited", 140)
     clean.becomes("1", "exited", 140)
     crashed.becomes("0", "failed", 130, reason="dead")
     crashed.put(catalogue.VERDICT, 1, 130, status="failed", summary="rank 0 is dead")
     # Its other host ends cleanly and later, and so is still in view when the failure no longer is.
     late = {"run": "crashed", "instance": "other:29310", "rank": "2", "state": "exited"}
-    story.put(catalogue.WORKER_STATE, late, 1, 130, 300)
+    scenario.put(catalogue.WORKER_STATE, late, 1, 130, 300)
     endings = {"clean": Status.FINISHED, "crashed": Status.FAILED, "vanished": Status.LOST}
     shown = f"sum by (run) ({fleet_query('Jobs')})"
     lost = "the job's agents stopped answering while its ranks were running"
@@ -71,7 +71,7 @@ def test_an_ending_between_two_evaluations_is_kept_long_after_the_job(play):
         f'run="vanished", summary="{lost}"': 1,
     }
     play(
-        story,
+        scenario,
         (120, shown, {f'run="{run}"': int(Status.FINE) for run in endings}),
         *((at, shown, {f'run="{r}"': int(s) for r, s in endings.items()}) for at in (180, 1200)),
         (1200, f"group by (run, summary) ({fleet_query('Jobs', 4)})", sentences),
@@ -80,15 +80,15 @@ def test_an_ending_between_two_evaluations_is_kept_long_after_the_job(play):
 
 
 def test_a_host_is_counted_by_episodes_and_jobs_however_long_they_last(play):
-    story = Story("episodes", 60)
-    first, second = (job_of(story, 3600, run=run) for run in "ab")
+    scenario = Scenario("episodes", 60)
+    first, second = (job_of(scenario, 3600, run=run) for run in "ab")
     # The first two spans are one episode, though the cause changes and there is a gap.
     for start, stop, cause in [(60, 900, "absent"), (1020, 1200, "gil"), (2400, 2520, "absent")]:
         first.put(catalogue.CULPRIT, 1, start, stop, rank="1", host="a", cause=cause)
     second.put(catalogue.STRAGGLER_SCORE, 0.3, 600, 3000, rank="0")
     columns = {0: 3, 1: 2, 2: 2, 3: 1}  # episodes, jobs, as culprit, as straggler
     play(
-        story,
+        scenario,
         *(
             (3600, f"sum by (host) ({fleet_query('Hosts blamed', index)})", {'host="a"': count})
             for index, count in columns.items()
@@ -97,21 +97,21 @@ def test_a_host_is_counted_by_episodes_and_jobs_however_long_they_last(play):
 
 
 def test_a_rank_that_moves_is_counted_once_and_its_new_node_is_not_blamed(play):
-    story = Story("moved", 60)
-    before = job_of(story, 300, node="bad")
+    scenario = Scenario("moved", 60)
+    before = job_of(scenario, 300, node="bad")
     before.becomes("1", "failed", 180, reason="dead")
     before.put(catalogue.CULPRIT, 1, 180, rank="1", host="a", cause="dead")
     before.put(catalogue.VERDICT, 1, 180, status="failed", summary="rank 1 is dead")
     after = {"run": "llm", "instance": "new:29310", "node": "good"}
     for rank in "01":
         own = {**after, "rank": rank}
-        story.put(catalogue.WORKER_INFO, {**own, "host": "a", "attempt": "1"}, 1, 240)
-        story.put(catalogue.WORKER_STATE, {**own, "state": "running"}, 1, 240)
-        story.put(catalogue.GROUP_INFO, {**own, "group": "0", "desc": "new"}, 1, 240)
-        story.put(catalogue.OLDEST, {**own, "group": "0"}, 0, 240)
+        scenario.put(catalogue.WORKER_INFO, {**own, "host": "a", "attempt": "1"}, 1, 240)
+        scenario.put(catalogue.WORKER_STATE, {**own, "state": "running"}, 1, 240)
+        scenario.put(catalogue.GROUP_INFO, {**own, "group": "0", "desc": "new"}, 1, 240)
+        scenario.put(catalogue.OLDEST, {**own, "group": "0"}, 0, 240)
         before.put(catalogue.GROUP_INFO, 1, rank=rank, group="0", desc="old")
     play(
-        story,
+        scenario,
         (240, f"sum({RANKS})", {"": 2}),
         (240, f"count(group by (rank) ({WORST}))", {"": 2}),
         (240, f"sum({STATUS})", {"": int(Status.FAILED)}),

@@ -251,17 +251,17 @@ def demo(
     ] = None,
 ) -> None:
     """Run a real four-rank CPU job that goes wrong, through to the page."""
-    from rankwatch.demo import show
+    from rankwatch.demo import runner
     from rankwatch.demo.processes import DemoError
 
-    if fault not in show.FAULTS:
-        _fail(f"--fault: cannot use {fault!r}: expected one of {', '.join(show.FAULTS)}")
+    if fault not in runner.FAULTS:
+        _fail(f"--fault: cannot use {fault!r}: expected one of {', '.join(runner.FAULTS)}")
     try:
         seconds = None if hold is None else options.parse_duration(hold)
     except ValueError as error:
         _fail(f"--hold: cannot use {hold!r}: {error}")
     try:
-        show.run(fault, seconds)
+        runner.run(fault, seconds)
     except DemoError as error:
         _fail(str(error), status=1)
 

@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
-_PASSED_ON = STOP_SIGNALS | {
+_FORWARDED = STOP_SIGNALS | {
     signal.SIGUSR1,
     signal.SIGUSR2,
     signal.SIGALRM,
@@ -29,9 +29,9 @@ _PASSED_ON = STOP_SIGNALS | {
     signal.SIGPWR,
     *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
 }
-_AWAITED = _PASSED_ON | {signal.SIGCHLD}
+_AWAITED = _FORWARDED | {signal.SIGCHLD}
 _SET_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_WITNESS_DELAY = 0.05
+_GROUP_SIGNAL_DELAY = 0.05
 
 
 class Child:
@@ -40,7 +40,7 @@ class Child:
         """Once it has ended. A negative status is a signal."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         inherited = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-        self._witness = _Witness()
+        self._detector = _GroupSignalDetector()
         self.pid = os.posix_spawnp(
             command[0], list(command), environ, setsigmask=inherited, setsigdef=_SET_BY_PYTHON
         )
@@ -56,7 +56,7 @@ class Child:
         return received
 
     def _was_sent_too(self, number: int) -> bool:
-        return self._witness.got(number) and os.getpgid(self.pid) == os.getpgrp()
+        return self._detector.got(number) and os.getpgid(self.pid) == os.getpgrp()
 
     def _reap(self) -> None:
         """As a container's first process we also inherit everyone's orphans."""
@@ -76,7 +76,7 @@ def _take_signal(timeout: float) -> int | None:
     return taken if taken > 0 else None
 
 
-class _Witness:
+class _GroupSignalDetector:
     """An idle process beside the command, which shows whether a signal went to the whole group.
 
     Ctrl-C, ``killpg`` and ``scancel`` reach the command by themselves. A second copy from us
@@ -89,7 +89,7 @@ class _Witness:
     def got(self, number: int) -> bool:
         if self._process is None:
             return False
-        time.sleep(_WITNESS_DELAY)  # a scheduler signals its processes one by one
+        time.sleep(_GROUP_SIGNAL_DELAY)  # a scheduler signals its processes one by one
         try:
             with open(f"/proc/{self._process.pid}/status") as status:
                 pending = next(int(x.split()[1], 16) for x in status if x.startswith("ShdPnd"))
@@ -115,7 +115,7 @@ class _Witness:
             return None
 
 
-def replace_us(command: Sequence[str]) -> NoReturn:
+def exec_command(command: Sequence[str]) -> NoReturn:
     for number in _SET_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], list(command))

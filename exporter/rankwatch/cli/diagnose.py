@@ -26,7 +26,7 @@ from rankwatch.records.snapshot import Snapshot
 
 _T = TypeVar("_T")
 _QUIET_FOR = 1.0
-_MOST_LINES = 20
+_MAX_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def from_files(paths: Sequence[Path]) -> Finding:
     saved = Incident()
     try:
         with _progress() as advance:
-            loaded = load.load(saved.sift(sources.find(paths)), advance)
+            loaded = load.load(saved.take_own_files(sources.find(paths)), advance)
     except Unusable:
         if not saved or saved.is_ambiguous:
             raise
@@ -100,7 +100,7 @@ def _tables(finding: Finding) -> list[Table]:
 
 def timeline_of(paths: Sequence[Path]) -> bytes:
     with _progress() as advance:
-        loaded = load.load(Incident().sift(sources.find(paths)), advance, with_spans=True)
+        loaded = load.load(Incident().take_own_files(sources.find(paths)), advance, with_spans=True)
     for warning in loaded.warnings:
         log.write("warning", printable(warning))
     with limits.in_proportion_to(loaded.size, "drawing the timeline"):
@@ -162,8 +162,8 @@ def printable(text: str) -> str:
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:
-    more = [f"and {len(lines) - _MOST_LINES} more; see --json"] * (len(lines) > _MOST_LINES)
-    return [f"{title}:", *(f"  {line}" for line in [*lines[:_MOST_LINES], *more])] if lines else []
+    more = [f"and {len(lines) - _MAX_LINES} more; see --json"] * (len(lines) > _MAX_LINES)
+    return [f"{title}:", *(f"  {line}" for line in [*lines[:_MAX_LINES], *more])] if lines else []
 
 
 def _table(table: Table) -> list[str]:

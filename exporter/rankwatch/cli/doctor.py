@@ -23,7 +23,7 @@ from rankwatch.probe.service import PR_SET_PTRACER
 from rankwatch.records.checks import Check, check_torch
 
 # Like a worker, it is no child of py-spy and names the process above that as its tracer.
-_IDLER = (
+_PTRACE_TARGET = (
     f"import ctypes, os; ctypes.CDLL(None).prctl({PR_SET_PTRACER}, os.getppid(), 0, 0, 0); "
     "print(flush=True); os.read(0, 1)"
 )
@@ -91,10 +91,12 @@ def _ptrace() -> Check:
     if program is None:
         return Check("ptrace", "problem", "py-spy is not installed", "pip install py-spy")
     pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-I", "-c", _IDLER], stdin=pipe, stdout=pipe) as idler:
-        assert idler.stdout
-        idler.stdout.readline()
-        command = [program, "dump", "--nonblocking", "--pid", str(idler.pid)]
+    with subprocess.Popen(
+        [sys.executable, "-I", "-c", _PTRACE_TARGET], stdin=pipe, stdout=pipe
+    ) as target:
+        assert target.stdout
+        target.stdout.readline()
+        command = [program, "dump", "--nonblocking", "--pid", str(target.pid)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     if done.returncode == 0:
         return Check("ptrace", "ok", "py-spy can read a worker's stacks")

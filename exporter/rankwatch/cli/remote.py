@@ -16,7 +16,7 @@ from rankwatch import tls
 from rankwatch.dumps import Unusable
 from rankwatch.options import DEFAULT_PORT, Options, is_loopback, read_token
 
-_PATIENCE = 60.0
+_REQUEST_TIMEOUT = 60.0
 _ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|incidents|store)?/*$")
 
 
@@ -71,7 +71,7 @@ def get(url: str, route: str, query: Mapping[str, str | None], trust: Trust) -> 
     try:
         secure = urllib.request.HTTPSHandler(context=trust.context())
         opener = urllib.request.build_opener(proxies, secure, _NoRedirects)
-        with opener.open(request, None, _PATIENCE) as got:
+        with opener.open(request, None, _REQUEST_TIMEOUT) as got:
             return bytes(got.read())
     except urllib.error.HTTPError as error:
         text = error.read(1000).decode(errors="replace").strip()

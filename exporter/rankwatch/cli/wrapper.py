@@ -12,18 +12,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankwatch import log, runtime
-from rankwatch.cli.child import STOP_SIGNALS, Child, exit_like, replace_us
+from rankwatch.cli.child import STOP_SIGNALS, Child, exec_command, exit_like
 from rankwatch.options import DEFAULT_LINGER, Options
 from rankwatch.probe import environment, identity, targets_dir
 from rankwatch.probe.journal import Journal
-from rankwatch.probe.keeper import Keeper
+from rankwatch.probe.supervisor import Supervisor
 
-_CHECK_EVERY = 0.5
-_AGENT_ANSWERS_WITHIN = 3.0
-_SAY_WHY_AFTER = 5.0
-_STOPPING_TAKES = 60.0
-_JUDGING_TAKES = 7.0
-_UNLISTING_TAKES = 3.0
+_CHECK_INTERVAL = 0.5
+_AGENT_TIMEOUT = 3.0
+_LINGER_NOTICE_DELAY = 5.0
+_STOP_GRACE = 60.0
+_VERDICT_TIMEOUT = 7.0
+_TARGET_REMOVAL_TIMEOUT = 3.0
 
 
 def run(command: Sequence[str], options: Options) -> NoReturn:
@@ -33,7 +33,7 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
             wrapper = _Wrapper(options, who)
         except (runtime.SetupError, OSError) as error:
             log.warn_once("off", f"{error}. Training goes on, but is not exported", *who)
-            replace_us(command)
+            exec_command(command)
         status = wrapper.run(command)
     except OSError as error:
         log.write("error", f"cannot run {command[0]!r}: {error.strerror}", *who)
@@ -48,8 +48,8 @@ class _Wrapper:
         self._options = dataclasses.replace(options, listen=self._place.listen)
         self._journal = Journal(self._place, "launcher")
         self._journal.write_settings(options)
-        self._keeper = Keeper(self._place, options, warn=self._warn)
-        self._stop_requested_at = -_STOPPING_TAKES
+        self._supervisor = Supervisor(self._place, options, warn=self._warn)
+        self._stop_requested_at = -_STOP_GRACE
         # Kept open, since the agent may remove the directory right after its last notice.
         self._notices = os.open(self._journal.directory / runtime.NOTICES, os.O_CREAT, 0o600)
 
@@ -57,18 +57,18 @@ class _Wrapper:
         if problem := runtime.incident_dir_problem(self._options):
             self._warn("incident-dir", problem)
         targets_dir.check(self._options, self._warn)
-        self._keeper.check()
+        self._supervisor.check()
         added = environment.for_children(self._options, self._journal.name, os.environ)
         try:
             child = Child(command, {**os.environ, **added})
             while child.status is None:
-                self._note(child.wait(_CHECK_EVERY))
+                self._relay(child.wait(_CHECK_INTERVAL))
                 # A scheduler that cancels the job signals the agent too. That is no crash.
                 if child.status is None and not self._is_stopping():
-                    self._keeper.check()
+                    self._supervisor.check()
             self._write("finished", pid=child.pid, status=child.status)
             self._linger(child)
-            self._note(None)
+            self._relay(None)
         finally:
             self._journal.tidy()
         return child.status
@@ -77,27 +77,27 @@ class _Wrapper:
         """Stay until the agent has served the last state: our exit may take it down with us."""
         began, directory = time.monotonic(), self._journal.directory
         limit = linger = DEFAULT_LINGER if self._options.linger is None else self._options.linger
-        unwanted_limit = min(limit, _AGENT_ANSWERS_WITHIN)
+        unwanted_limit = min(limit, _AGENT_TIMEOUT)
         if self._options.targets_dir:
             # The agent's own wait starts once it has judged the end. Then it has a file to remove.
-            limit += _JUDGING_TAKES + _UNLISTING_TAKES
-            unwanted_limit += _UNLISTING_TAKES
+            limit += _VERDICT_TIMEOUT + _TARGET_REMOVAL_TIMEOUT
+            unwanted_limit += _TARGET_REMOVAL_TIMEOUT
         has_said_why = False
         while directory.exists() and (agent := self._place.agent()).alive:
             if self._is_stopping():
                 return
-            self._keeper.wake(agent)
+            self._supervisor.wake(agent)
             waited = time.monotonic() - began
             is_wanted = (directory / runtime.LINGERING).exists()
             if waited >= (limit if is_wanted else unwanted_limit):
                 return
-            if waited >= _SAY_WHY_AFTER and not has_said_why:
+            if waited >= _LINGER_NOTICE_DELAY and not has_said_why:
                 has_said_why = True
                 message = f"waiting up to {linger:g} s for a last scrape; see --linger"
                 log.write("info", message, *self._who)
-            self._note(child.wait(0.05))
+            self._relay(child.wait(0.05))
 
-    def _note(self, received: int | None) -> None:
+    def _relay(self, received: int | None) -> None:
         with contextlib.suppress(OSError):
             if notices := os.read(self._notices, 1 << 16):
                 os.write(2, notices)
@@ -106,7 +106,7 @@ class _Wrapper:
             self._write("stop_requested", at=self._stop_requested_at)
 
     def _is_stopping(self) -> bool:
-        return time.monotonic() - self._stop_requested_at < _STOPPING_TAKES
+        return time.monotonic() - self._stop_requested_at < _STOP_GRACE
 
     def _write(self, event: str, **fields: object) -> None:
         with contextlib.suppress(OSError):

@@ -29,7 +29,7 @@ WIDTH = 16
 
 
 @dataclass(frozen=True)
-class Job:
+class FaultContext:
     """What a fault may use. Faults run on every rank; one rank is the culprit."""
 
     is_culprit: bool
@@ -38,7 +38,7 @@ class Job:
     args: argparse.Namespace
 
 
-def none(job: Job) -> None:
+def none(context: FaultContext) -> None:
     """Healthy."""
 
 
@@ -47,114 +47,114 @@ def load_batch() -> None:
     time.sleep(FOREVER_S)
 
 
-def sleep(job: Job) -> None:
+def sleep(context: FaultContext) -> None:
     """The culprit stalls before a collective on the default group."""
-    if job.is_culprit:
+    if context.is_culprit:
         load_batch()
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def gil(job: Job) -> None:
+def gil(context: FaultContext) -> None:
     """The culprit stalls in C with the GIL held, so none of its Python threads run."""
-    while job.is_culprit:
+    while context.is_culprit:
         ctypes.PyDLL(None).sleep(FOREVER_S)
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def sigstop(job: Job) -> None:
+def sigstop(context: FaultContext) -> None:
     """The culprit's whole process freezes, with its sockets left open."""
-    if job.is_culprit:
+    if context.is_culprit:
         os.kill(os.getpid(), signal.SIGSTOP)
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def crash(job: Job) -> None:
+def crash(context: FaultContext) -> None:
     """The culprit dies with no cleanup, as under the OOM killer."""
-    if job.is_culprit:
+    if context.is_culprit:
         os.kill(os.getpid(), signal.SIGKILL)
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def early_exit(job: Job) -> None:
+def early_exit(context: FaultContext) -> None:
     """The culprit runs out of input and exits with status 0."""
-    if job.is_culprit:
+    if context.is_culprit:
         sys.exit(0)
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def op_mismatch(job: Job) -> None:
+def op_mismatch(context: FaultContext) -> None:
     """The culprit broadcasts while the others all-reduce."""
-    if job.is_culprit:
+    if context.is_culprit:
         dist.broadcast(torch.ones(WIDTH), src=0)
     else:
         dist.all_reduce(torch.ones(WIDTH))
 
 
-def size_mismatch(job: Job) -> None:
+def size_mismatch(context: FaultContext) -> None:
     """The culprit all-reduces a tensor twice as long as the others'."""
-    dist.all_reduce(torch.ones(2 * WIDTH if job.is_culprit else WIDTH))
+    dist.all_reduce(torch.ones(2 * WIDTH if context.is_culprit else WIDTH))
 
 
-def dtype_mismatch(job: Job) -> None:
+def dtype_mismatch(context: FaultContext) -> None:
     """The culprit all-reduces int32 against float32: same byte count, wrong sum."""
-    total = torch.ones(WIDTH, dtype=torch.int32 if job.is_culprit else torch.float32)
+    total = torch.ones(WIDTH, dtype=torch.int32 if context.is_culprit else torch.float32)
     dist.all_reduce(total)
     say(f"rank={dist.get_rank()} sum={total[0].item()} expected={dist.get_world_size()}")
 
 
-def subgroup_cascade(job: Job) -> None:
+def subgroup_cascade(context: FaultContext) -> None:
     """The culprit holds up its tp peer, who then looks absent from a dp group."""
-    if job.is_culprit:
+    if context.is_culprit:
         load_batch()
-    dist.all_reduce(torch.ones(WIDTH), group=job.tp)
-    dist.all_reduce(torch.ones(WIDTH), group=job.dp)
+    dist.all_reduce(torch.ones(WIDTH), group=context.tp)
+    dist.all_reduce(torch.ones(WIDTH), group=context.dp)
 
 
-def order_deadlock(job: Job) -> None:
+def order_deadlock(context: FaultContext) -> None:
     """The culprit and its tp peer enter two shared groups in opposite order."""
-    groups = [job.tp, dist.group.WORLD]
-    for group in reversed(groups) if job.is_culprit else groups:
+    groups = [context.tp, dist.group.WORLD]
+    for group in reversed(groups) if context.is_culprit else groups:
         dist.all_reduce(torch.ones(WIDTH), group=group)
 
 
-def p2p_recv(job: Job) -> None:
+def p2p_recv(context: FaultContext) -> None:
     """The culprit waits for a message that the next rank never sends."""
-    if job.is_culprit:
+    if context.is_culprit:
         dist.recv(torch.empty(WIDTH), src=(dist.get_rank() + 1) % dist.get_world_size())
     dist.all_reduce(torch.ones(WIDTH))
 
 
-def straggler(job: Job) -> None:
+def straggler(context: FaultContext) -> None:
     """The culprit is slow on this step and on every later one."""
-    if job.is_culprit:
-        time.sleep(job.args.slow_by)
+    if context.is_culprit:
+        time.sleep(context.args.slow_by)
 
 
-def checkpoint_pause(job: Job) -> None:
+def checkpoint_pause(context: FaultContext) -> None:
     """Healthy: one rank is busy for a while, the others wait, then all go on."""
-    if job.is_culprit:
-        time.sleep(job.args.pause)
+    if context.is_culprit:
+        time.sleep(context.args.pause)
     dist.barrier()
 
 
-def all_stall(job: Job) -> None:
+def all_stall(context: FaultContext) -> None:
     """Every rank stalls outside any collective, as on a hung shared filesystem."""
     load_batch()
 
 
-def init_hang(job: Job) -> None:
+def init_hang(context: FaultContext) -> None:
     """Nothing to do here: main() holds the culprit back before init_process_group."""
 
 
-def store_wait(job: Job) -> None:
+def store_wait(context: FaultContext) -> None:
     """The culprit waits for a TCPStore key that nobody sets."""
-    if job.is_culprit:
+    if context.is_culprit:
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         store.wait(["never-set"], timedelta(seconds=FOREVER_S))
     dist.all_reduce(torch.ones(WIDTH))
 
 
-FAULTS: dict[str, Callable[[Job], None]] = {
+FAULTS: dict[str, Callable[[FaultContext], None]] = {
     fault.__name__.replace("_", "-"): fault
     for fault in (
         none, sleep, gil, sigstop, crash, early_exit, op_mismatch, size_mismatch,
@@ -179,8 +179,8 @@ def own_group(desc: str, partition: list[list[int]], timeout: timedelta) -> dist
     return next(groups[i] for i, ranks in enumerate(partition) if dist.get_rank() in ranks)
 
 
-def train(job: Job) -> None:
-    args = job.args
+def train(context: FaultContext) -> None:
+    args = context.args
     torch.manual_seed(dist.get_rank())
     layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
     model = DistributedDataParallel(layers)
@@ -188,22 +188,22 @@ def train(job: Job) -> None:
     fault = FAULTS[args.fault]
 
     for step in range(args.steps):
-        if step == args.at_step and job.is_culprit and fault is not none:
+        if step == args.at_step and context.is_culprit and fault is not none:
             announce(args)
         if step == args.at_step or (step > args.at_step and fault is straggler):
-            fault(job)
+            fault(context)
 
         inputs = torch.randn(8, WIDTH)
-        dist.all_reduce(inputs, group=job.tp)
+        dist.all_reduce(inputs, group=context.tp)
         loss = nn.functional.mse_loss(model(inputs), inputs.mean(dim=1, keepdim=True))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         loss_sum = loss.detach().clone()
-        dist.all_reduce(loss_sum, group=job.dp)
+        dist.all_reduce(loss_sum, group=context.dp)
 
         if dist.get_rank() == 0 and step % 10 == 0:
-            say(f"step={step} loss={loss_sum.item() / job.dp.size():.4f}")
+            say(f"step={step} loss={loss_sum.item() / context.dp.size():.4f}")
         time.sleep(args.step_time)
 
 
@@ -238,7 +238,7 @@ def main() -> None:
     ranks = list(range(dist.get_world_size()))
     tp = own_group("tp", [ranks[i : i + 2] for i in ranks[::2]], timeout)
     dp = own_group("dp", [ranks[0::2], ranks[1::2]], timeout)
-    train(Job(is_culprit, tp, dp, args))
+    train(FaultContext(is_culprit, tp, dp, args))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -19,7 +19,7 @@ from rankwatch.agent.process import descendants
 _T = TypeVar("_T")
 
 _PORTS = range(10_000, 29_000)
-_MOST_CLAIMS = 64
+_MAX_CLAIMS = 64
 _claims: list[contextlib.ExitStack] = []
 
 # A proxy in the environment has no business with loopback.
@@ -43,7 +43,7 @@ def free_port(preferred: int = 0) -> int:
             with socket.socket() as sock:
                 sock.bind(("127.0.0.1", port))
             _claims.append(unless_free.pop_all())
-            if len(_claims) > _MOST_CLAIMS:
+            if len(_claims) > _MAX_CLAIMS:
                 _claims.pop(0).close()
             return port
     raise DemoError("found no free port on 127.0.0.1")
@@ -65,15 +65,15 @@ class Program:
         self.process = process
         self.log = log
 
-    def wait_for(self, what: str, check: Callable[[], _T | None], patience: float) -> _T:
+    def wait_for(self, what: str, check: Callable[[], _T | None], timeout: float) -> _T:
         """Until ``check`` gives something, for as long as the program runs."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while True:
             status = self.process.poll()
             if found := check():
                 return found
             if status is not None or time.monotonic() > deadline:
-                why = f"not within {patience:g} s" if status is None else f"exit status {status}"
+                why = f"not within {timeout:g} s" if status is None else f"exit status {status}"
                 tail = self.log.read_text(errors="replace")[-1500:]
                 raise DemoError(f"waited for {what}: {why}. The end of {self.log.name}: {tail}")
             time.sleep(0.1)

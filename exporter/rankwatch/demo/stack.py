@@ -16,7 +16,7 @@ from rankwatch.demo.processes import fetch, free_port, running
 from rankwatch.mixin import routing, rules
 from rankwatch.mixin.files import to_yaml
 
-_STARTS_WITHIN = 60.0
+_START_TIMEOUT = 60.0
 
 Notification = dict[str, Any]
 """The body of Alertmanager's webhook."""
@@ -49,7 +49,7 @@ def monitoring(
             command = [program, f"--config.file={path}", f"--web.listen-address={address}"]
             command += [f"--web.external-url=http://{address}", *flags]
             started = cleanup.enter_context(running(command, directory / f"{name}.log"))
-            started.wait_for(name, lambda: fetch(f"http://{address}/-/ready"), _STARTS_WITHIN)
+            started.wait_for(name, lambda: fetch(f"http://{address}/-/ready"), _START_TIMEOUT)
             return address
 
         route = routing.config()

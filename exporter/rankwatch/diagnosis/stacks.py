@@ -10,7 +10,7 @@ from rankwatch.ranks import spoken
 from rankwatch.records.replies import Frame, Thread
 
 # A C++ template's name can run to pages.
-_LONGEST_NAME = 160
+_MAX_NAME_LENGTH = 160
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Merged:
         lines = [f"{spoken(self.ranks, most=32)}, thread {self.thread}{holds}"]
         for frame in self.frames:
             line = f":{frame.line}" if frame.line else ""
-            name = frame.name[:_LONGEST_NAME] + "..." * (len(frame.name) > _LONGEST_NAME)
+            name = frame.name[:_MAX_NAME_LENGTH] + "..." * (len(frame.name) > _MAX_NAME_LENGTH)
             lines.append(f"    {name} ({frame.filename}{line})")
         return "\n".join(lines)
 

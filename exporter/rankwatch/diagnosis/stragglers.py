@@ -17,21 +17,21 @@ import msgspec
 from rankwatch.diagnosis.verdict import HotSpot
 from rankwatch.records.snapshot import Site
 
-_HOT_SPOTS = 3
-_HOT = 0.05
-_CHANCES = 20_000
-_WORTH_A_LOOK = 0.06
+_MAX_HOT_SPOTS = 3
+_MIN_HOT_SHARE = 0.05
+_TRIALS_PER_RANK = 20_000
+_MIN_SUSPICIOUS_GAP = 0.06
 
 
 class Window(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """The share of time that a rank waited in each third of a stretch, newest first."""
 
     waited: tuple[float, ...]
-    looks: tuple[float, ...]
+    samples: tuple[float, ...]
 
 
 Load = tuple[Window, ...]
-"""Ever longer stretches that end now. A small gap needs more looks before it is certain."""
+"""Ever longer stretches that end now. A small gap needs more samples before it is certain."""
 
 
 class Usual(msgspec.Struct, frozen=True):
@@ -51,9 +51,9 @@ def typical(loads: Sequence[Load]) -> Typical:
         if len(windows) < max(2, len(loads) / 2):
             break
         waited = tuple(map(statistics.median_high, zip(*(w.waited for w in windows), strict=True)))
-        looks = map(statistics.median_low, zip(*(w.looks for w in windows), strict=True))
+        samples = map(statistics.median_low, zip(*(w.samples for w in windows), strict=True))
         # A median of many is sharper than one rank's figure, but real ranks differ a little too.
-        variance = (v / min(len(windows) - 1, 8) for v in map(_variance, waited, looks))
+        variance = (v / min(len(windows) - 1, 8) for v in map(_variance, waited, samples))
         found.append(Usual(waited, tuple(variance), len(windows)))
     return tuple(found)
 
@@ -63,8 +63,8 @@ def score(own: Load, peers: Typical) -> float:
     lost = next(filter(None, map(_lost, own, peers)), 0.0)
     if not lost:
         return 0.0
-    of_late, error = _gap(own[0], peers[0])
-    has_recovered = of_late < min(lost / 2, lost - 3 * error)
+    recent, error = _gap(own[0], peers[0])
+    has_recovered = recent < min(lost / 2, lost - 3 * error)
     return 0.0 if has_recovered else lost
 
 
@@ -74,7 +74,7 @@ def needs_more_looks(own: Load, peers: Typical) -> bool:
         return False
     gap, error = _gap(own[0], peers[0], thirds=2)
     is_settled = len(own) > 2 and len(peers) > 2 and _lost(own[2], peers[2]) > 0
-    return gap > max(_WORTH_A_LOOK, 1.5 * error) and not is_settled
+    return gap > max(_MIN_SUSPICIOUS_GAP, 1.5 * error) and not is_settled
 
 
 def _lost(own: Window, peers: Usual) -> float:
@@ -83,18 +83,18 @@ def _lost(own: Window, peers: Usual) -> float:
     if least <= lost / 4:  # one long stall, such as a checkpoint, is not slowness
         return 0.0
     # Among many ranks and over weeks, some will look slow by luck.
-    return lost if lost > error * math.sqrt(2 * math.log(peers.ranks * _CHANCES)) else 0.0
+    return lost if lost > error * math.sqrt(2 * math.log(peers.ranks * _TRIALS_PER_RANK)) else 0.0
 
 
 def _gap(own: Window, peers: Usual, thirds: int = 3) -> tuple[float, float]:
     """How much less it waited in the newest thirds, and the standard error of that."""
     gap = sum(peers.waited[:thirds]) - sum(own.waited[:thirds])
-    variance = sum(map(_variance, own.waited[:thirds], own.looks)) + sum(peers.variance[:thirds])
+    variance = sum(map(_variance, own.waited[:thirds], own.samples)) + sum(peers.variance[:thirds])
     return gap / thirds, math.sqrt(variance) / thirds
 
 
-def _variance(share: float, looks: float) -> float:
-    return share * (1 - share) / looks
+def _variance(share: float, samples: float) -> float:
+    return share * (1 - share) / samples
 
 
 def hot_spots(
@@ -104,9 +104,9 @@ def hot_spots(
     if not peers:
         return ()
     theirs = {site: sum(p.get(site, 0.0) for p in peers) / len(peers) for site in own}
-    excess = sorted(own, key=lambda site: theirs[site] - own[site])[:_HOT_SPOTS]
+    excess = sorted(own, key=lambda site: theirs[site] - own[site])[:_MAX_HOT_SPOTS]
     return tuple(
         HotSpot(site.function, site.short, round(own[site], 2), round(theirs[site], 2))
         for site in excess
-        if own[site] - theirs[site] >= _HOT
+        if own[site] - theirs[site] >= _MIN_HOT_SHARE
     )

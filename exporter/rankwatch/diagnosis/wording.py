@@ -15,14 +15,14 @@ from rankwatch.diagnosis.waits import Wait
 from rankwatch.ranks import spoken, to_ranges
 from rankwatch.records.snapshot import Call, Site, Snapshot
 
-_MOST_LINKS = 200
-_MOST_CLAUSES = 3
+_MAX_LINKS = 200
+_MAX_CLAUSES = 3
 
 
 class Wording:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._said: dict[int, tuple[str, str]] = {}
+        self._formatted: dict[int, tuple[str, str]] = {}
 
     def culprit(self, root: Root) -> Culprit:
         snapshot = self._job.ranks.get(root.rank, Snapshot(root.rank))
@@ -67,7 +67,7 @@ class Wording:
         if first.mismatch and first.mismatch.is_tie:
             return describe_mismatch(first.mismatch)
         if first.cause is Cause.DEADLOCK:
-            steps = "; ".join(self._clause(root) for root in alike[:_MOST_CLAUSES])
+            steps = "; ".join(self._clause(root) for root in alike[:_MAX_CLAUSES])
             return f"{everyone} {first.cause.info.plural}: {steps}"
         if len(alike) == 1:
             return self._clause(first)
@@ -102,9 +102,9 @@ class Wording:
                 what += f"has not answered the {awaited} of rank {awaited.waiters[0]}"
             else:
                 what += f"{'holds up' if snapshot.blind else 'has not entered'} {awaited}"
-        return what + self._whereabouts(snapshot)
+        return what + self._location(snapshot)
 
-    def _whereabouts(self, snapshot: Snapshot) -> str:
+    def _location(self, snapshot: Snapshot) -> str:
         pause = f", during the phase {snapshot.phase}" if snapshot.phase else ""
         if snapshot.overdue:
             pause = f", past the deadline of {snapshot.overdue}"
@@ -134,9 +134,9 @@ class Wording:
 
     def _ranks(self, ranks: list[int]) -> tuple[str, str]:
         """Remembered, since each of many culprits may name the same 100,000 waiters."""
-        if id(ranks) not in self._said:
-            self._said[id(ranks)] = spoken(ranks), to_ranges(ranks)
-        return self._said[id(ranks)]
+        if id(ranks) not in self._formatted:
+            self._formatted[id(ranks)] = spoken(ranks), to_ranges(ranks)
+        return self._formatted[id(ranks)]
 
 
 def describe_mismatch(
@@ -148,7 +148,7 @@ def describe_mismatch(
 
     where = f"{numbered('collective', found.seq)} of {found.group}"
     if found.is_tie:
-        sides = ", ".join(f"{spoken(side)} {called(side)}" for side in found.sides[:_MOST_CLAUSES])
+        sides = ", ".join(f"{spoken(side)} {called(side)}" for side in found.sides[:_MAX_CLAUSES])
         return f"a mismatch in {where} is a tie, so either side may be wrong: {sides}"
     odd = found.culprits[0] if rank is None else rank
     place = f" in {site}" if site else ""
@@ -172,7 +172,7 @@ def chain(waits: Sequence[Wait], culprits: Sequence[int]) -> tuple[Link, ...]:
                 queued.update(wait.waiters)
     ordered |= dict.fromkeys(waits)
     links: dict[tuple[str, str], Link] = {}
-    for link in map(_link, itertools.islice(ordered, _MOST_LINKS)):
+    for link in map(_link, itertools.islice(ordered, _MAX_LINKS)):
         links.setdefault((link.waiters, link.awaited), link)
     return tuple(links.values())
 

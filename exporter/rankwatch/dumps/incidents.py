@@ -18,7 +18,7 @@ from rankwatch.records.snapshot import Snapshot, Track
 _T = TypeVar("_T")
 _OWN_FILES = (incident.MANIFEST, incident.VERDICT, incident.FINAL_VERDICT, incident.SNAPSHOTS)
 _OTHER_FILES = ("stacks.json", "workers.json", "wait-counters.json", "endings.json")
-_MOST_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 
 
 class Incident:
@@ -32,7 +32,7 @@ class Incident:
     def __bool__(self) -> bool:
         return bool(self._files)
 
-    def sift(self, sources: Iterable[Source]) -> Iterator[Source]:
+    def take_own_files(self, sources: Iterable[Source]) -> Iterator[Source]:
         """Keep an incident's own files, and pass on what may be dumps."""
         for source in sources:
             path = PurePath(source.name)
@@ -64,7 +64,7 @@ class Incident:
             return None
         try:
             data = self._files[name].read()
-            with limits.memory(_MOST_MEMORY):
+            with limits.memory(_MAX_MEMORY):
                 found = msgspec.json.decode(data, type=shape)
             check(found)
         except (ValueError, MemoryError, *JSON_ERRORS) as error:

@@ -22,7 +22,7 @@ def assign(files: Sequence[File], warnings: list[str]) -> dict[int, list[File]]:
     by_rank = defaultdict(list)
     for file in files:
         possible = _possible(file)
-        rank = from_names.get(file.name) if file.told_rank is None else file.told_rank
+        rank = from_names.get(file.name) if file.stated_rank is None else file.stated_rank
         if possible is not None and rank not in possible:
             if len(possible) != 1:
                 says = "has no rank in its name" if rank is None else f"cannot be rank {rank}'s"
@@ -52,7 +52,7 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
         named = _NAMED.findall(stem) or (not numbers and _NAMED.findall(path.parent.name))
         if named and int(named[-1]) < ranks.MOST:
             found[file.name] = int(named[-1])
-        elif file.told_rank is None and (numbers or path.parent.name.isdecimal()):
+        elif file.stated_rank is None and (numbers or path.parent.name.isdecimal()):
             numbered.append((file, numbers or [int(path.parent.name[:18])]))
     if not numbered:
         return found

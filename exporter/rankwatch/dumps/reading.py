@@ -25,20 +25,20 @@ from rankwatch.records import RecordError, timeline
 from rankwatch.records.dump import read_dump
 from rankwatch.records.tracks import Recording, reduce
 
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 _BASE_SECONDS, _SECONDS_PER_MB = 3.0, 1.0
 _BASE_BYTES, _BYTES_PER_BYTE = 256 << 20, 60
-_MOST_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 # What all files together may take beyond what their number and size explain.
 _SPARE_SECONDS, _SECONDS_PER_FILE = 30.0, 0.02
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 
 
 @dataclass(frozen=True)
 class File:
     name: str
     recording: Recording
-    told_rank: int | None = None
+    stated_rank: int | None = None
     """A trace from an agent says whose it is."""
     spans: tuple[timeline.Span, ...] = ()
     size: int = 0
@@ -55,7 +55,7 @@ def read_all(
     sources: Iterable[Source], *, with_spans: bool = False
 ) -> Iterator[tuple[str, File | str]]:
     """Each source's name, with what it holds or why it is unusable."""
-    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES) if _IS_LINUX else 2
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if _IS_LINUX else 2
     pool = _pool(count)
     running: collections.deque[tuple[Source, Future[_Outcome]]] = collections.deque()
     spare = _SPARE_SECONDS
@@ -123,11 +123,11 @@ def _parse(source: Source, with_spans: bool) -> _Outcome:
     try:
         data = source.read()
         with (
-            limits.memory(min(_BASE_BYTES + _BYTES_PER_BYTE * len(data), _MOST_MEMORY)),
+            limits.memory(min(_BASE_BYTES + _BYTES_PER_BYTE * len(data), _MAX_MEMORY)),
             limits.cpu_time(_BASE_SECONDS + _SECONDS_PER_MB * len(data) / 1e6),
         ):
             result = msgspec.msgpack.encode(_reduce(source.name, data, with_spans))
-        if len(result) > _MOST_GROWTH * len(data) + (1 << 16):
+        if len(result) > _MAX_GROWTH * len(data) + (1 << 16):
             result = "it repeats its own parts far more often than a dump does"
     except RecordError as error:
         result = str(error).encode(errors="backslashreplace").decode()

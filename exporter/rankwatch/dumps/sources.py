@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.dumps import Unusable, unpacking
-from rankwatch.dumps.unpacking import Allowance, Member
+from rankwatch.dumps.unpacking import Member, SizeBudget
 from rankwatch.records import RecordError
 from rankwatch.records.bounds import LONGEST_NAME
 
 MOST_BYTES = 256 << 20
-MOST_FILES = 200_000
+MAX_FILES = 200_000
 
-_STRAY = re.compile(
+_NOT_A_DUMP = re.compile(
     r"(^|/)(\.[^/]*|__MACOSX/.*|Thumbs\.db|desktop\.ini|README[^/]*|LICENSE[^/]*|std(out|err))$"
     r"|\.(log|out|err|txt|md|csv|ya?ml|toml|py|sh|html|png|pt|safetensors)(\.\d+)?(\.gz)?$",
     re.IGNORECASE,
@@ -47,8 +47,8 @@ def find(paths: Sequence[Path]) -> Iterator[Source]:
                 f"{_as_text(path)} does not exist; name a folder, dump files, an archive or a URL"
             )
     for count, source in enumerate(source for path in paths for source in _expand(path)):
-        if count == MOST_FILES:
-            raise Unusable(f"there are over {MOST_FILES} files; name the folder of one job's dumps")
+        if count == MAX_FILES:
+            raise Unusable(f"there are over {MAX_FILES} files; name the folder of one job's dumps")
         if source:
             yield source
 
@@ -71,7 +71,7 @@ def _expand(path: Path) -> Iterator[Source | None]:
             found = folder / entry.name
             if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
                 below.append(found)
-            elif os.path.isfile(found) and not _STRAY.search(found.as_posix()):
+            elif os.path.isfile(found) and not _NOT_A_DUMP.search(found.as_posix()):
                 yield from _open(found)
         folders += reversed(below)
 
@@ -92,20 +92,20 @@ def _open(path: Path) -> Iterator[Source | None]:
 
 
 def _members(
-    path: Path, members: Callable[[Path, Allowance], Iterator[Member]]
+    path: Path, members: Callable[[Path, SizeBudget], Iterator[Member]]
 ) -> Iterator[Source | None]:
-    allowance = Allowance(path.stat().st_size, MOST_BYTES)
-    for member, open_member in members(path, allowance):
+    budget = SizeBudget(path.stat().st_size, MOST_BYTES)
+    for member, open_member in members(path, budget):
         name = _as_text(f"{path}/{member}")
-        if open_member is None or len(member) > LONGEST_NAME or _STRAY.search(member):
+        if open_member is None or len(member) > LONGEST_NAME or _NOT_A_DUMP.search(member):
             yield None
             continue
         try:
-            content: bytes | RecordError = allowance.read(open_member() or io.BytesIO())
+            content: bytes | RecordError = budget.read(open_member() or io.BytesIO())
         except MemoryError:
             raise
         except Exception as error:
-            if allowance.is_spent:
+            if budget.is_spent:
                 raise
             content = unpacking.why(error)
         yield Source(name, content)
@@ -115,9 +115,9 @@ def _read_file(path: Path) -> bytes | RecordError:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size if file.seekable() else 0
-            allowance = Allowance(size or MOST_BYTES, MOST_BYTES)
-            allowance.check_size(size)
-            return allowance.read(file)
+            budget = SizeBudget(size or MOST_BYTES, MOST_BYTES)
+            budget.check_size(size)
+            return budget.read(file)
     except Exception as error:
         return unpacking.why(error)
 

@@ -16,7 +16,7 @@ from typing import IO, cast
 from rankwatch.dumps import limits
 from rankwatch.records import RecordError
 
-MOST_RATIO = 1000
+MAX_RATIO = 1000
 _ALWAYS_ALLOWED = 32 << 20
 _CHUNK = 1 << 16
 _TAR_BLOCK = 512
@@ -32,12 +32,12 @@ Member = tuple[str, Callable[[], IO[bytes] | None] | None]
 """A name, and how to open it if it is a plain file."""
 
 
-class Allowance:
+class SizeBudget:
     """What a file may unpack to, with all that is packed inside it."""
 
-    def __init__(self, size: int, most_each: int) -> None:
-        self._left = _ALWAYS_ALLOWED + MOST_RATIO * size
-        self._most_each = most_each
+    def __init__(self, size: int, max_each: int) -> None:
+        self._left = _ALWAYS_ALLOWED + MAX_RATIO * size
+        self._max_each = max_each
 
     @property
     def is_spent(self) -> bool:
@@ -47,7 +47,7 @@ class Allowance:
         self._left -= size
         if self.is_spent:
             raise RecordError(
-                f"it unpacks to over {MOST_RATIO} times its size; if it is sound, unpack it first"
+                f"it unpacks to over {MAX_RATIO} times its size; if it is sound, unpack it first"
             )
 
     def read(self, file: IO[bytes]) -> bytes:
@@ -58,8 +58,8 @@ class Allowance:
             return self._read(unpacked(io.BytesIO(data))) if _unpacker(data) else data
 
     def check_size(self, size: int) -> None:
-        if size > self._most_each:
-            raise RecordError(f"it is larger than the limit of {self._most_each >> 20} MB")
+        if size > self._max_each:
+            raise RecordError(f"it is larger than the limit of {self._max_each >> 20} MB")
 
     def _read(self, file: IO[bytes]) -> bytes:
         data = io.BytesIO()
@@ -80,9 +80,9 @@ def is_tar(path: Path) -> bool:
         return unpacked(file).read(_TAR_BLOCK)[257:262] == b"ustar"
 
 
-def tar_members(path: Path, allowance: Allowance) -> Iterator[Member]:
+def tar_members(path: Path, budget: SizeBudget) -> Iterator[Member]:
     with path.open("rb") as file:
-        stream = cast(IO[bytes], _Metered(unpacked(file), allowance))
+        stream = cast(IO[bytes], _Metered(unpacked(file), budget))
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
                 if member.size < 0:  # older tarfile goes round in a circle
@@ -91,7 +91,7 @@ def tar_members(path: Path, allowance: Allowance) -> Iterator[Member]:
                 yield member.name.removeprefix("./"), open_member if member.isfile() else None
 
 
-def zip_members(path: Path, allowance: Allowance) -> Iterator[Member]:
+def zip_members(path: Path, budget: SizeBudget) -> Iterator[Member]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             open_member = functools.partial(archive.open, member)
@@ -115,19 +115,19 @@ def _unpacker(start: bytes) -> Callable[[IO[bytes]], io.BufferedIOBase] | None:
 class _Metered:
     """What tarfile reads from. It would take a header of any size, and skip any distance."""
 
-    def __init__(self, file: IO[bytes], allowance: Allowance) -> None:
+    def __init__(self, file: IO[bytes], budget: SizeBudget) -> None:
         self._file = file
-        self._allowance = allowance
+        self._budget = budget
         self.tell = file.tell
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= 4 * _CHUNK:
             raise tarfile.ReadError(f"a header claims {size} bytes")
-        self._allowance.charge(size)
+        self._budget.charge(size)
         return self._file.read(size)
 
     def seek(self, position: int) -> int:
-        self._allowance.charge(max(position - self.tell(), 0))
+        self._budget.charge(max(position - self.tell(), 0))
         return self._file.seek(position)
 
     def seekable(self) -> bool:

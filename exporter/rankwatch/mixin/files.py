@@ -39,14 +39,14 @@ def contents(settings: Settings = DEFAULTS) -> dict[str, str]:
     }
     found |= {f"alerts/runbooks/{name}.md": text for name, text in runbooks.every().items()}
     tested = _RULES
-    if settings.selector:  # the stories' series cannot be made to match any selector
+    if settings.selector:  # the scenarios' series cannot be made to match any selector
         tested, unselected = "rankwatch.unselected.yml", dataclasses.replace(settings, selector="")
         found[f"alerts/{tested}"] = to_yaml(rules.rule_file(unselected))
-    stories = scenarios.every(settings=settings)
+    cases = scenarios.every(settings=settings)
     return found | {
         "dashboards/provisioning.yml": to_yaml(dashboards.provisioning()),
         f"alerts/{_RULES}": to_yaml(rules.rule_file(settings)),
-        "alerts/rankwatch.tests.yml": to_yaml(scenarios.test_file(tested, stories)),
+        "alerts/rankwatch.tests.yml": to_yaml(scenarios.test_file(tested, cases)),
         "alerts/alertmanager.example.yml": to_yaml(routing.config(settings)),
     }
 

@@ -19,8 +19,16 @@ DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _SCHEMA_VERSION = 38  # Grafana 10.0
 _COLUMNS = 24
 _TAG = "rankwatch"
-_MOST_POINTS = 500
-_LEFTOVERS = {"editable", "error", "color", "columns", "fontSize", "mappings", "maxDataPoints"}
+_MAX_POINTS = 500
+_OBSOLETE_FIELDS = {
+    "editable",
+    "error",
+    "color",
+    "columns",
+    "fontSize",
+    "mappings",
+    "maxDataPoints",
+}
 
 Json = dict[str, Any]
 Steps = Sequence[tuple[float | None, str]]
@@ -281,7 +289,7 @@ def _mappings(names: Names) -> list[Json]:
 
 
 def _graph(panel: Json, link: Link | None) -> Json:
-    panel["maxDataPoints"] = _MOST_POINTS
+    panel["maxDataPoints"] = _MAX_POINTS
     panel["options"]["legend"] |= {"showLegend": True, "calcs": []}
     panel["fieldConfig"]["defaults"]["links"] = [link.as_json()] if link else []
     return panel
@@ -303,7 +311,7 @@ def _common(title: str, about: str, queries: Sequence[Query], *, instant: bool =
 
 
 def _finish(panel: object, unit: str, empty: str, steps: Steps = NEUTRAL) -> Json:
-    found = {key: value for key, value in _plain(panel).items() if key not in _LEFTOVERS}
+    found = {key: value for key, value in _plain(panel).items() if key not in _OBSOLETE_FIELDS}
     thresholds = [{"value": value, "color": colour} for value, colour in steps]
     found["fieldConfig"]["defaults"] |= {
         "unit": unit,

@@ -49,11 +49,11 @@ LONGEST_WAIT = "instance_group:torch_collective_waiting_seconds:max"
 LEAST_LEFT = "instance_group:torch_collective_time_left_seconds:min"
 LATE_INIT = "instance:torch_worker_rendezvous_stuck_seconds:max"
 FAILED = "rank_reason:torch_worker_failed_seconds:last5m"
-AILING = "rank_reason:torch_worker_unhealthy_too_long_seconds:max"
+UNHEALTHY = "rank_reason:torch_worker_unhealthy_too_long_seconds:max"
 TIME_LEFT = "run:torch_collective_time_left_seconds:min"
 NEAR_TIMEOUT = "run:torch_collective_near_timeout_seconds:min"
 NAMED = "rank_cause:torch_job_culprit:max"
-SENTENCE = "run:torch_job_verdict:max"
+VERDICT_TEXT = "run:torch_job_verdict:max"
 PAUSES = "rank:torch_worker_paused:max"
 BLAMED = "rank_cause:torch_job_culprit_unexcused:max"
 EXCUSED = "run:torch_job_paused:max"
@@ -61,7 +61,7 @@ SLOW = "rank:torch_worker_straggler_score:nonzero"
 RANK_HOURS_LOST = "rank_host:torch_worker_straggler_rank_hours:ratio"
 
 _CULPRIT = f"{JOB}, rank, host, cause"
-_SYMPTOM = f"({STUCK} or {LATE_INIT} or {AILING} or {FAILED})"
+_SYMPTOM = f"({STUCK} or {LATE_INIT} or {UNHEALTHY} or {FAILED})"
 _WORKER = f"{JOB}, instance, rank"
 _HOST = f"{JOB}, instance, group"
 _EXCUSABLE = "|".join(cause.value for cause in Cause if cause.info.excused_by_pause)
@@ -115,7 +115,7 @@ RECORDS = {
           last_over_time({WORKER_STATE}{{state="failed"}}[5m]) == 1
         )
     """,
-    AILING: f"""
+    UNHEALTHY: f"""
         max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="overdue"}})
         or
         max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="frozen"}})
@@ -142,7 +142,7 @@ RECORDS = {
         (
           (
             max by ({_CULPRIT}) ({SUSPECT})
-            and on ({JOB}) ({STUCK} or {LATE_INIT} or {AILING})
+            and on ({JOB}) ({STUCK} or {LATE_INIT} or {UNHEALTHY})
           )
           unless on ({JOB}) {CULPRIT}
         )
@@ -152,10 +152,10 @@ RECORDS = {
           unless on ({JOB}) ({CULPRIT} or {SUSPECT})
         )
     """,
-    SENTENCE: f"""
+    VERDICT_TEXT: f"""
         max by ({JOB}, summary) ({VERDICT})
         or
-        (({SENTENCE} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
+        (({VERDICT_TEXT} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
     """,
     # A host that is saving a checkpoint may well miss a scrape, which does not end the pause.
     PAUSES: f"""
@@ -169,7 +169,7 @@ RECORDS = {
         or
         ({NAMED}{{cause="unreachable"}} unless on ({JOB}, rank) {WORKER_HEALTHY})
         or
-        ({NAMED} and on ({JOB}, rank) {AILING})
+        ({NAMED} and on ({JOB}, rank) {UNHEALTHY})
         or
         ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSES})
     """,

@@ -16,7 +16,6 @@ from rankwatch.catalogue import (
 from rankwatch.mixin import records, summaries
 from rankwatch.mixin.alert import Alert, each, first, tidy
 from rankwatch.mixin.records import (
-    AILING,
     BLAMED,
     EXCUSED,
     FAILED,
@@ -26,12 +25,13 @@ from rankwatch.mixin.records import (
     NEAR_TIMEOUT,
     RANK_HOURS_LOST,
     SAMPLE,
-    SENTENCE,
     SLOW,
     STALLED,
     STATES,
     STUCK,
     TIME_LEFT,
+    UNHEALTHY,
+    VERDICT_TEXT,
     WAITING,
 )
 from rankwatch.mixin.settings import DEFAULTS, Settings
@@ -39,7 +39,7 @@ from rankwatch.mixin.settings import DEFAULTS, Settings
 _RUN = "{{ $labels.run }}"
 _DURATION = '{{ printf "%.0f" $value | humanizeDuration }}'
 _ANY_AGENT = f"{STUCK_AFTER}{{%s}}"
-_VERDICT = first(f"{SENTENCE}{{%s}}", " The verdict: {{ .Labels.summary }}.")
+_VERDICT = first(f"{VERDICT_TEXT}{{%s}}", " The verdict: {{ .Labels.summary }}.")
 _LEFT = first(
     f"{TIME_LEFT}{{%s}}",
     ' torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.',
@@ -52,7 +52,7 @@ _OUTSIDE = each(
 )
 
 
-def _a_moment_ago(*records: str) -> str:
+def _previous(*records: str) -> str:
     """As of the previous evaluation, whatever the interval."""
     return "(" + " or ".join(f"{record} offset 1ms" for record in records) + ")"
 
@@ -66,14 +66,14 @@ ALERTS = [
         f"""
         {BLAMED}
         or
-        {_a_moment_ago(BLAMED)}
-          and on ({JOB}) {_a_moment_ago(STUCK, NEAR_TIMEOUT, LATE_INIT, AILING, FAILED)}
+        {_previous(BLAMED)}
+          and on ({JOB}) {_previous(STUCK, NEAR_TIMEOUT, LATE_INIT, UNHEALTHY, FAILED)}
           unless on ({JOB}) {BLAMED}
         """,
         "The job has stopped, and this rank is the cause.",
         f"In {_RUN}, "
         + first(
-            f"{SENTENCE}{{%[1]s}} or on () {_a_moment_ago(SENTENCE + '{%[1]s}')}",
+            f"{VERDICT_TEXT}{{%[1]s}} or on () {_previous(VERDICT_TEXT + '{%[1]s}')}",
             "{{ .Labels.summary }}.",
             otherwise="the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.",
         )
@@ -86,9 +86,9 @@ ALERTS = [
         f"""
         max by ({JOB}) ({STUCK}) unless on ({JOB}) {EXCUSED}
         or
-        max by ({JOB}) {_a_moment_ago(STUCK)}
-          and on ({JOB}) {_a_moment_ago(NEAR_TIMEOUT, AILING)}
-          unless on ({JOB}) {_a_moment_ago(EXCUSED, BLAMED)}
+        max by ({JOB}) {_previous(STUCK)}
+          and on ({JOB}) {_previous(NEAR_TIMEOUT, UNHEALTHY)}
+          unless on ({JOB}) {_previous(EXCUSED, BLAMED)}
         """,
         "A collective is stuck.",
         f"Ranks of {_RUN} have waited {_DURATION} for a collective.{_VERDICT}{_OUTSIDE}{_LEFT}",
@@ -116,7 +116,7 @@ ALERTS = [
         f"""
         {FAILED}{{reason=~"dead|backend"}}
         or
-        {AILING}
+        {UNHEALTHY}
         or
         max by ({JOB}, reason) ({FAILED}{{reason="aborted"}})
           unless on ({JOB}) {FAILED}{{reason=~"dead|backend"}}

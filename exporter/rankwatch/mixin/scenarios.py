@@ -1,4 +1,4 @@
-"""The stories that promtool plays against the rules."""
+"""The scenarios that promtool runs against the rules."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwatch import catalogue
+from rankwatch.mixin.promtool import END, Scenario, ScrapedJob
 from rankwatch.mixin.settings import DEFAULTS, Settings
-from rankwatch.mixin.story import END, Job, Story
 
 _ABSENT: dict[str, Any] = {"rank": "1", "host": "node", "cause": "absent"}
 
 
-def _far_host_waits(job: Job, backend: str, stop: int, *, is_stalled: bool) -> None:
+def _far_host_waits(job: ScrapedJob, backend: str, stop: int, *, is_stalled: bool) -> None:
     """None of its ranks is among those whose own series the rules read."""
     where: dict[str, Any] = {"instance": "far:29310", "group": "9"}
     job.put(catalogue.HOST_OLDEST, None, 60, stop, **where)
@@ -23,41 +23,46 @@ def _far_host_waits(job: Job, backend: str, stop: int, *, is_stalled: bool) -> N
     )
 
 
-class _Scenarios(Story):
+class _Scenarios(Scenario):
     """Each method is one scenario, and is called on an instance of its own."""
 
     @functools.cached_property
-    def job(self) -> Job:
-        return Job(self)
+    def job(self) -> ScrapedJob:
+        return ScrapedJob(self)
 
     def a_hang_pages_once_past_the_threshold_and_resolves(self) -> None:
         self.job.waits("0", 60, 360)
         self.job.waits("1", 60, 360)
-        self.turns(181, self.job.alert("TorchCollectiveStuck"))
-        self.turns(360)
+        self.expect_change(181, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(360)
 
     def each_job_has_its_own_threshold_even_under_one_name(self) -> None:
-        short, long = Job(self, namespace="a"), Job(self, threshold=300, namespace="b")
+        short, long = (
+            ScrapedJob(self, namespace="a"),
+            ScrapedJob(self, threshold=300, namespace="b"),
+        )
         short.waits("0", 60)
         long.waits("0", 60)
-        self.turns(181, short.alert("TorchCollectiveStuck"))
-        self.turns(361, short.alert("TorchCollectiveStuck"), long.alert("TorchCollectiveStuck"))
+        self.expect_change(181, short.alert("TorchCollectiveStuck"))
+        self.expect_change(
+            361, short.alert("TorchCollectiveStuck"), long.alert("TorchCollectiveStuck")
+        )
 
     def a_pause_in_another_cluster_excuses_nothing(self) -> None:
-        stuck, paused = Job(self, cluster="a"), Job(self, cluster="b")
+        stuck, paused = ScrapedJob(self, cluster="a"), ScrapedJob(self, cluster="b")
         stuck.waits("0", 60)
         paused.put(catalogue.PAUSED, 1, rank="1")
-        self.turns(181, stuck.alert("TorchCollectiveStuck"))
+        self.expect_change(181, stuck.alert("TorchCollectiveStuck"))
 
     def a_group_with_a_short_timeout_pages_sooner(self) -> None:
         self.job.put(catalogue.GROUP_STUCK_AFTER, 60, group="1")
         self.job.waits("0", 60, group="1")
-        self.turns(121, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(121, self.job.alert("TorchCollectiveStuck"))
 
     def a_group_with_a_long_timeout_pages_later(self) -> None:
         self.job.put(catalogue.GROUP_STUCK_AFTER, 300, group="1")
         self.job.waits("0", 60, group="1")
-        self.turns(361, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(361, self.job.alert("TorchCollectiveStuck"))
 
     def a_receive_posted_early_is_not_stuck(self) -> None:
         self.job.put(catalogue.IN_FLIGHT, 1, rank="0", group="0")
@@ -70,26 +75,26 @@ class _Scenarios(Story):
         self.expect(900)
 
     def a_dead_rank_pages_at_once_and_the_page_outlasts_the_job(self) -> None:
-        job = Job(self, stop=121)
+        job = ScrapedJob(self, stop=121)
         job.becomes("1", "failed", 120, reason="dead")
         job.becomes("0", "failed", 120, reason="aborted")
         page = job.alert("TorchWorkerUnhealthy", rank="1", reason="dead", **job.agent)
-        self.turns(120, page)
+        self.expect_change(120, page)
         self.expect(360, page)
         self.expect(421)
 
     def a_job_that_times_out_pages_without_blaming_a_rank(self) -> None:
-        job = Job(self, stop=121)
+        job = ScrapedJob(self, stop=121)
         job.becomes("0", "failed", 120, reason="aborted")
         job.becomes("1", "failed", 120, reason="aborted")
-        self.turns(120, job.alert("TorchWorkerUnhealthy", reason="aborted"))
+        self.expect_change(120, job.alert("TorchWorkerUnhealthy", reason="aborted"))
 
     def a_frozen_rank_pages_past_the_threshold_and_resolves(self) -> None:
         self.job.becomes("1", "frozen", 60, 360, reason="frozen")
-        self.turns(
+        self.expect_change(
             181, self.job.alert("TorchWorkerUnhealthy", rank="1", reason="frozen", **self.job.agent)
         )
-        self.turns(360)
+        self.expect_change(360)
 
     def a_held_gil_that_keeps_nobody_waiting_is_no_page(self) -> None:
         self.job.becomes("1", "gil", 60, reason="gil")
@@ -97,23 +102,25 @@ class _Scenarios(Story):
 
     def an_elastic_restart_only_warns(self) -> None:
         self.job.becomes("1", "failed", 60, 120, reason="restarting")
-        self.turns(60, self.job.alert("TorchWorkerUnhealthy", "warning", reason="restarting"))
-        self.turns(120)
+        self.expect_change(
+            60, self.job.alert("TorchWorkerUnhealthy", "warning", reason="restarting")
+        )
+        self.expect_change(120)
 
     def a_lost_agent_warns_for_a_while(self) -> None:
-        job = Job(self, stop=60)
-        self.turns(150, job.alert("RankwatchAgentDown", "warning", **job.agent))
+        job = ScrapedJob(self, stop=60)
+        self.expect_change(150, job.alert("RankwatchAgentDown", "warning", **job.agent))
         self.expect(961)
 
     def a_minute_without_scrapes_is_no_lost_agent(self) -> None:
-        job = Job(self, stop=60)
+        job = ScrapedJob(self, stop=60)
         job.put(catalogue.WORKER_STATE, 1, 120, END, rank="0", state="running")
         self.put(catalogue.LIVE_WORKERS, job.agent, 2, 120)
         for at in (60, 119, 120, 180):
             self.expect(at)
 
     def a_clean_end_fires_nothing_then_or_later(self) -> None:
-        job = Job(self, stop=121)
+        job = ScrapedJob(self, stop=121)
         job.becomes("0", "exited", 120)
         job.becomes("1", "exited", 120)
         self.put(catalogue.LIVE_WORKERS, job.agent, 0, 120, 121)
@@ -125,19 +132,19 @@ class _Scenarios(Story):
         self.job.put(catalogue.SUSPECT, 1, 120, 300, **_ABSENT)
         self.job.put(catalogue.CULPRIT, 1, 300, 420, **_ABSENT)
         both = self.job.alert("TorchRankCulprit", **_ABSENT), self.job.alert("TorchCollectiveStuck")
-        self.turns(181, *both)
+        self.expect_change(181, *both)
         self.expect(300, *both)
-        self.turns(480, both[0])
-        self.turns(481)
+        self.expect_change(480, both[0])
+        self.expect_change(481)
 
     def without_a_culprit_the_page_outlasts_what_it_inhibits(self) -> None:
         self.job.waits("0", 60, 360)
         self.job.put(catalogue.TIMEOUT, 280, rank="0", group="0")
         stuck = self.job.alert("TorchCollectiveStuck")
-        self.turns(181, stuck)
-        self.turns(285, stuck, self.job.alert("TorchCollectiveNearTimeout"))
-        self.turns(360, stuck)
-        self.turns(361)
+        self.expect_change(181, stuck)
+        self.expect_change(285, stuck, self.job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(360, stuck)
+        self.expect_change(361)
 
     def a_suspect_that_arrives_in_time_is_no_page(self) -> None:
         self.job.waits("0", 60, 181)
@@ -146,19 +153,19 @@ class _Scenarios(Story):
             self.expect(at)
 
     def a_deadlock_skips_the_threshold_and_no_pause_excuses_it(self) -> None:
-        job, culprit = Job(self, threshold=300), {**_ABSENT, "cause": "deadlock"}
+        job, culprit = ScrapedJob(self, threshold=300), {**_ABSENT, "cause": "deadlock"}
         job.put(catalogue.PAUSED, 1, rank="1")
         job.put(catalogue.CULPRIT, 1, 120, 240, **culprit)
-        self.turns(120, job.alert("TorchRankCulprit", **culprit))
-        self.turns(240)
+        self.expect_change(120, job.alert("TorchRankCulprit", **culprit))
+        self.expect_change(240)
 
     def a_rank_is_unreachable_only_if_prometheus_cannot_see_it_either(self) -> None:
         lost = {**_ABSENT, "rank": "2", "cause": "unreachable"}
         self.job.waits("0", 60)
         self.job.put(catalogue.CULPRIT, 1, 240, **{**lost, "rank": "1"})
         self.job.put(catalogue.CULPRIT, 1, 360, **lost)
-        self.turns(181, self.job.alert("TorchCollectiveStuck"))
-        self.turns(
+        self.expect_change(181, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(
             360, self.job.alert("TorchCollectiveStuck"), self.job.alert("TorchRankCulprit", **lost)
         )
 
@@ -168,9 +175,9 @@ class _Scenarios(Story):
         self.job.put(catalogue.PAUSED, 1, 60, 720, rank="1")
         self.job.put(catalogue.CULPRIT, 1, 240, 660, **_ABSENT)
         paused = self.job.alert("TorchJobPaused", "warning")
-        self.turns(181, paused)
-        self.turns(541, paused, self.job.alert("TorchCollectiveNearTimeout"))
-        self.turns(660)
+        self.expect_change(181, paused)
+        self.expect_change(541, paused, self.job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(660)
 
     def a_missed_scrape_does_not_end_a_pause(self) -> None:
         saving = {"rank": "2", "instance": "other:29310"}
@@ -184,23 +191,23 @@ class _Scenarios(Story):
             self.expect(at, self.job.alert("TorchJobPaused", "warning"))
 
     def an_operations_own_short_timeout_counts(self) -> None:
-        job = Job(self, threshold=600)
+        job = ScrapedJob(self, threshold=600)
         job.waits("0", 60)
         job.put(catalogue.TIMEOUT, 300, rank="0", group="0")
         job.put(catalogue.TIMEOUT, 1800, rank="1", group="0")
-        self.turns(301, job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(301, job.alert("TorchCollectiveNearTimeout"))
 
     def without_a_verdict_any_ranks_pause_holds_the_page_back(self) -> None:
         self.job.waits("0", 60)
         self.job.put(catalogue.PAUSED, 1, 60, 360, rank="0")
-        self.turns(181, self.job.alert("TorchJobPaused", "warning"))
-        self.turns(360, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(181, self.job.alert("TorchJobPaused", "warning"))
+        self.expect_change(360, self.job.alert("TorchCollectiveStuck"))
 
     def a_victims_pause_does_not_excuse_the_culprit(self) -> None:
         self.job.waits("0", 60)
         self.job.put(catalogue.PAUSED, 1, 60, rank="0")
         self.job.put(catalogue.SUSPECT, 1, 120, **_ABSENT)
-        self.turns(
+        self.expect_change(
             181,
             self.job.alert("TorchRankCulprit", **_ABSENT),
             self.job.alert("TorchCollectiveStuck"),
@@ -212,68 +219,70 @@ class _Scenarios(Story):
         self.job.put(
             catalogue.GROUP_INFO, 1, rank="1", group="9", backend="nccl", desc="pp", size="2"
         )
-        self.turns(481, self.job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(481, self.job.alert("TorchCollectiveNearTimeout"))
 
     def a_hang_on_any_host_of_a_large_job_pages(self) -> None:
         _far_host_waits(self.job, "gloo", 420, is_stalled=True)
         stuck = self.job.alert("TorchCollectiveStuck")
-        self.turns(181, stuck)
-        self.turns(301, stuck, self.job.alert("TorchCollectiveNearTimeout"))
-        self.turns(420, stuck)
+        self.expect_change(181, stuck)
+        self.expect_change(301, stuck, self.job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(420, stuck)
 
     def a_receive_posted_early_in_a_large_job_pages_only_on_nccl(self) -> None:
-        gloo, nccl = Job(self, namespace="a"), Job(self, namespace="b")
+        gloo, nccl = ScrapedJob(self, namespace="a"), ScrapedJob(self, namespace="b")
         _far_host_waits(gloo, "gloo", 420, is_stalled=False)
         _far_host_waits(nccl, "nccl", 420, is_stalled=False)
-        self.turns(301, nccl.alert("TorchCollectiveNearTimeout"))
-        self.turns(420)
+        self.expect_change(301, nccl.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(420)
 
     def an_overdue_phase_pages_at_once(self) -> None:
         self.job.put(catalogue.WORKER_UNHEALTHY, None, 60, 180, rank="1", reason="overdue")
-        self.turns(
+        self.expect_change(
             60, self.job.alert("TorchWorkerUnhealthy", rank="1", reason="overdue", **self.job.agent)
         )
-        self.turns(180)
+        self.expect_change(180)
 
     def a_rendezvous_pages_past_the_threshold_and_resolves(self) -> None:
         self.job.put(catalogue.RENDEZVOUS, None, 0, 300, rank="0")
-        self.turns(121, self.job.alert("TorchInitStuck"))
-        self.turns(300)
+        self.expect_change(121, self.job.alert("TorchInitStuck"))
+        self.expect_change(300)
 
     def a_job_is_idle_only_while_all_its_ranks_are(self) -> None:
         self.job.becomes("0", "idle", 60, 420)
         self.job.becomes("1", "idle", 180, 300)
-        self.turns(180, self.job.alert("TorchJobIdle", "warning"))
-        self.turns(300)
+        self.expect_change(180, self.job.alert("TorchJobIdle", "warning"))
+        self.expect_change(300)
 
     def a_straggler_warns_with_its_host_and_resolves(self) -> None:
         for rank in "01":
             self.job.put(catalogue.WORKER_INFO, 1, rank=rank, host="node", attempt="0")
             self.job.put(catalogue.STRAGGLER_SCORE, 0.07, rank=rank)
         self.job.put(catalogue.STRAGGLER_SCORE, 0.17, 60, 300, rank="1")
-        self.turns(66, self.job.alert("TorchStraggler", "warning", rank="1", host="node"))
-        self.turns(300)
+        self.expect_change(66, self.job.alert("TorchStraggler", "warning", rank="1", host="node"))
+        self.expect_change(300)
 
     def a_collector_that_keeps_failing_warns(self) -> None:
         self.job.put(catalogue.COLLECTOR_SUCCESS, 1, rank="0", collector="collectives")
         self.job.put(catalogue.COLLECTOR_SUCCESS, 0, 60, 300, rank="0", collector="collectives")
-        self.turns(120, self.job.alert("RankwatchBlind", "warning", collector="collectives"))
-        self.turns(300)
+        self.expect_change(
+            120, self.job.alert("RankwatchBlind", "warning", collector="collectives")
+        )
+        self.expect_change(300)
 
 
-def every(step: int = 15, settings: Settings = DEFAULTS) -> list[Story]:
-    stories: list[Story] = []
+def every(step: int = 15, settings: Settings = DEFAULTS) -> list[Scenario]:
+    cases: list[Scenario] = []
     for name, method in vars(_Scenarios).items():
         if callable(method):
-            stories.append(story := _Scenarios(name.replace("_", " "), step, settings))
-            method(story)
-            story.trim()
-    return stories
+            cases.append(scenario := _Scenarios(name.replace("_", " "), step, settings))
+            method(scenario)
+            scenario.trim()
+    return cases
 
 
-def test_file(rule_file: str, stories: Sequence[Story]) -> dict[str, object]:
+def test_file(rule_file: str, cases: Sequence[Scenario]) -> dict[str, object]:
     return {
         "rule_files": [rule_file],
-        "evaluation_interval": f"{stories[0].step}s",
-        "tests": [story.as_test() for story in stories],
+        "evaluation_interval": f"{cases[0].step}s",
+        "tests": [scenario.as_test() for scenario in cases],
     }

@@ -20,7 +20,6 @@ from rankwatch.catalogue import (
     WORKER_STATE,
 )
 from rankwatch.mixin.records import (
-    AILING,
     BLAMED,
     EXCUSED,
     FAILED,
@@ -31,10 +30,11 @@ from rankwatch.mixin.records import (
     RANK_HOURS_LOST,
     RANKS,
     SAMPLE,
-    SENTENCE,
     SLOW,
     STATES,
     STUCK,
+    UNHEALTHY,
+    VERDICT_TEXT,
 )
 
 
@@ -52,8 +52,8 @@ class Status(IntEnum):
     STUCK = 8
 
 
-MOST_RANKS = 20
-MOST_STRAGGLERS = 5
+MAX_RANKS = 20
+MAX_STRAGGLERS = 5
 
 STATUS = "run:torch_job_status:code"
 SUMMARY = "run_summary:torch_job_status:timestamp"
@@ -90,7 +90,7 @@ def _is(status: Status) -> str:
 
 
 _ALIVE = f'{STATES}{{state!~"exited|failed"}}'
-_SYMPTOM = f"({STUCK} or {LATE_INIT} or {AILING})"
+_SYMPTOM = f"({STUCK} or {LATE_INIT} or {UNHEALTHY})"
 # A job's last state is served for a scrape or two, which the rules may well miss. So its ending is
 # looked up afterwards, once: a later look would see only the hosts that left last.
 _JUST_GONE = f"{STATUS} != {Status.FINISHED:d} != {Status.FAILED:d} != {Status.LOST:d}"
@@ -99,7 +99,7 @@ _STATUSES = [
     (Status.FAILED, f"{_in('failed')} or ({FAILED} unless on ({JOB}) {_ALIVE})"),
     (
         Status.PAUSED,
-        f"({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED} unless on ({JOB}) {AILING}",
+        f"({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED} unless on ({JOB}) {UNHEALTHY}",
     ),
     (Status.STUCK, f"({_SYMPTOM} or {BLAMED} and on ({JOB}) {CULPRIT}) and on ({JOB}) {_ALIVE}"),
     (Status.PAUSED, f"{EXCUSED} unless on ({JOB}) {_in('running')}"),
@@ -128,9 +128,9 @@ _STRAGGLER = labelled(
     "summary",
     "(.*)",
 )
-_SAYINGS = [
+_SUMMARY_SOURCES = [
     # The alerts keep a failure's sentence for minutes, even where the job is running again.
-    f"topk by ({JOB}) (1, {SENTENCE}) and on ({JOB}) "
+    f"topk by ({JOB}) (1, {VERDICT_TEXT}) and on ({JOB}) "
     f"({STATUS} >= {Status.IDLE:d} or {STATUS} != {Status.FINISHED:d} and on ({JOB}) {VERDICT})",
     # Longer than a failure is remembered, so that it never gives way to the bare sentence.
     f'topk by ({JOB}) (1, last_over_time({VERDICT}{{status="failed"}}[10m]))'
@@ -139,20 +139,20 @@ _SAYINGS = [
     *(labelled(_is(status), "summary", sentence) for status, sentence in _SENTENCES.items()),
 ]
 
-_CLAIMS = {
+_PRIORITIES = {
     "culprit": (NAMED, 4),
     "straggler": (RANK_HOURS_LOST, 2),
     "chosen": (WORST, 1e-7),
     "low": (f'{WORKER_INFO}{{rank=~"1?[0-9]"}}', 1e-8),
 }
-_CLAIM = _either(
+_PRIORITY = _either(
     labelled(f"group by ({JOB}, rank) ({ranks}) * {weight:g}", "claim", name)
-    for name, (ranks, weight) in _CLAIMS.items()
+    for name, (ranks, weight) in _PRIORITIES.items()
 )
 
 _RARITY = f'max by ({JOB}, state) (1 / {STATES}{{state!="running"}} or {STATES} * 0)'
 _SLOW = labelled(RANK_HOURS_LOST, "cause", "straggler")
-_ACCUSED = f"group by ({JOB}, rank, host, cause) ({BLAMED} or {_SLOW})"
+_BLAMED_RANKS = f"group by ({JOB}, rank, host, cause) ({BLAMED} or {_SLOW})"
 _FIRST_ON_NODE = f'{WORKER_INFO}{{node!="", local_rank=~"0|"}}'
 # A pod keeps its name when it moves, and the node that it moves to is innocent.
 _NODES = _either(
@@ -184,18 +184,18 @@ RECORDS = {
     STATUS: _either(f"group by ({JOB}) ({expr}) * {status:d}" for status, expr in _STATUSES),
     # One series for each job. Its value tells a dashboard which sentence was the last.
     SUMMARY: f"""
-          time() * group by ({JOB}, summary) ({_either(_SAYINGS, f"or on ({JOB})")})
+          time() * group by ({JOB}, summary) ({_either(_SUMMARY_SOURCES, f"or on ({JOB})")})
     """,
     # Culprits, stragglers, and then the rarest states, since the odd rank out is the one to see.
     # Ties go to those that were chosen before, so that the choice holds still, and to low ranks.
     WORST: f"""
-        topk by ({JOB}) ({MOST_RANKS},
+        topk by ({JOB}) ({MAX_RANKS},
           (
             max by ({JOB}, rank, state) (
-              {CURRENT_STATE} * on ({JOB}, rank) group_left () sum by ({JOB}, rank) ({_CLAIM})
+              {CURRENT_STATE} * on ({JOB}, rank) group_left () sum by ({JOB}, rank) ({_PRIORITY})
             )
             or max by ({JOB}, rank, state) (
-              topk by ({JOB}, state) ({MOST_RANKS}, {CURRENT_STATE}{{state!="running"}}) * 0
+              topk by ({JOB}, state) ({MAX_RANKS}, {CURRENT_STATE}{{state!="running"}}) * 0
             )
           )
           + on ({JOB}, state) group_left () {_RARITY}
@@ -203,10 +203,10 @@ RECORDS = {
     """,
     BLAME: f"""
         time() * group by ({JOB}, rank, host, node, cause) (
-          {_ACCUSED}
+          {_BLAMED_RANKS}
           * on ({JOB}, host) group_left (node) topk by ({JOB}, host) (1, {_NODES})
           or on ({JOB}, rank, host, cause)
-          {_ACCUSED}
+          {_BLAMED_RANKS}
         )
     """,
     # The value is when the episode began, so its changes count episodes. A gap of 5m ends one.
@@ -215,7 +215,7 @@ RECORDS = {
         or
         time() * {_BLAMED_HOSTS}
     """,
-    SLOWEST: f"topk by ({JOB}) ({MOST_STRAGGLERS}, max by ({JOB}, rank) ({SLOW}))",
+    SLOWEST: f"topk by ({JOB}) ({MAX_STRAGGLERS}, max by ({JOB}, rank) ({SLOW}))",
     SLOWNESS: f"max by ({JOB}) ({SLOW} or {_sampled(STRAGGLER_SCORE)})",
     STEP_RATE: f"avg by ({JOB}) ({_sampled(catalogue.STEP_RATE)})",
     BYTE_RATE: f"""

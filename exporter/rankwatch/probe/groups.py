@@ -13,7 +13,7 @@ from typing import Any
 from rankwatch import runtime
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
-from rankwatch.probe.keeper import Warn
+from rankwatch.probe.supervisor import Warn
 from rankwatch.ranks import to_spans
 
 
@@ -26,7 +26,7 @@ class GroupWatch:
         self._serials = itertools.count()
         self._known: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._kinds: dict[str, str] = {}
-        self._looked_ns = 0
+        self._scanned_ns = 0
         self._recording: dict[str, str] = {}
 
     def read_status(self, without: Container[str] = ()) -> dict[str, bytes]:
@@ -56,7 +56,7 @@ class GroupWatch:
         if set(map(id, torch_api.live_groups())) != self._known.keys():
             self.scan()
         else:
-            self._looked_ns = now_ns
+            self._scanned_ns = now_ns
 
     def scan(self, *, world_is_new: bool = False) -> None:
         now_ns = time.time_ns()
@@ -67,8 +67,8 @@ class GroupWatch:
                 self._journal.write("destroyed", serial=serial)
         for key, (group, name) in live.items():
             if key not in self._known and (ranks := torch_api.members(group)) is not None:
-                self._announce(group, name, ranks, now_ns if world_is_new else self._looked_ns)
-        self._looked_ns = now_ns
+                self._announce(group, name, ranks, now_ns if world_is_new else self._scanned_ns)
+        self._scanned_ns = now_ns
 
     def _announce(self, group: Any, name: str, ranks: list[int], since_ns: int) -> None:
         backends = torch_api.backends(group)

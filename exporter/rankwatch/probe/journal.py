@@ -26,10 +26,10 @@ from rankwatch.options import Options
 
 FORMAT = 1
 
-_LONG = 256 << 10
-_SPARE = 64 << 10
-_REMEMBERED_GROUPS = 300
-_KEEP_SIZE = 1
+_ROTATE_SIZE = 256 << 10
+_RESERVE = 64 << 10
+_MAX_DESTROYED_GROUPS = 300
+_FALLOC_FL_KEEP_SIZE = 1
 
 
 class _File:
@@ -41,8 +41,8 @@ class _File:
         self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         self._identity = os.fstat(self.fd)
         with contextlib.suppress(AttributeError, OSError):
-            start, length = ctypes.c_int64(0), ctypes.c_int64(room + _SPARE)
-            ctypes.CDLL(None).fallocate(self.fd, _KEEP_SIZE, start, length)
+            start, length = ctypes.c_int64(0), ctypes.c_int64(room + _RESERVE)
+            ctypes.CDLL(None).fallocate(self.fd, _FALLOC_FL_KEEP_SIZE, start, length)
 
     def append(self, data: bytes) -> None:
         if not self._is_ours():
@@ -70,7 +70,7 @@ class _Summary:
     def __init__(self) -> None:
         self._latest: dict[tuple[str, object], bytes] = {}
         self._groups: dict[object, bytes] = {}
-        self._destroyed: deque[bytes] = deque(maxlen=_REMEMBERED_GROUPS)
+        self._destroyed: deque[bytes] = deque(maxlen=_MAX_DESTROYED_GROUPS)
 
     def note(self, event: str, fields: dict[str, object], line: bytes) -> None:
         if event == "group":
@@ -95,7 +95,7 @@ class Journal:
         draft = place.path / f".{self.name}"
         try:
             draft.mkdir(mode=0o700)
-            self._first = self._latest = _File(draft / runtime.JOURNAL, _LONG)
+            self._first = self._latest = _File(draft / runtime.JOURNAL, _ROTATE_SIZE)
             runtime.take_lock(self._first.fd)
             self.write("hello", format=FORMAT, pid=os.getpid(), at=time.monotonic(), **hello)
             draft.rename(self.directory)
@@ -109,7 +109,7 @@ class Journal:
             self._latest.append(line)
             self._summary.note(event, fields, line)
             if event == "destroyed" and self._latest.size > self._latest.room:
-                self._continue()
+                self._rotate()
 
     def write_settings(self, options: Options) -> None:
         self.write("settings", **options.of_job())
@@ -124,15 +124,15 @@ class Journal:
         if not self._place.agent().alive:
             shutil.rmtree(self.directory, ignore_errors=True)
 
-    def _continue(self) -> None:
+    def _rotate(self) -> None:
         """The first file stays, since it bears the lock."""
         text, draft, sequel = self._summary.text(), self.directory / f".{runtime.SEQUEL}", None
         try:
-            sequel = _File(draft, len(text) + max(len(text), _LONG))
+            sequel = _File(draft, len(text) + max(len(text), _ROTATE_SIZE))
             sequel.append(text)
             draft.rename(self.directory / runtime.SEQUEL)
         except OSError:  # a full disk: go on in the spare room, and try again later
-            self._latest.room += _SPARE // 4
+            self._latest.room += _RESERVE // 4
             if sequel:
                 sequel.close()
             return

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from rankwatch.probe import service
 
-_LONGEST = 600.0
-_STOPS_WITHIN = 10.0
+_MAX_SECONDS = 600.0
+_STOP_TIMEOUT = 10.0
 # Stopping and saving hold the GIL for longer, the more has been recorded.
-_MOST_GROWTH = 256 << 20
-_SCOPES_END_WITHIN = 60.0
+_MAX_GROWTH = 256 << 20
+_OPEN_SCOPE_GRACE = 60.0
 
-_is_allowed = _theirs_is_on = False
-_deciding = threading.RLock()
+_is_allowed = _users_is_on = False
+_lock = threading.RLock()
 _current: _Run | None = None
 
 
@@ -35,7 +35,7 @@ class _Run:
     def cancel(self, why: str) -> None:
         self._why = why
         self._cancelled.set()
-        self.done.wait(_STOPS_WITHIN)
+        self.done.wait(_STOP_TIMEOUT)
 
     def _run(self, seconds: float, path: Path) -> None:
         from rankwatch.probe import torch_api
@@ -63,7 +63,7 @@ class _Run:
             self.done.set()
 
     def _record(self, seconds: float) -> None:
-        deadline, limit = time.monotonic() + seconds, _resident_bytes() + _MOST_GROWTH
+        deadline, limit = time.monotonic() + seconds, _resident_bytes() + _MAX_GROWTH
         while (left := deadline - time.monotonic()) > 0 and _resident_bytes() < limit:
             if self._cancelled.wait(min(left, 0.1)):
                 return
@@ -78,9 +78,9 @@ def allow() -> None:
 def begin(seconds: float, path: Path, moved_at: float) -> service.Reply:
     """``moved_at`` is when the recorders' status last changed."""
     global _current
-    if not 0 <= seconds <= _LONGEST:
-        return {"error": f"a profile takes from 0 to {_LONGEST:g} s"}, {}
-    with _deciding:
+    if not 0 <= seconds <= _MAX_SECONDS:
+        return {"error": f"a profile takes from 0 to {_MAX_SECONDS:g} s"}, {}
+    with _lock:
         if why := _refusal(moved_at):
             return {"error": why}, {}
         _current = _Run(seconds, path)
@@ -96,12 +96,12 @@ def _refusal(moved_at: float) -> str | None:
 
     if not _is_allowed:
         return "this torch's profiler is not one that rankwatch knows"
-    if _theirs_is_on or torch_api.profiler_is_on():
+    if _users_is_on or torch_api.profiler_is_on():
         return "the script's own profiler is active"
     if is_running():
         return "another profile is running"
     since = _current.left_open_at if _current and not torch_api.profiler_stops_safely() else None
-    if since is not None and (moved_at < since or time.monotonic() < since + _SCOPES_END_WITHIN):
+    if since is not None and (moved_at < since or time.monotonic() < since + _OPEN_SCOPE_GRACE):
         return (
             "an operation from the last profile may still be running, and before torch 2.14 its "
             "end would crash a new one; try again after a minute in which the job makes progress"
@@ -117,16 +117,16 @@ def outcome() -> service.Reply:
 
 
 def cancel(why: str) -> None:
-    with _deciding:
+    with _lock:
         if _current and not _current.done.is_set():
             _current.cancel(why)
 
 
-def note_theirs(*, is_on: bool) -> None:
+def note_users_profiler(*, is_on: bool) -> None:
     """Starting a second profiler silently cancels the first, so ours is stopped before."""
-    global _theirs_is_on
-    with _deciding:
-        _theirs_is_on = is_on
+    global _users_is_on
+    with _lock:
+        _users_is_on = is_on
         if is_on:
             cancel("the script started its own profiler")
 
@@ -138,15 +138,15 @@ def _resident_bytes() -> int:
 
 def _before_fork() -> None:
     """A child would go on recording, with no thread to stop it."""
-    _deciding.acquire()
+    _lock.acquire()
     cancel("the worker forked")
 
 
 def _forget() -> None:
-    global _current, _deciding
-    _current, _deciding = None, threading.RLock()
+    global _current, _lock
+    _current, _lock = None, threading.RLock()
 
 
 os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _deciding.release(), after_in_child=_forget
+    before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_forget
 )

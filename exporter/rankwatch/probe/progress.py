@@ -10,8 +10,8 @@ import contextlib
 import os
 import time
 
-_MOST_ACTIVE = 8
-_LONGEST_NAME = 100
+_MAX_ACTIVE = 8
+_MAX_NAME_LENGTH = 100
 
 steps: int | None = None
 stepped_at = 0.0
@@ -23,7 +23,7 @@ _lock = _thread.RLock()
 
 class Phase(contextlib.ContextDecorator):
     def __init__(self, name: object, timeout: object) -> None:
-        self.name = str(name)[:_LONGEST_NAME]
+        self.name = str(name)[:_MAX_NAME_LENGTH]
         self._timeout = None if timeout is None else _seconds(self.name, timeout)
 
     def __enter__(self) -> None:
@@ -68,7 +68,7 @@ def _publish() -> None:
     import json
 
     # Those that are due first matter most.
-    due = sorted(_active, key=lambda entry: entry[2] or float("inf"))[:_MOST_ACTIVE]
+    due = sorted(_active, key=lambda entry: entry[2] or float("inf"))[:_MAX_ACTIVE]
     active = [{"name": phase.name, "deadline": deadline} for phase, _, deadline in due]
     line = json.dumps({"active": active, "ended": _ended}, ensure_ascii=False) + "\n"
     with contextlib.suppress(OSError):

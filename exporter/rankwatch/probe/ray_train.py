@@ -15,7 +15,7 @@ from collections.abc import Callable
 from rankwatch.probe.patching import call_before
 
 # Modules, and a function of each: called for a worker's exception, and before every kill.
-_LAST_CALLS = {
+_END_HOOKS = {
     "ray.train.v2._internal.execution.worker_group.thread_runner": (
         "construct_user_exception_with_traceback"
     ),
@@ -25,7 +25,7 @@ _LAST_CALLS = {
 
 def on_end(callback: Callable[[], None]) -> None:
     """Call once the process has a group: by then a Ray Train worker has loaded these."""
-    for module, name in _LAST_CALLS.items():
+    for module, name in _END_HOOKS.items():
         if getattr(sys.modules.get(module), name, None):
             call_before(sys.modules[module], name, lambda *_, **__: callback())
 

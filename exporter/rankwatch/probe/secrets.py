@@ -11,12 +11,12 @@ _SECRET_NAME = re.compile(
 )
 _PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]+:)[^/\s@]+@")
 # Shorter values are switches and counts, such as TOKENIZERS_PARALLELISM=false.
-_SHORTEST = 6
+_MIN_LENGTH = 6
 
 
 def hide(text: str) -> str:
     values = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    for value in sorted((v for v in values if len(v) >= _SHORTEST), key=len, reverse=True):
+    for value in sorted((v for v in values if len(v) >= _MIN_LENGTH), key=len, reverse=True):
         if not value.isdecimal():  # inside JSON it may be a number
             for spelling in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:
                 text = text.replace(spelling, "<hidden>")

@@ -47,13 +47,13 @@ class Service:
         self,
         path: str,
         answer: Callable[[list[str]], Reply],
-        while_alone: Callable[[], None],
-        meanwhile: Callable[[], float],
+        while_disconnected: Callable[[], None],
+        between_requests: Callable[[], float],
     ) -> None:
-        """``meanwhile`` runs between the agent's requests, and returns when it is next due."""
-        self._meanwhile = meanwhile
+        """``between_requests`` returns the seconds until it should be called again."""
+        self._between_requests = between_requests
         self._answer = answer
-        self._while_alone = while_alone
+        self._while_disconnected = while_disconnected
         self._connection: socket.socket | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(path)
@@ -62,13 +62,13 @@ class Service:
 
     def serve_forever(self) -> None:
         while True:
-            self._while_alone()
+            self._while_disconnected()
             try:
                 self._connection, _ = self._listener.accept()
             except TimeoutError:
                 continue
             with self._connection, contextlib.suppress(ConnectionError):
-                self._converse(self._connection)
+                self._serve_connection(self._connection)
 
     def close(self) -> None:
         for sock in (self._listener, self._connection):
@@ -76,7 +76,7 @@ class Service:
                 with contextlib.suppress(OSError):
                     os.close(fd)
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _serve_connection(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         _let_peer_read_stacks(connection)
         unread = b""
@@ -99,7 +99,7 @@ class Service:
     def _receive(self, connection: socket.socket) -> bytes:
         ready = select.poll()
         ready.register(connection, select.POLLIN)
-        while not ready.poll(1000 * self._meanwhile()):
+        while not ready.poll(1000 * self._between_requests()):
             pass
         return connection.recv(_MAX_REQUEST)
 

@@ -31,19 +31,19 @@ from rankwatch.probe import (
     targets_dir,
     timers,
 )
-from rankwatch.probe.keeper import Keeper
+from rankwatch.probe.supervisor import Supervisor
 from rankwatch.probe.worker import Worker
 
 _P = ParamSpec("_P")
 
 
-class Whereabouts(NamedTuple):
+class RankInfo(NamedTuple):
     journal: Path
     run: str
     rank: int
 
 
-def _harmless(step: Callable[_P, None]) -> Callable[_P, None]:
+def _never_raises(step: Callable[_P, None]) -> Callable[_P, None]:
     """For whatever the script or torch calls: an error of ours ends exporting, not training."""
 
     @functools.wraps(step)
@@ -53,12 +53,12 @@ def _harmless(step: Callable[_P, None]) -> Callable[_P, None]:
         try:
             step(*args, **kwargs)
         except runtime.SetupError as error:
-            _session.give_up(str(error))
+            _session.disable(str(error))
         except OSError as error:
-            _session.give_up(f"{error}; free space or descriptors, or change --runtime-dir")
+            _session.disable(f"{error}; free space or descriptors, or change --runtime-dir")
         except Exception as error:
             version = getattr(sys.modules.get("torch.version"), "__version__", "")
-            _session.give_up(
+            _session.disable(
                 f"cannot follow torch {version} ({error!r}); "
                 "use torch 2.6 to 2.16 or a newer rankwatch"
             )
@@ -71,7 +71,7 @@ class _Session:
         self.off = False
         self._options = options.Options()
         self._place: runtime.Place | None = None
-        self._keeper: Keeper | None = None
+        self._supervisor: Supervisor | None = None
         self._worker: Worker | None = None
         self._parent_journal: journal.Journal | None = None
         self._started = False
@@ -79,7 +79,7 @@ class _Session:
         self._attached = False
         self._has_had_group = False
 
-    @_harmless
+    @_never_raises
     def start(self, keywords: Mapping[str, object]) -> None:
         if self._started:
             if self._started_for_collector and any(v is not None for v in keywords.values()):
@@ -98,7 +98,7 @@ class _Session:
         if self._worker:
             self._worker.journal.write_settings(self._options)
         elif launched := identity.launched_as(os.environ):
-            self._claim(launched, None, initialising=False)
+            self._export(launched, None, initialising=False)
         imports.after_torch(self.attach)
         if not self.off and not identity.is_launched_worker(os.environ) and not self._has_group():
             self._become_parent()
@@ -110,14 +110,14 @@ class _Session:
             self.start({})
             self._started_for_collector = True
 
-    def whereabouts(self) -> Whereabouts | None:
+    def rank_info(self) -> RankInfo | None:
         worker = self._worker
         if worker is None or worker.position is None:
             return None
         run = self._options.run or worker.run or identity.last_resort_name()
-        return Whereabouts(worker.journal.directory, run, worker.position.rank)
+        return RankInfo(worker.journal.directory, run, worker.position.rank)
 
-    @_harmless
+    @_never_raises
     def attach(self) -> None:
         """torch.distributed is loaded."""
         from rankwatch.probe import torch_api
@@ -128,13 +128,13 @@ class _Session:
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
             torch_api.on_expired_timers(self.capture_expired_timers)
-            torch_api.on_users_profiler(profiling.note_theirs, when_watched=profiling.allow)
+            torch_api.on_users_profiler(profiling.note_users_profiler, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()
         elif identity.is_launched_worker(os.environ):
             launched = identity.launched_as(os.environ)
             assert launched
-            self._claim(launched, None, initialising=False)
+            self._export(launched, None, initialising=False)
         if self._has_group():
             self._on_group_created(just_now=False)
 
@@ -150,14 +150,14 @@ class _Session:
         except Exception as error:  # the kill must go ahead
             self._warn("timers", f"nothing was saved of an expired timer ({error!r})")
 
-    def give_up(self, why: str) -> None:
+    def disable(self, why: str) -> None:
         self.off = True
         if self._worker:
             self._worker.abandon()
         self._stop_being_parent()
         self._warn("off", f"{why}. Training goes on, but is not exported")
 
-    @_harmless
+    @_never_raises
     def end(self, *, is_killed_next: bool = False) -> None:
         self.off = True
         if self._worker:
@@ -178,29 +178,29 @@ class _Session:
 
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
-        worker, self._worker, self._keeper = self._worker, None, None
+        worker, self._worker, self._supervisor = self._worker, None, None
         self._stop_being_parent()
         progress.forget()
         if worker:
             with contextlib.suppress(OSError):
                 worker.release_descriptors()
 
-    @_harmless
+    @_never_raises
     def _on_rendezvous(self, url: str, rank: int | None, world_size: int | None) -> None:
         launched = identity.launched_as(os.environ)
         if rank is not None:
-            self._claim(identity.position(os.environ, rank, world_size), url, initialising=True)
+            self._export(identity.position(os.environ, rank, world_size), url, initialising=True)
         elif launched and url.startswith("env://"):
-            self._claim(launched, url, initialising=True)
+            self._export(launched, url, initialising=True)
 
-    @_harmless
+    @_never_raises
     def _on_group_created(self, *, just_now: bool = True) -> None:
         from rankwatch.probe import torch_api
 
         if not self._worker:
             world = torch_api.default_group()
             position = identity.position(os.environ, world.rank(), world.size())
-            self._claim(position, torch_api.store_url(), initialising=True)
+            self._export(position, torch_api.store_url(), initialising=True)
         if self._worker:
             self._worker.group_created(just_now=just_now)
         if not self._has_had_group:
@@ -228,7 +228,7 @@ class _Session:
         self._place = self._place or runtime.open_place(self._options)
         return self._place
 
-    def _claim(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
+    def _export(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
         if self._worker:
             self._worker.identify(position, url, joined=False)
             return
@@ -241,7 +241,7 @@ class _Session:
             self._options,
             launcher=os.environ.get(environment.LAUNCHER),
             ancestors=list(ancestors),
-            keep_agent=self._keep_agent,
+            supervise_agent=self._supervise_agent,
             warn=self._warn,
         )
         self._worker.identify(position, url, joined=False)
@@ -262,7 +262,7 @@ class _Session:
         if not self._worker and not journal.of_ancestors(self._place):
             self._parent_journal = journal.Journal(self._place, "launcher")
             self._parent_journal.write_settings(self._options)
-            service.start_thread(self._keep_agent_for_children)
+            service.start_thread(self._supervise_agent_for_children)
         name = self._parent_journal.name if self._parent_journal else None
         settled = dataclasses.replace(self._options, listen=self._place.listen)
         os.environ.update(environment.for_children(settled, name, os.environ))
@@ -272,13 +272,13 @@ class _Session:
             self._parent_journal.close()
             self._parent_journal = None
 
-    @_harmless
-    def _keep_agent_for_children(self) -> None:
+    @_never_raises
+    def _supervise_agent_for_children(self) -> None:
         while self._parent_journal and not self.off:
             self._check_agent()
             time.sleep(1)
 
-    def _keep_agent(self) -> None:
+    def _supervise_agent(self) -> None:
         """A rank looks after the agent only when its launcher is not here to do so."""
         assert self._place
         launcher = os.environ.get(environment.LAUNCHER)
@@ -287,9 +287,9 @@ class _Session:
 
     def _check_agent(self) -> None:
         assert self._place
-        if not self._keeper:
-            self._keeper = Keeper(self._place, self._options, warn=self._warn)
-        self._keeper.check()
+        if not self._supervisor:
+            self._supervisor = Supervisor(self._place, self._options, warn=self._warn)
+        self._supervisor.check()
 
     def _warn(self, topic: str, message: str) -> None:
         run, position = (worker.run, worker.position) if (worker := self._worker) else (None, None)
@@ -318,7 +318,7 @@ _session = _Session()
 start = _session.start
 boot = _session.attach
 start_for_collector = _session.start_for_collector
-whereabouts = _session.whereabouts
+rank_info = _session.rank_info
 register_source = _session.register_source
 capture_expired_timers = _session.capture_expired_timers
 atexit.register(_session.end)

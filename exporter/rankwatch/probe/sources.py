@@ -13,9 +13,9 @@ from rankwatch.options import SOURCE_NAME
 from rankwatch.probe import service
 from rankwatch.probe.secrets import hide
 
-_MOST = 32
-_LARGEST = 1 << 20
-_PATIENCE = 0.2
+_MAX_SOURCES = 32
+_MAX_BYTES = 1 << 20
+_POLL_TIMEOUT = 0.2
 
 _functions: dict[str, Callable[[], object]] = {}
 _calls: dict[str, _Call] = {}
@@ -32,8 +32,8 @@ class _Call:
             # A number that JSON lacks, such as a loss of NaN, is written as its name.
             plain = json.loads(json.dumps(function(), default=repr), parse_constant=str)
             data = hide(json.dumps(plain, ensure_ascii=False)).encode(errors="replace")
-            if len(data) > _LARGEST:
-                raise ValueError(f"it returned more than {_LARGEST >> 20} MB")
+            if len(data) > _MAX_BYTES:
+                raise ValueError(f"it returned more than {_MAX_BYTES >> 20} MB")
             self.reply = {}, {"value": data}
         except BaseException as error:
             self.reply = {"error": hide(f"it raised {type(error).__name__}: {error}")[:500]}, {}
@@ -43,8 +43,8 @@ class _Call:
 def register(name: str, function: Callable[[], object]) -> None:
     if not (isinstance(name, str) and SOURCE_NAME.fullmatch(name) and callable(function)):
         raise ValueError("expected a name of letters, digits, _ and -, and a function")
-    if name not in _functions and len(_functions) >= _MOST:
-        raise ValueError(f"expected at most {_MOST} sources")
+    if name not in _functions and len(_functions) >= _MAX_SOURCES:
+        raise ValueError(f"expected at most {_MAX_SOURCES} sources")
     _functions[name] = function
 
 
@@ -58,4 +58,4 @@ def read(name: str, *, is_new: bool) -> service.Reply:
         return {"error": f"it has registered no source {name!r}"}, {}
     if name not in _calls or (is_new and _calls[name].done.is_set()):
         _calls[name] = _Call(_functions[name])
-    return _calls[name].reply if _calls[name].done.wait(_PATIENCE) else ({}, {})
+    return _calls[name].reply if _calls[name].done.wait(_POLL_TIMEOUT) else ({}, {})

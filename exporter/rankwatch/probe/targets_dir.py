@@ -7,9 +7,9 @@ import threading
 from rankwatch import runtime
 from rankwatch.options import Options
 from rankwatch.probe import service
-from rankwatch.probe.keeper import Warn
+from rankwatch.probe.supervisor import Warn
 
-_PATIENCE = 0.5
+_CHECK_TIMEOUT = 0.5
 
 
 def check(options: Options, warn: Warn) -> None:
@@ -18,10 +18,10 @@ def check(options: Options, warn: Warn) -> None:
         return
     done = threading.Event()
 
-    def look() -> None:
+    def try_writing() -> None:
         if problem := runtime.targets_dir_problem(directory):
             warn("targets-dir", problem)
         done.set()
 
-    service.start_thread(look)
-    done.wait(_PATIENCE)
+    service.start_thread(try_writing)
+    done.wait(_CHECK_TIMEOUT)

@@ -16,7 +16,7 @@ from typing import Any
 from rankwatch import runtime
 from rankwatch.probe import journal
 
-_LONGEST_DELAY = 4.0
+_MAX_DELAY = 4.0
 
 
 def capture(place: runtime.Place, run_id: str, expired: Mapping[int, Iterable[Any]]) -> None:
@@ -29,7 +29,7 @@ def capture(place: runtime.Place, run_id: str, expired: Mapping[int, Iterable[An
         if directory and runtime.Place(directory.parent, place.listen).agent().alive:
             with contextlib.suppress(OSError):
                 requests.append(_request(directory, run_id, [_fields(timer) for timer in timers]))
-    deadline = time.monotonic() + _LONGEST_DELAY
+    deadline = time.monotonic() + _MAX_DELAY
     while any(map(os.path.exists, requests)) and time.monotonic() < deadline:
         time.sleep(0.02)
 

@@ -28,7 +28,7 @@ _TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
 _PROFILER = "torch.autograd.profiler"
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
-_CALLBACKS_RETURN_WITHIN = 0.25
+_CALLBACK_GRACE = 0.25
 
 
 @dataclass(frozen=True)
@@ -353,7 +353,7 @@ def stop_profiler() -> Any:
         with _without_warnings():
             cpu = torch._C._profiler.ProfilerActivity.CPU
             torch._C._autograd._toggle_collection_dynamic(False, {cpu})
-        time.sleep(_CALLBACKS_RETURN_WITHIN)
+        time.sleep(_CALLBACK_GRACE)
     return torch._C._autograd._disable_profiler()
 
 

@@ -17,18 +17,18 @@ from typing import TYPE_CHECKING, Any
 import rankwatch
 from rankwatch import runtime
 from rankwatch.options import Options
-from rankwatch.probe import identity, last_words, profiling, progress, ray_train, service, sources
-from rankwatch.probe.glimpses import Glimpses, without_members
+from rankwatch.probe import exit_report, identity, profiling, progress, ray_train, service, sources
 from rankwatch.probe.journal import Journal
-from rankwatch.probe.keeper import Warn
+from rankwatch.probe.status_sampler import StatusSampler, without_members
+from rankwatch.probe.supervisor import Warn
 
 if TYPE_CHECKING:
     from rankwatch.probe.groups import GroupWatch
 
-_LOCK_WAIT = 1.0
+_LOCK_TIMEOUT = 1.0
 # The agent asks once a second.
-_AGENT_IS_LATE = 1.5
-_CHECK_EVERY = 0.5
+_HEARTBEAT_TIMEOUT = 1.5
+_CHECK_INTERVAL = 0.5
 
 
 class Worker:
@@ -41,13 +41,13 @@ class Worker:
         *,
         launcher: str | None,
         ancestors: list[str],
-        keep_agent: Callable[[], None],
+        supervise_agent: Callable[[], None],
         warn: Warn,
     ) -> None:
         self.run: str | None = None
         self.position: identity.Position | None = None
         self._warn = warn
-        self._keep_agent = keep_agent
+        self._supervise_agent = supervise_agent
         self._groups: GroupWatch | None = None
         self._world: weakref.ref[Any] | None = None
         self._gpu: str | None = None
@@ -73,8 +73,10 @@ class Worker:
         self.journal.write_settings(options)
         self._directory_fd = os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY)
         path = runtime.socket_path(self._directory_fd, runtime.PROBE_SOCKET)
-        self._glimpses = Glimpses(self._glimpse)
-        self._service = service.Service(path, self._answer, self._while_alone, self._meanwhile)
+        self._sampler = StatusSampler(self._sample_status)
+        self._service = service.Service(
+            path, self._answer, self._while_disconnected, self._between_requests
+        )
         progress.publish_to(self.journal.directory / runtime.PHASES)
 
     def serve(self) -> None:
@@ -137,9 +139,9 @@ class Worker:
 
     def end(self, *, is_killed_next: bool) -> None:
         """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
-        error = last_words.fatal_error()
+        error = exit_report.fatal_error()
         self._closing = True
-        is_ours = self._reading.acquire(timeout=_LOCK_WAIT)
+        is_ours = self._reading.acquire(timeout=_LOCK_TIMEOUT)
         at = time.monotonic()
         profiling.cancel("the worker is ending")
         with contextlib.suppress(OSError):
@@ -147,7 +149,7 @@ class Worker:
             if is_ours and self._groups and error is not None:
                 self._groups.save_traces()
             status = ray_train.status(error) if is_killed_next else None
-            self.journal.write("farewell", at=at, status=status, **last_words.describe(error))
+            self.journal.write("farewell", at=at, status=status, **exit_report.describe(error))
             os.unlink(runtime.TORCH_SOCKET, dir_fd=self._directory_fd)
             self._wait_for_server()
         self.journal.tidy()
@@ -165,7 +167,7 @@ class Worker:
 
     def _wait_for_server(self) -> None:
         """The agent holds a shared lock on our directory while the C++ server works for it."""
-        deadline = time.monotonic() + _LOCK_WAIT
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         while time.monotonic() < deadline:
             try:
                 fcntl.flock(self._directory_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -186,25 +188,25 @@ class Worker:
                     "check that the script leaves open the descriptors that it does not own",
                 )
 
-    def _while_alone(self) -> None:
+    def _while_disconnected(self) -> None:
         if not self._closing:
-            self._keep_agent()
+            self._supervise_agent()
 
-    def _meanwhile(self) -> float:
+    def _between_requests(self) -> float:
         """A stopped agent keeps its connection, so only its silence gives it away."""
         if time.monotonic() >= self._check_agent_at:
-            self._while_alone()
-            self._check_agent_at = time.monotonic() + _CHECK_EVERY
-        return max(min(self._glimpses.take_if_due(), self._check_agent_at - time.monotonic()), 0.0)
+            self._while_disconnected()
+            self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
+        return max(min(self._sampler.sample_if_due(), self._check_agent_at - time.monotonic()), 0.0)
 
     def _answer(self, request: list[str]) -> service.Reply:
-        self._check_agent_at = time.monotonic() + _AGENT_IS_LATE
+        self._check_agent_at = time.monotonic() + _HEARTBEAT_TIMEOUT
         with self._reading:
             if self._closing:
                 return {"error": runtime.IS_ENDING}, {}
             match request:
                 case ["status", *how]:
-                    self._glimpses.closely = "closely" in how
+                    self._sampler.closely = "closely" in how
                     self._status_is_costly = "costly" in how
                     without = {w.removeprefix("without:") for w in how if w.startswith("without:")}
                     # Whether another profile is safe depends on when the status last moved.
@@ -227,7 +229,7 @@ class Worker:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}
 
-    def _glimpse(self) -> dict[str, bytes]:
+    def _sample_status(self) -> dict[str, bytes]:
         with self._reading, contextlib.suppress(Exception):  # the heartbeat reports what is wrong
             has_peers = self.position is not None and self.position.world_size != 1
             is_wanted = has_peers and not (self._status_is_costly or self._closing)
@@ -250,7 +252,7 @@ class Worker:
 
     def _heartbeat(self, without: set[str]) -> service.Reply:
         status, counts = self._read_status(without)
-        held_up, looks = self._glimpses.hand_over()
+        held_up, samples = self._sampler.drain()
         header: dict[str, object] = {
             # With this, an agent that starts in the middle of a hang knows how long it has lasted.
             "unchanged_for": time.monotonic() - self._status_since,
@@ -262,4 +264,4 @@ class Worker:
             "gloo_counts": counts,
         }
         brief = {name: without_members(data) or data for name, data in status.items()}
-        return header, brief | {f"looks {name}": data for name, data in looks.items()}
+        return header, brief | {f"looks {name}": data for name, data in samples.items()}

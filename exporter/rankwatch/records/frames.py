@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from rankwatch.records.replies import Frame, Thread
 from rankwatch.records.snapshot import Site
 
-_OURS, _LIBRARY, _PLUMBING = range(3)
+_USER, _LIBRARY, _FRAMEWORK = range(3)
 _STANDARD_LIBRARY = r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)"
-_PLUMBING_FILE = re.compile(
+_FRAMEWORK_FILE = re.compile(
     r"-packages/torch/|(^|/)torch/(_\w+|amp|autograd|cuda|distributed|nn|optim|utils)/"
     rf"|{_STANDARD_LIBRARY}|(^|/)rankwatch/probe/|^<frozen "
 )
@@ -24,7 +24,7 @@ _MAY_BLOCK_FILE = re.compile(r"(^|/)torch/")
 _CHECKPOINT_FILE = re.compile(r"(^|/)(torch/distributed/checkpoint/|safetensors/)")
 # Not every "checkpoint": torch.utils.checkpoint recomputes activations, in every step.
 _CHECKPOINT_FUNCTION = re.compile(r"_*(save|write|dump)_?\w*?(checkpoint|ckpt|pretrained)\w*")
-_LONGEST_FUNCTION = 200  # that pattern takes quadratic time
+_MAX_FUNCTION_LENGTH = 200  # that pattern takes quadratic time
 _COMPILE_FILE = re.compile(
     r"(^|/)(torch/_dynamo/(convert_frame|output_graph|symbolic_convert)\.py"
     r"|torch/_inductor/(async_compile|cpp_builder|scheduler|select_algorithm)\.py"
@@ -41,7 +41,7 @@ def user_site(frames: Iterable[tuple[str, str, int | None]]) -> Site | None:
     installed = inside = None
     for function, file, line in frames:
         kind = _kind(file)
-        if kind == _OURS:
+        if kind == _USER:
             return Site(function, file, line, inside)
         if kind == _LIBRARY and installed is None:
             installed = Site(function, file, line, inside)
@@ -72,7 +72,7 @@ def recognise_pause(threads: Sequence[Thread]) -> str | None:
     for frame in threads[0].frames if threads else ():
         if (
             _CHECKPOINT_FILE.search(frame.filename)
-            or _CHECKPOINT_FUNCTION.fullmatch(frame.name[:_LONGEST_FUNCTION])
+            or _CHECKPOINT_FUNCTION.fullmatch(frame.name[:_MAX_FUNCTION_LENGTH])
             or (frame.name == "save" and frame.filename.endswith("torch/serialization.py"))
         ):
             return "checkpoint"
@@ -87,9 +87,9 @@ def recognise_pause(threads: Sequence[Thread]) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _kind(file: str) -> int:
-    if _PLUMBING_FILE.search(file):
-        return _PLUMBING
+    if _FRAMEWORK_FILE.search(file):
+        return _FRAMEWORK
     if file.endswith(".py"):
-        return _LIBRARY if "-packages/" in file else _OURS
+        return _LIBRARY if "-packages/" in file else _USER
     # What is left is a console script, generated code or a C++ frame.
-    return _LIBRARY if file in ("<string>", "<stdin>") else _PLUMBING
+    return _LIBRARY if file in ("<string>", "<stdin>") else _FRAMEWORK

@@ -18,7 +18,7 @@ from rankwatch.records.bounds import Count, Instant, Int64, Rank, Size, count_me
 FORMAT = 1
 """Rises only with a change that an older agent would misread."""
 
-_LONGEST_LINE = 16 << 20
+_MAX_LINE_BYTES = 16 << 20
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Port = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _Path = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
@@ -227,4 +227,4 @@ def read_events(data: bytes) -> tuple[list[Event], bytes]:
             events.append(_decoder.decode(line))
         except JSON_ERRORS:
             continue
-    return events, rest if len(rest) <= _LONGEST_LINE else b""
+    return events, rest if len(rest) <= _MAX_LINE_BYTES else b""

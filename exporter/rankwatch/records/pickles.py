@@ -11,7 +11,7 @@ import pickle
 import re
 from typing import Any, NoReturn
 
-# What torch's pickler and Python's write for plain data, but for what ``_defuse`` looks at itself.
+# The opcodes that torch and Python write for plain data, except those that ``_sanitize`` checks.
 # An index into the memo is below 2**22, since the unpickler makes room for all below it.
 _HARMLESS = re.compile(
     rb"(?:[hqK\x80].|[](}aesuN\x88\x89\x94)]|r..[\x00-\x3f]\x00|M..|[jJ]....|G.{8}"
@@ -42,10 +42,10 @@ def load_confined(data: bytes) -> Any:
 
 def load(data: bytes) -> Any:
     """For the agent, which has to survive it. Tuples come back as lists."""
-    return _TuplesAsLists(io.BufferedReader(io.BytesIO(_defuse(data)), 1 << 16)).load()
+    return _TuplesAsLists(io.BufferedReader(io.BytesIO(_sanitize(data)), 1 << 16)).load()
 
 
-def _defuse(data: bytes) -> bytes:
+def _sanitize(data: bytes) -> bytes:
     """Refuse what plain data does not need, and have each tuple replaced as soon as it is made."""
     pieces, copied, at = [], 0, 0
     while True:

@@ -11,7 +11,7 @@ from rankwatch.records import JSON_ERRORS, RecordError
 from rankwatch.records.bounds import Amount, Count, Instant, Int64
 
 _T = TypeVar("_T")
-LARGEST_REPLY = 256 << 20
+MAX_REPLY_BYTES = 256 << 20
 
 
 class WaitCounter(msgspec.Struct, frozen=True):
@@ -40,8 +40,8 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     sources: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if sum(self.parts.values()) > LARGEST_REPLY:
-            raise ValueError(f"it announces more than {LARGEST_REPLY >> 20} MB")
+        if sum(self.parts.values()) > MAX_REPLY_BYTES:
+            raise ValueError(f"it announces more than {MAX_REPLY_BYTES >> 20} MB")
 
 
 class DeclaredPhase(msgspec.Struct, frozen=True):

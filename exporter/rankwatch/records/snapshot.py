@@ -18,7 +18,7 @@ from rankwatch.ranks import Spans
 from rankwatch.records.dump import Sizes
 
 _T = TypeVar("_T")
-_LARGEST_SHARED = 8192
+_MAX_SHARED_BYTES = 8192
 
 
 class Site(msgspec.Struct, frozen=True, gc=False):
@@ -154,7 +154,7 @@ class _Received(Snapshot, frozen=True, omit_defaults=True, gc=False):
 def _sharing(shape: type[_T] | types.UnionType) -> Callable[[msgspec.Raw], _T]:
     read: Callable[[bytes | msgspec.Raw], _T] = msgspec.msgpack.Decoder(shape).decode
     remembered = functools.lru_cache(maxsize=256)(read)
-    return lambda raw: remembered(bytes(raw)) if len(raw) <= _LARGEST_SHARED else read(raw)
+    return lambda raw: remembered(bytes(raw)) if len(raw) <= _MAX_SHARED_BYTES else read(raw)
 
 
 _read_received = msgspec.msgpack.Decoder(_Received).decode

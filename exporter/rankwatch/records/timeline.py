@@ -17,7 +17,7 @@ Event = dict[str, Any]
 # A rank's devices and helper rows follow it, as processes of their own. Perfetto also takes a
 # row whose number is its process's for a main thread, and moves that process to the top.
 _PIDS_PER_RANK = 100
-_SHORTEST_PENDING_NS = 10**6
+_MIN_PENDING_NS = 10**6
 
 
 class Span(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -63,7 +63,7 @@ def of_collectives(ranks: Mapping[int, Sequence[Span]], *, is_live: bool) -> byt
         for span in sorted(own, key=lambda span: span.start_ns):
             end = max(span.end_ns or 0, span.start_ns)
             if span.is_pending:
-                end = max(until, span.start_ns + _SHORTEST_PENDING_NS)
+                end = max(until, span.start_ns + _MIN_PENDING_NS)
             # The spans of one row have to nest, so those that overlap get another.
             lanes = busy_until[span.group]
             lane = next((i for i, at in enumerate(lanes) if at <= span.start_ns), len(lanes))

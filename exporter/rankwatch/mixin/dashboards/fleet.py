@@ -9,9 +9,9 @@ from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
 
-_MOST_JOBS = 500
-_MOST_HOSTS = 50
-_MOST_BLAMES = 100
+_MAX_JOBS = 500
+_MAX_HOSTS = 50
+_MAX_BLAMES = 100
 # A bad host shows over days, whatever range suits the jobs.
 _HISTORY = {"timeFrom": "7d"}
 _HOST = "cluster, host"
@@ -51,13 +51,13 @@ def _count(status: Status, about: str) -> Json:
 
 
 def _jobs() -> Json:
-    rows = f"topk({_MOST_JOBS}, {shared.status(of_fleet)})"
+    rows = f"topk({_MAX_JOBS}, {shared.status(of_fleet)})"
     ranks = f"max by ({JOB}) (last_over_time({of_fleet(records.RANKS)}[$__range]))"
     stuck = of_fleet(records.STATES, 'state="stuck"')
     lost = f"max by ({JOB}) ({of_fleet(summaries.SLOWNESS)})"
     return panels.table(
         "Jobs",
-        f"Up to {_MOST_JOBS} jobs of this time range, the most urgent first. One that has ended "
+        f"Up to {_MAX_JOBS} jobs of this time range, the most urgent first. One that has ended "
         "keeps its last status and verdict.",
         rows,
         [
@@ -84,7 +84,7 @@ def _began(*matchers: str) -> str:
 
 
 def _hosts() -> Json:
-    rows = f"topk({_MOST_HOSTS}, {_episodes()})"
+    rows = f"topk({_MAX_HOSTS}, {_episodes()})"
     return panels.table(
         "Hosts blamed",
         "How often a rank on each host stopped or slowed a job. An episode counts once however "
@@ -107,7 +107,7 @@ def _hosts() -> Json:
 
 def _blames() -> Json:
     seen = highest(of_fleet(summaries.BLAME), f"{JOB}, rank, host, node, cause")
-    rows = milliseconds(f"topk({_MOST_BLAMES}, {seen})")
+    rows = milliseconds(f"topk({_MAX_BLAMES}, {seen})")
     return panels.table(
         "Latest blames",
         "Each rank that was named a culprit or a straggler. The time leads to the job as it was.",

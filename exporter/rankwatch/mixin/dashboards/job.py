@@ -17,9 +17,9 @@ from rankwatch.mixin.dashboards.shared import (
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB, THRESHOLD, TIME_LEFT
 from rankwatch.mixin.settings import Settings
-from rankwatch.mixin.summaries import MOST_RANKS, MOST_STRAGGLERS
+from rankwatch.mixin.summaries import MAX_RANKS, MAX_STRAGGLERS
 
-_MOST_GROUPS = 10
+_MAX_GROUPS = 10
 _RANK, _GROUP = f"{JOB}, rank", f"{JOB}, group"
 _BAD_ABOVE_ZERO: panels.Steps = [(None, "green"), (1, "red")]
 _NO_LONG_WAIT = "No long wait"
@@ -93,10 +93,10 @@ def _numbers() -> list[Json]:
 
 
 def _states() -> Json:
-    expr = pinned(_WORST_STATES, MOST_RANKS, _RANK, over_range("max_over_time", _WORST))
+    expr = pinned(_WORST_STATES, MAX_RANKS, _RANK, over_range("max_over_time", _WORST))
     return panels.timeline(
         "Rank states",
-        f"The {MOST_RANKS} ranks that stood out most in this time range: culprits, stragglers, and "
+        f"The {MAX_RANKS} ranks that stood out most in this time range: culprits, stragglers, and "
         "those in the rarest states. In a larger job, a row is blank while its rank did not.",
         Query(expr, "rank {{rank}}"),
         shared.STATE_NAMES,
@@ -113,7 +113,7 @@ def _ranks(settings: Settings) -> Json:
     quiet = f"min by ({_RANK}) ({of_job(catalogue.LAST_PROGRESS)})"
     return panels.table(
         "Ranks to look at",
-        f"The {MOST_RANKS} ranks that stand out most now. {shared.AGENT_ACCESS}",
+        f"The {MAX_RANKS} ranks that stand out most now. {shared.AGENT_ACCESS}",
         summaries.labelled(rows, "stacks", "stacks"),
         [
             _RANK_COLUMN,
@@ -131,7 +131,7 @@ def _ranks(settings: Settings) -> Json:
 
 def _blamed() -> Json:
     seen = highest(of_job(summaries.BLAME), f"{_RANK}, host, node, cause")
-    rows = milliseconds(f"topk({MOST_RANKS}, {seen})")
+    rows = milliseconds(f"topk({MAX_RANKS}, {seen})")
     return panels.table(
         "Ranks blamed",
         "The culprits and stragglers of this time range, the latest first.",
@@ -151,12 +151,12 @@ def _blamed() -> Json:
 def _waiting() -> Json:
     described = f"group by ({_GROUP}, desc) ({of_job(catalogue.GROUP_INFO)})"
     rows = f"""
-        topk({MOST_RANKS}, max by ({_RANK}, group) ({of_job(catalogue.OLDEST)} > 0))
+        topk({MAX_RANKS}, max by ({_RANK}, group) ({of_job(catalogue.OLDEST)} > 0))
         * on ({_GROUP}) group_left (desc) topk by ({_GROUP}) (1, {described})
     """
     return panels.table(
         "Who is waiting",
-        f"The {MOST_RANKS} oldest operations in flight.",
+        f"The {MAX_RANKS} oldest operations in flight.",
         rows,
         [
             _RANK_COLUMN,
@@ -170,7 +170,7 @@ def _waiting() -> Json:
 
 
 def _worst_groups(record: str, function: str = "max_over_time") -> Query:
-    expr = pinned(of_job(record), _MOST_GROUPS, _GROUP, over_range(function, of_job(record)))
+    expr = pinned(of_job(record), _MAX_GROUPS, _GROUP, over_range(function, of_job(record)))
     return Query(expr, "{{desc}} ({{group}})")
 
 
@@ -178,7 +178,7 @@ def _in_flight() -> list[Json]:
     return [
         panels.series(
             "Oldest operation in flight",
-            f"In the {_MOST_GROUPS} groups with the longest waits, against the threshold past "
+            f"In the {_MAX_GROUPS} groups with the longest waits, against the threshold past "
             "which a rank that makes no progress is stuck.",
             [
                 _worst_groups(summaries.GROUP_OLDEST),
@@ -188,7 +188,7 @@ def _in_flight() -> list[Json]:
         ),
         panels.series(
             "Operations in flight",
-            f"Enqueued and not finished, over all members, in the {_MOST_GROUPS} fullest groups.",
+            f"Enqueued and not finished, over all members, in the {_MAX_GROUPS} fullest groups.",
             [_worst_groups(summaries.GROUP_IN_FLIGHT)],
             "none",
         ),
@@ -204,12 +204,12 @@ def _in_flight() -> list[Json]:
 
 def _slowness() -> list[Json]:
     slowest = of_job(summaries.SLOWEST)
-    expr = pinned(slowest, MOST_STRAGGLERS, _RANK, over_range("sum_over_time", slowest))
+    expr = pinned(slowest, MAX_STRAGGLERS, _RANK, over_range("sum_over_time", slowest))
     return [
         shared.ranks_by_state(of_job, "All the job's ranks."),
         panels.series(
             "Time lost to stragglers",
-            f"The share of the job's time lost to each of the {MOST_STRAGGLERS} costliest ranks.",
+            f"The share of the job's time lost to each of the {MAX_STRAGGLERS} costliest ranks.",
             [Query(expr, "rank {{rank}}")],
             "percentunit",
             empty="No straggler found",
@@ -218,7 +218,7 @@ def _slowness() -> list[Json]:
         panels.series(
             "Time spent waiting",
             "The share of time with something in flight, on average over a group's members, in "
-            f"the {_MOST_GROUPS} groups that waited most.",
+            f"the {_MAX_GROUPS} groups that waited most.",
             [_worst_groups(summaries.GROUP_WAITED, "sum_over_time")],
             "percentunit",
         ),
@@ -236,7 +236,7 @@ def _throughput() -> list[Json]:
         ),
         panels.series(
             "Operations completed",
-            f"Per second and member, in the {_MOST_GROUPS} busiest groups.",
+            f"Per second and member, in the {_MAX_GROUPS} busiest groups.",
             [_worst_groups(summaries.GROUP_COMPLETED, "sum_over_time")],
             "ops",
         ),

@@ -11,7 +11,7 @@ from rankwatch.mixin.records import JOB
 from rankwatch.mixin.settings import Settings
 from rankwatch.mixin.summaries import labelled
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 _GROUP, _COUNTER = f"{JOB}, group", f"{JOB}, counter"
 _INFO = of_rank(catalogue.WORKER_INFO)
 _STATE = shared.state_code(of_rank, catalogue.WORKER_STATE, "== 1")
@@ -155,17 +155,17 @@ def _groups() -> Json:
 
 def _rates(counter: catalogue.Metric, by: str) -> str:
     rate = f"max by ({by}) (rate({of_rank(counter)}[$__rate_interval]))"
-    return pinned(rate, _MOST_LINES, by, over_range("increase", of_rank(counter)))
+    return pinned(rate, _MAX_LINES, by, over_range("increase", of_rank(counter)))
 
 
 def _group_graphs() -> list[Json]:
     oldest = of_rank(catalogue.OLDEST)
-    merit = over_range("max_over_time", oldest)
-    ages = pinned(f"max by ({_GROUP}) ({oldest})", _MOST_LINES, _GROUP, merit)
+    score = over_range("max_over_time", oldest)
+    ages = pinned(f"max by ({_GROUP}) ({oldest})", _MAX_LINES, _GROUP, score)
     return [
         panels.series(
             "Oldest operation in flight",
-            f"In the {_MOST_LINES} groups with the longest waits.",
+            f"In the {_MAX_LINES} groups with the longest waits.",
             [Query(ages, "group {{group}}")],
             "s",
         ),
@@ -177,7 +177,7 @@ def _group_graphs() -> list[Json]:
         ),
         panels.series(
             "Operations completed",
-            f"Per second, in the {_MOST_LINES} busiest groups.",
+            f"Per second, in the {_MAX_LINES} busiest groups.",
             [Query(_rates(catalogue.COMPLETED, _GROUP), "group {{group}}")],
             "ops",
         ),
@@ -206,7 +206,7 @@ def _counters() -> Json:
 def _counter_graph() -> Json:
     return panels.series(
         "Time in wait counters",
-        f"The share of time in the {_MOST_LINES} costliest. A wait counts only once it has ended.",
+        f"The share of time in the {_MAX_LINES} costliest. A wait counts only once it has ended.",
         [Query(_rates(catalogue.WAIT_SECONDS, _COUNTER), "{{counter}}")],
         "percentunit",
         empty=_NO_COUNTERS,

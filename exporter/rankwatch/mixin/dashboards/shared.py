@@ -83,12 +83,12 @@ def milliseconds(seconds: str) -> str:
     return f"round(1000 * {seconds})"
 
 
-def pinned(expr: str, count: int, by: str, merit: str) -> str:
-    """Only the ``count`` series with the most ``merit``, a function over the whole time range.
+def pinned(expr: str, count: int, by: str, score: str) -> str:
+    """Only the ``count`` series with the most ``score``, a function over the whole time range.
 
     A bare topk would choose anew at each step, and so draw hundreds of broken lines.
     """
-    return f"{expr} and on ({by}) topk({count}, max by ({by}) ({merit}))"
+    return f"{expr} and on ({by}) topk({count}, max by ({by}) ({score}))"
 
 
 def over_range(function: str, selector: str) -> str:

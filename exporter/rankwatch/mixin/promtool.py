@@ -20,11 +20,11 @@ Series = dict[tuple[str, frozenset[tuple[str, str]]], dict[int, float]]
 
 
 @dataclass
-class Story:
+class Scenario:
     """Times are seconds. A series is scraped from ``start`` up to ``stop``, then goes stale.
 
     Scrapes and evaluations come every ``step``, which divides a minute. Things happen on the
-    minute, so that a story can be told at any such step.
+    minute, so that a scenario can be told at any such step.
     """
 
     name: str
@@ -50,7 +50,7 @@ class Story:
         """Exactly these alerts are firing, at the first evaluation from then on."""
         self.checks[self._next_evaluation(at)] = firing
 
-    def turns(self, at: int, *firing: Labels) -> None:
+    def expect_change(self, at: int, *firing: Labels) -> None:
         """The same, and one evaluation earlier nothing has changed yet."""
         earlier = self.checks[max(self.checks)] if self.checks else ()
         self.checks.setdefault(self._next_evaluation(at) - self.step, earlier)
@@ -64,7 +64,7 @@ class Story:
 
     def as_test(self) -> dict[str, object]:
         inputs = [
-            {"series": _selector(name, dict(labels)), "values": _spell(samples, self.step)}
+            {"series": _selector(name, dict(labels)), "values": _values(samples, self.step)}
             for (name, labels), samples in (self.series | self._implied()).items()
             if samples
         ]
@@ -103,15 +103,17 @@ class Story:
         return at + -at % self.step
 
 
-class Job:
-    """Two ranks behind one agent, healthy unless a story says otherwise."""
+class ScrapedJob:
+    """Two ranks behind one agent, healthy unless a scenario says otherwise."""
 
-    def __init__(self, story: Story, stop: int = END, threshold: int = 120, **labels: str) -> None:
+    def __init__(
+        self, scenario: Scenario, stop: int = END, threshold: int = 120, **labels: str
+    ) -> None:
         self.labels = {"run": "llm", **labels}
         self.agent = {"instance": "node:29310"}
-        self._story, self._stop = story, stop
+        self._scenario, self._stop = scenario, stop
         target = {**self.agent, **labels}
-        story.put(catalogue.LIVE_WORKERS, target, 2, stop=stop)
+        scenario.put(catalogue.LIVE_WORKERS, target, 2, stop=stop)
         self.put(catalogue.STUCK_AFTER, threshold)
         for rank in "01":
             self.put(catalogue.WORKER_STATE, 1, rank=rank, state="running")
@@ -128,7 +130,7 @@ class Job:
         **labels: str,
     ) -> None:
         everything = {**self.agent, **self.labels, **labels}
-        self._story.put(metric, everything, value, start, stop or self._stop)
+        self._scenario.put(metric, everything, value, start, stop or self._stop)
 
     def waits(self, rank: str, start: int, stop: int | None = None, group: str = "0") -> None:
         self.put(catalogue.IN_FLIGHT, 1, start, stop, rank=rank, group=group)
@@ -145,7 +147,7 @@ class Job:
             self.put(catalogue.WORKER_UNHEALTHY, None, start, stop, rank=rank, reason=reason)
 
     def alert(self, name: str, severity: str = "critical", **labels: str) -> Labels:
-        settings = self._story.settings
+        settings = self._scenario.settings
         (rule,) = (alert for alert in ALERTS if (alert.name, alert.severity) == (name, severity))
         ours = {"alertname": name, "severity": rule.severity_under(settings)}
         return {**ours, **settings.labels, **self.labels, **labels}
@@ -156,7 +158,7 @@ def _selector(name: str, labels: Labels) -> str:
     return name + "{" + ", ".join(pairs) + "}"
 
 
-def _spell(samples: dict[int, float], step: int) -> str:
+def _values(samples: dict[int, float], step: int) -> str:
     """promtool's notation, with runs of equal steps folded."""
     words: list[str] = []
     run: list[float] = []

@@ -12,49 +12,49 @@ from collections.abc import Callable
 _RATE = 12.0
 # Of a core, for all that the probe's thread does. Waking costs more than looking, except in a
 # large job: status lists every group's members. Past a millisecond, the agent calls the looks off.
-_BUDGET = 0.0012
-_CLOSELY = 4
-_MOST_KEPT = 256
+_CPU_BUDGET = 0.0012
+_CLOSELY_FACTOR = 4
+_MAX_SAMPLES = 256
 # Python hands the GIL over within 5 ms, unless a C call is holding it.
-_HELD_UP = 0.03
+_MAX_GIL_WAIT = 0.03
 
 
-class Glimpses:
+class StatusSampler:
     def __init__(self, read: Callable[[], dict[str, bytes]]) -> None:
         self.closely = False
         """The agent thinks that this rank may be slow, and wants to be sure."""
         self._read = read
         self._random = random.Random()  # the script's own sequence must not change
         self._interval = 1 / _RATE
-        self._cost, self._cpu = _BUDGET / _RATE, 0.0
+        self._cost, self._cpu = _CPU_BUDGET / _RATE, 0.0
         self._due_at = time.monotonic()
-        self._kept: list[dict[str, bytes]] = []
+        self._samples: list[dict[str, bytes]] = []
         self._held_up = 0.0
 
-    def take_if_due(self) -> float:
+    def sample_if_due(self) -> float:
         """Returns the time until the next."""
         now = time.monotonic()
         if now < self._due_at:
             return self._due_at - now
         found = self._read()
-        if found and len(self._kept) < _MOST_KEPT:
-            self._kept.append({name: without_members(data) for name, data in found.items()})
-            if now - self._due_at > _HELD_UP:
+        if found and len(self._samples) < _MAX_SAMPLES:
+            self._samples.append({name: without_members(data) for name, data in found.items()})
+            if now - self._due_at > _MAX_GIL_WAIT:
                 self._held_up += (now - self._due_at) / self._interval
         used, self._cpu = time.thread_time() - self._cpu, time.thread_time()
         # A trace that was asked for in between says nothing about the next look.
         self._cost += (min(used, 4 * self._cost) - self._cost) / 16
-        usual = max(1 / _RATE, self._cost / _BUDGET) if found else 1.0
-        self._interval = usual / _CLOSELY if self.closely else usual
+        usual = max(1 / _RATE, self._cost / _CPU_BUDGET) if found else 1.0
+        self._interval = usual / _CLOSELY_FACTOR if self.closely else usual
         wait = self._interval * self._random.uniform(0.25, 1.75)
         self._due_at = time.monotonic() + wait
         return wait
 
-    def hand_over(self) -> tuple[float, dict[str, bytes]]:
+    def drain(self) -> tuple[float, dict[str, bytes]]:
         """The looks that a held GIL prevented, and each recorder's looks, one to a line."""
-        kept, held_up, self._kept, self._held_up = self._kept, self._held_up, [], 0.0
-        names = kept[0] if kept else ()
-        return held_up, {name: b"\n".join(one.get(name, b"") for one in kept) for name in names}
+        samples, held_up, self._samples, self._held_up = self._samples, self._held_up, [], 0.0
+        names = samples[0] if samples else ()
+        return held_up, {name: b"\n".join(one.get(name, b"") for one in samples) for name in names}
 
 
 def without_members(status: bytes) -> bytes:

@@ -19,8 +19,8 @@ from rankwatch.options import DEFAULT_PORT
 
 _CULPRIT = 2
 _THRESHOLD = 10
-_STARTS_WITHIN = 300.0
-_PAGED_WITHIN = 120.0
+_START_TIMEOUT = 300.0
+_PAGE_TIMEOUT = 120.0
 
 FAULTS = {
     "sleep": "rank 2 hangs while it loads a batch",
@@ -59,7 +59,7 @@ def run(fault: str, hold: float | None) -> None:
         directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rankwatch-")))
         address = f"127.0.0.1:{free_port(DEFAULT_PORT)}"
         agent = cleanup.enter_context(_rankwatch(directory, address, "agent"))
-        agent.wait_for("the agent", lambda: fetch(f"http://{address}/-/healthy"), _STARTS_WITHIN)
+        agent.wait_for("the agent", lambda: fetch(f"http://{address}/-/healthy"), _START_TIMEOUT)
         monitoring = None
         if programs := stack.programs():
             monitoring = cleanup.enter_context(stack.monitoring(programs, directory, [address]))
@@ -116,7 +116,7 @@ def _job_arguments(fault: str) -> list[str]:
 
 
 def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
-    job.wait_for("the job's end", lambda: job.process.poll() == 0, _STARTS_WITHIN)
+    job.wait_for("the job's end", lambda: job.process.poll() == 0, _START_TIMEOUT)
     _say("The job ended cleanly.")
     if monitoring:
         _say(f"Alertmanager delivered {len(monitoring.notifications)} notifications.")
@@ -125,21 +125,21 @@ def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
 
 
 def _report_silent_fault(job: Program, url: str) -> None:
-    job.wait_for("the fault", lambda: "sum=" in job.log.read_text(), _STARTS_WITHIN)
-    summary = job.wait_for("the verdict", lambda: _verdict(url), _PAGED_WITHIN)
+    job.wait_for("the fault", lambda: "sum=" in job.log.read_text(), _START_TIMEOUT)
+    summary = job.wait_for("the verdict", lambda: _verdict(url), _PAGE_TIMEOUT)
     _say(f"Nothing pages, but {url}/diagnosis says:\n\n{textwrap.indent(summary, '  ')}\n")
 
 
 def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stack | None) -> None:
-    job.wait_for("the fault", lambda: "FAULT" in job.log.read_text(), _STARTS_WITHIN)
+    job.wait_for("the fault", lambda: "FAULT" in job.log.read_text(), _START_TIMEOUT)
     began = time.monotonic()
     _say(f"It has gone wrong. Here a rank is stuck after {_THRESHOLD} s; the default is 5 minutes.")
     if monitoring:
-        first = agent.wait_for("the page", lambda: monitoring.notifications, _PAGED_WITHIN)[0]
+        first = agent.wait_for("the page", lambda: monitoring.notifications, _PAGE_TIMEOUT)[0]
         _say(f"\nAlertmanager delivered this after {time.monotonic() - began:.0f} s:\n")
         _print_alerts(first)
     else:
-        view = agent.wait_for("the agent's verdict", lambda: _verdict(url), _PAGED_WITHIN)
+        view = agent.wait_for("the agent's verdict", lambda: _verdict(url), _PAGE_TIMEOUT)
         _say(f"\nThe agent's own view:\n\n{textwrap.indent(view, '  ')}\n")
 
 

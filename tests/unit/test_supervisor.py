@@ -3,15 +3,17 @@ from types import SimpleNamespace
 from rankwatch import runtime
 from rankwatch.demo.processes import free_port
 from rankwatch.options import Address, Options
-from rankwatch.probe import keeper
+from rankwatch.probe import supervisor
 
 
-def test_a_late_look_leaves_another_users_agent_time_to_take_its_port_back(tmp_path, monkeypatch):
+def test_a_late_check_leaves_another_users_agent_time_to_take_its_port_back(tmp_path, monkeypatch):
     clock, spawned = SimpleNamespace(monotonic=lambda: 0.0), []
-    monkeypatch.setattr(keeper, "time", clock)
-    monkeypatch.setattr(keeper.Keeper, "_spawn", lambda _: spawned.append(clock.monotonic()))
+    monkeypatch.setattr(supervisor, "time", clock)
+    monkeypatch.setattr(
+        supervisor.Supervisor, "_spawn", lambda _: spawned.append(clock.monotonic())
+    )
     address = Address("127.0.0.1", free_port())
-    ours = keeper.Keeper(runtime.Place(tmp_path, address), Options(address), warn=print)
+    ours = supervisor.Supervisor(runtime.Place(tmp_path, address), Options(address), warn=print)
     with runtime.bind(address) as theirs:
         theirs.listen()
         ours.check()

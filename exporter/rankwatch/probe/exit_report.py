@@ -7,8 +7,8 @@ import traceback
 
 from rankwatch.probe.secrets import hide
 
-_MOST_TEXT = 16_000
-_MOST_FRAMES = 100
+_MAX_TEXT = 16_000
+_MAX_FRAMES = 100
 
 
 def fatal_error() -> BaseException | None:
@@ -29,8 +29,8 @@ def describe(error: BaseException | None) -> dict[str, object]:
     return {
         "error": type(error).__name__,
         "lost_peer": _is_communication_error(error),
-        "traceback": hide("".join(traceback.format_exception(error)))[-_MOST_TEXT:],
-        "frames": frames[::-1][:_MOST_FRAMES],
+        "traceback": hide("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
+        "frames": frames[::-1][:_MAX_FRAMES],
     }
 
 

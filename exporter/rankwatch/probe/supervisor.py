@@ -24,14 +24,14 @@ _SIDECAR_GRACE = 30.0
 _QUICK_RESTARTS = 10
 _MAX_BACKOFF = 60.0
 # A scheduler stops, and later continues, a job's processes one by one.
-_STOPPED_ALONE = 1.5
-_LONGEST_GAP = 3.0
+_STOPPED_GRACE = 1.5
+_MAX_CHECK_GAP = 3.0
 # Another user's agent that has crashed gets its port back first.
-_PORT_FREE_FOR = 5.0
+_PORT_GRACE = 5.0
 
 
-class Keeper:
-    """Call ``check`` about once a second. Many keepers may look after one agent."""
+class Supervisor:
+    """Call ``check`` about once a second. Many supervisors may look after one agent."""
 
     def __init__(self, place: runtime.Place, options: Options, *, warn: Warn) -> None:
         self._place = place
@@ -43,7 +43,7 @@ class Keeper:
         self._next_try = 0.0
         self._port_free_since = -math.inf
         self._stopped_since: float | None = None
-        self._looked_at = -math.inf
+        self._checked_at = -math.inf
 
     def check(self) -> None:
         agent, now = self._place.agent(), time.monotonic()
@@ -84,12 +84,12 @@ class Keeper:
     def wake(self, agent: runtime.AgentState) -> None:
         """Continue an agent that was stopped while its jobs run on. A sidecar is its owner's."""
         now = time.monotonic()
-        we_were_stopped, self._looked_at = now - self._looked_at > _LONGEST_GAP, now
+        we_were_stopped, self._checked_at = now - self._checked_at > _MAX_CHECK_GAP, now
         if agent.standalone or not agent.pid or not _is_stopped(agent.pid) or self._is_suspended():
             self._stopped_since = None
         elif self._stopped_since is None or we_were_stopped:
             self._stopped_since = now
-        elif now - self._stopped_since >= _STOPPED_ALONE:
+        elif now - self._stopped_since >= _STOPPED_GRACE:
             self._stopped_since = None
             with contextlib.suppress(OSError):
                 os.kill(agent.pid, signal.SIGCONT)
@@ -126,7 +126,7 @@ class Keeper:
             )
             return False
         self._port_free_since = min(self._port_free_since, now)
-        return now - self._port_free_since >= _PORT_FREE_FOR
+        return now - self._port_free_since >= _PORT_GRACE
 
     def _spawn(self) -> None:
         try:

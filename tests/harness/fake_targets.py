@@ -1,4 +1,4 @@
-"""Stand-ins for what cannot run here, a large fleet and dcgm-exporter, as pages to be scraped."""
+"""Stand-ins for what cannot run here, a large fleet and dcgm-exporter, as targets to be scraped."""
 
 import collections
 import contextlib
@@ -27,7 +27,7 @@ def dcgm(gpus, **values):
     )
 
 
-class Job:
+class FakeJob:
     """Eight ranks to a host and to a group, and one group of all. ``labels`` are the target's."""
 
     def __init__(self, run, size, **labels):
@@ -49,7 +49,7 @@ class Job:
     def host(self, rank):
         return f"node-{rank // _HOST_SIZE}"
 
-    def page(self, states=lambda rank: "running", scores=lambda rank: 0, ages=lambda rank: 0):
+    def exposition(self, states=lambda rank: "running", scores=lambda rank: 0, ages=lambda rank: 0):
         """Counters are ``{now}``, and so gain 1 a second."""
         lines = [self._line(catalogue.STUCK_AFTER, 60), *self._more]
         for rank in range(self.size):
@@ -108,11 +108,11 @@ def _waited(state):
 @contextlib.contextmanager
 def served(directory, text=""):
     """Something that ``monitoring`` takes for a site. Its ``text`` may be changed at any time."""
-    page = SimpleNamespace(directory=directory, text=text)
+    target = SimpleNamespace(directory=directory, text=text)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            body = page.text.replace("{now}", f"{time.monotonic():.3f}").encode()
+            body = target.text.replace("{now}", f"{time.monotonic():.3f}").encode()
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.end_headers()
@@ -124,8 +124,8 @@ def served(directory, text=""):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        page.address = f"127.0.0.1:{server.server_port}"
+        target.address = f"127.0.0.1:{server.server_port}"
         try:
-            yield page
+            yield target
         finally:
             server.shutdown()
