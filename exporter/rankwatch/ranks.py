@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 Spans = tuple[tuple[int, int, int], ...]
 
-MOST = 2_000_000
+MAX_RANKS = 2_000_000
 """No rank is this high, so a number in a file name or a request cannot exhaust memory."""
 
 
@@ -39,7 +39,7 @@ def from_ranges(text: str) -> frozenset[int]:
     for part in text.split(",", 1000):
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
-        if not first <= last < MOST or len(found) + last - first > MOST:
+        if not first <= last < MAX_RANKS or len(found) + last - first > MAX_RANKS:
             raise ValueError("expected global ranks such as 3 or 0-7,16")
         found.update(range(first, last + 1))
     return frozenset(found)

@@ -73,7 +73,7 @@ class AgentState:
 
 
 @dataclass(frozen=True)
-class Place:
+class AgentDir:
     """The directory that belongs to the agent on one address."""
 
     path: Path
@@ -94,7 +94,7 @@ class Place:
         return AgentState(pid is not None, standalone, finished, pid, bool(said.get("tls")))
 
 
-def open_place(options: Options, *, join: bool = True) -> Place:
+def open_agent_dir(options: Options, *, join: bool = True) -> AgentDir:
     """Create the directory for ``options.listen``.
 
     With ``join``, a running agent that already has the port is used, however its host is spelled.
@@ -108,14 +108,14 @@ def open_place(options: Options, *, join: bool = True) -> Place:
         try:
             # A directory that the user names may be a volume that someone else owns.
             _make_directory(root, private=not options.runtime_dir)
-            place = Place(root / str(options.listen), options.listen)
+            agent_dir = AgentDir(root / str(options.listen), options.listen)
             if join:
-                place = _running_agent(root, options.listen) or place
-            _make_directory(place.path, private=True)
+                agent_dir = _running_agent(root, options.listen) or agent_dir
+            _make_directory(agent_dir.path, private=True)
         except OSError as error:
             failures.append(f"{root} ({error.strerror})")
         else:
-            return place
+            return agent_dir
     raise unwritable(" or ".join(failures))
 
 
@@ -234,12 +234,12 @@ def socket_path(directory_fd: int, name: str) -> str:
     return f"/proc/self/fd/{directory_fd}/{name}"
 
 
-def _running_agent(root: Path, listen: Address) -> Place | None:
+def _running_agent(root: Path, listen: Address) -> AgentDir | None:
     for path in root.glob(f"*:{listen.port}"):
         with contextlib.suppress(ValueError):
-            place = Place(path, parse_address(path.name))
-            if place.listen.overlaps(listen) and place.agent().alive:
-                return place
+            agent_dir = AgentDir(path, parse_address(path.name))
+            if agent_dir.listen.overlaps(listen) and agent_dir.agent().alive:
+                return agent_dir
     return None
 
 

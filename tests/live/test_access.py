@@ -14,7 +14,7 @@ from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Address
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import Place
+from rankwatch.runtime import AgentDir
 from tests.harness import needs
 
 OPEN = ["/", "/metrics", "/-/healthy", "/health"]
@@ -25,7 +25,7 @@ def from_elsewhere(tmp_path, path, settings, headers=None):
     """Over a Unix socket the client has no loopback address, and nothing leaves the machine."""
 
     async def ask():
-        runner = web.AppRunner(make_app(Host(Place(tmp_path, Address()), settings, Clock())))
+        runner = web.AppRunner(make_app(Host(AgentDir(tmp_path, Address()), settings, Clock())))
         await runner.setup()
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(tmp_path / "s"))
@@ -92,7 +92,7 @@ def protected_routes(tmp_path):
     """From the app's own table, so that a new route is covered unless it is named here."""
 
     async def table():
-        return make_app(Host(Place(tmp_path, Address()), Settings(), Clock())).router.routes()
+        return make_app(Host(AgentDir(tmp_path, Address()), Settings(), Clock())).router.routes()
 
     public = {*OPEN, "/diagnosis", "/runbooks/{alert}"}
     found = [(route.method, route.resource.canonical) for route in asyncio.run(table())]

@@ -44,7 +44,7 @@ def on_loop():
 @pytest.fixture
 def host(site, on_loop):
     async def start():
-        place = runtime.open_place(options.resolve({}, site.env)[0])
+        place = runtime.open_agent_dir(options.resolve({}, site.env)[0])
         made = Host(place, Settings(), Clock())
         return made, asyncio.create_task(made.follow(until_empty=False))
 

@@ -109,7 +109,7 @@ def test_tables():
 
 
 def test_a_long_load_shows_progress(monkeypatch):
-    monkeypatch.setattr(diagnose, "_QUIET_FOR", 0)
+    monkeypatch.setattr(diagnose, "_PROGRESS_DELAY", 0)
     assert "files read so far: 1" in run(GLOO / "2.13-sleep").stderr
 
 
@@ -218,7 +218,7 @@ def test_nothing_from_a_pickle_is_run(tmp_path, capfd):
 
 
 def test_a_file_past_the_size_limit_is_refused_also_when_packed(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(sources, "MAX_BYTES", 100_000)
     save(tmp_path, load("2.13-sleep"))
     (tmp_path / "rank_0").write_bytes(bytes(100_001))
     (tmp_path / "rank_1").write_bytes(gzip.compress(bytes(100_001)))

@@ -2,7 +2,7 @@ import pytest
 
 from rankwatch.agent.endings import Ending, judge
 from rankwatch.agent.scrapers import Scraper, Scrapers
-from rankwatch.records.journal import Farewell
+from rankwatch.records.journal import Shutdown
 
 
 def sudden(at, status, **more):
@@ -10,7 +10,7 @@ def sudden(at, status, **more):
 
 
 def python_exit(at, status, error=None, lost_peer=False, **more):
-    farewell = Farewell(at, error, lost_peer)
+    farewell = Shutdown(at, error, lost_peer)
     return Ending(at=at, gone_at=at + 0.5, status=status, farewell=farewell, **more)
 
 

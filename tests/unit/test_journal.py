@@ -7,12 +7,12 @@ from rankwatch.agent.profile import Profile
 from rankwatch.options import Address
 from rankwatch.probe.journal import Journal
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import Place
+from rankwatch.runtime import AgentDir
 
 
 def test_it_stays_small_and_every_reader_knows_the_live_groups(tmp_path):
     with contextlib.ExitStack() as cleanup:
-        journal = Journal(Place(tmp_path, Address()), "worker")
+        journal = Journal(AgentDir(tmp_path, Address()), "worker")
         cleanup.callback(journal.close)
 
         def reader():

@@ -12,7 +12,7 @@ from rankwatch.agent.pace.blind_spots import BlindSpots
 from rankwatch.agent.pace.traffic import Traffic
 from rankwatch.agent.pace.waiting import Waiting
 from rankwatch.catalogue import STRAGGLER_THRESHOLD
-from rankwatch.diagnosis.stragglers import Window, hot_spots, needs_more_looks, score, typical
+from rankwatch.diagnosis.stragglers import Window, hot_spots, needs_more_samples, score, typical
 from rankwatch.records.dump import Dump, Entry, Status
 from rankwatch.records.snapshot import Site
 from tests.harness.site import RANKWATCH, ROOT
@@ -58,9 +58,9 @@ def test_a_gap_that_is_small_against_the_noise_is_named_once_there_are_enough_lo
     assert named([load(0.4, 300, 450), *[load(0.5, 300, 450)] * 3]) == []
     assert named([load(0.4, 300, 450, 1800), *[load(0.5, 300, 450, 1800)] * 3]) == [0]
     usual = typical([load(0.5, 300, 450, 1800)] * 4)
-    assert needs_more_looks(load(0.4, 300), usual)
-    assert not needs_more_looks(load(0.48, 300), usual)
-    assert not needs_more_looks(load(0.4, 300, 450, 1800), usual)
+    assert needs_more_samples(load(0.4, 300), usual)
+    assert not needs_more_samples(load(0.48, 300), usual)
+    assert not needs_more_samples(load(0.4, 300, 450, 1800), usual)
     recovered = (*load(0.5, 300, 450), *load(0.38, 1800))
     assert score(recovered, usual) == 0
 

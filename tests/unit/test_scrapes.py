@@ -9,14 +9,14 @@ from rankwatch.agent.host import Host
 from rankwatch.agent.web.state import StateRoutes
 from rankwatch.options import Address
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import Place
+from rankwatch.runtime import AgentDir
 from tests.harness.client import PROMETHEUS
 
 
 @pytest.mark.parametrize("waits_for_the_reply", [True, False])
 def test_a_scrape_that_was_given_up_does_not_count_as_seen(tmp_path, waits_for_the_reply):
     async def is_counted():
-        host = Host(Place(tmp_path, Address()), Settings(), lambda: 0.0)
+        host = Host(AgentDir(tmp_path, Address()), Settings(), lambda: 0.0)
         transport = mock.Mock(get_extra_info={"socket": ours, "peername": ("::1", 1)}.get)
         request = make_mocked_request("GET", "/metrics", PROMETHEUS, transport=transport)
         await StateRoutes(host).metrics(request)

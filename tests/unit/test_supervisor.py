@@ -13,7 +13,7 @@ def test_a_late_check_leaves_another_users_agent_time_to_take_its_port_back(tmp_
         supervisor.Supervisor, "_spawn", lambda _: spawned.append(clock.monotonic())
     )
     address = Address("127.0.0.1", free_port())
-    ours = supervisor.Supervisor(runtime.Place(tmp_path, address), Options(address), warn=print)
+    ours = supervisor.Supervisor(runtime.AgentDir(tmp_path, address), Options(address), warn=print)
     with runtime.bind(address) as theirs:
         theirs.listen()
         ours.check()

@@ -36,7 +36,7 @@ def main() -> int:
         log.write("error", problems[0].message)
         return 1
     try:
-        place = runtime.Place(directory, parse_address(directory.name))
+        place = runtime.AgentDir(directory, parse_address(directory.name))
         claim = Claim(place, standalone=False, tls=options.tls_cert_file is not None)
     except AlreadyRunning:
         claim = None

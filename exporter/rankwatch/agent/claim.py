@@ -15,7 +15,7 @@ class AlreadyRunning(runtime.SetupError):
 
 
 class Claim:
-    def __init__(self, place: runtime.Place, *, standalone: bool, tls: bool) -> None:
+    def __init__(self, place: runtime.AgentDir, *, standalone: bool, tls: bool) -> None:
         self.place = place
         self.standalone = standalone
         self._tls = tls

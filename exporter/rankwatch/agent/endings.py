@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from rankwatch.catalogue import Reason
-from rankwatch.records.journal import Farewell
+from rankwatch.records.journal import Shutdown
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SAME_MOMENT = 1.0
@@ -32,7 +32,7 @@ class Ending:
     at: float
     status: int | None = None
     gone_at: float | None = None
-    farewell: Farewell | None = None
+    farewell: Shutdown | None = None
     was_stuck: bool = False
     left_groups: bool = False
     restarts_left: bool = False

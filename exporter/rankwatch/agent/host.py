@@ -28,7 +28,7 @@ from rankwatch.agent.view import WorkerView
 from rankwatch.agent.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import Place
+from rankwatch.runtime import AgentDir
 
 _TICK = 0.25
 
@@ -45,7 +45,7 @@ class Outlet(Protocol):
 class Host:
     def __init__(
         self,
-        place: Place,
+        place: AgentDir,
         defaults: Settings,
         clock: Callable[[], float],
         certificates: Certificates | None = None,

@@ -114,7 +114,7 @@ class Launcher:
         self.settings = journal.Settings()
         self.stop_requested_at: float | None = None
         self.signalled_at: float | None = None
-        self.gave_up: journal.GaveUp | None = None
+        self.gave_up: journal.WorkersFailed | None = None
         self.finished: journal.Finished | None = None
 
     @property
@@ -130,7 +130,7 @@ class Launcher:
                     self.stop_requested_at = event.at
                 case journal.Signalled():
                     self.signalled_at = event.at
-                case journal.GaveUp():
+                case journal.WorkersFailed():
                     self.gave_up = event
                 case journal.Finished():
                     self.finished = event

@@ -17,8 +17,8 @@ class Profile:
         self.torch: journal.Torch | None = None
         self.gpu_uuid: str | None = None
         self.dump_file: str | None = None
-        self.farewell: journal.Farewell | None = None
-        self.recorders: dict[str, journal.Recorder] = {}
+        self.farewell: journal.Shutdown | None = None
+        self.recorders: dict[str, journal.RecorderInfo] = {}
         self.groups: dict[str, journal.Group] = {}
         self.destroyed: dict[str, journal.Group] = {}
         self._names: dict[int, str] = {}
@@ -35,9 +35,9 @@ class Profile:
                 self.gpu_uuid = event.uuid
             case journal.DumpFile():
                 self.dump_file = event.path
-            case journal.Farewell():
+            case journal.Shutdown():
                 self.farewell = event
-            case journal.Recorder():
+            case journal.RecorderInfo():
                 self.recorders[event.backend] = event
             case journal.Group():
                 self.groups[event.name] = event

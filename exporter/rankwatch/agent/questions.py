@@ -17,7 +17,7 @@ from rankwatch.agent.sampler import WAIT_COUNTERS as _COUNTERS_SOURCE
 from rankwatch.agent.worker import Worker
 from rankwatch.catalogue import Reason, State
 from rankwatch.options import SOURCE_NAME
-from rankwatch.records.incident import Details
+from rankwatch.records.incident import WorkerDetails
 from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Site, Snapshot, read_snapshot
 
@@ -64,9 +64,9 @@ async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
     return await worker.sampler.read_wait_counters()
 
 
-async def _details(worker: Worker) -> Details:
+async def _details(worker: Worker) -> WorkerDetails:
     profile = worker.profile
-    return Details(
+    return WorkerDetails(
         host=profile.hello.host,
         pid=profile.hello.pid,
         attempt=profile.hello.attempt,
@@ -136,7 +136,7 @@ def _trace(depth: traces.Depth, *, asked: bool) -> Question[bytes]:
 
 
 HEALTH = _known("health", Health, _health)
-DETAILS = _known("details", Details, _details)
+DETAILS = _known("details", WorkerDetails, _details)
 WAIT_COUNTERS = _known("wait-counters", dict[str, WaitCounter], _wait_counters)
 TIME_SPENT = _known("time-spent", list[tuple[Site, float]], profiles.time_spent)
 GLANCE = _known("glance", Snapshot, snapshots.glance, read_snapshot)

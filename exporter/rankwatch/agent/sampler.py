@@ -22,7 +22,7 @@ from rankwatch.agent.status_pacing import StatusPacing
 from rankwatch.agent.view import Reading
 from rankwatch.records import RecordError, replies
 from rankwatch.records.dump import Dump, read_dump
-from rankwatch.records.journal import Group, Recorder
+from rankwatch.records.journal import Group, RecorderInfo
 from rankwatch.records.snapshot import Track
 from rankwatch.records.tracks import Recording, reduce
 
@@ -249,7 +249,7 @@ class Sampler:
 
     async def _beat(self) -> None:
         pacing = self._status_pacing
-        words = ["closely"] * self.meters.needs_more_looks + ["costly"] * pacing.is_costly
+        words = ["closely"] * self.meters.needs_more_samples + ["costly"] * pacing.is_costly
         for backend, known in self.ledgers.items():
             server_can = self._status_handler(known) is not None
             if not pacing.is_due_by_probe(known, self._clock(), server_can=server_can):
@@ -290,7 +290,7 @@ class Sampler:
             listed = await self.server.handlers() if torch.has_server else b"[]"
             self.handlers, self._listed_at = replies.read_handlers(listed), self._clock()
             if self._torchcomms_handler() and torchcomms.BACKEND not in self.ledgers:
-                self._profile.apply(Recorder(torchcomms.BACKEND, torchcomms.KIND, on=True))
+                self._profile.apply(RecorderInfo(torchcomms.BACKEND, torchcomms.KIND, on=True))
                 self.ledgers[torchcomms.BACKEND] = ledger = torchcomms.PolledLedger(self._clock())
                 self._pacing[torchcomms.BACKEND] = torchcomms.PolledPacing(ledger, self._clock())
         source = next(filter(self._is_due, _HANDLERS), None)

@@ -28,7 +28,7 @@ _UNSCRAPED_AFTER = 130.0
 
 
 @contextlib.asynccontextmanager
-async def serving(host: Host, place: runtime.Place) -> AsyncIterator[None]:
+async def serving(host: Host, place: runtime.AgentDir) -> AsyncIterator[None]:
     with contextlib.ExitStack() as cleanup:
         try:
             directory = os.open(place.path, os.O_RDONLY | os.O_DIRECTORY)

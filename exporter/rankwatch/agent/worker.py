@@ -20,7 +20,7 @@ from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.view import Condition, GroupView, WorkerView
 from rankwatch.catalogue import Reason, State
 from rankwatch.records import journal
-from rankwatch.records.incident import Moment
+from rankwatch.records.incident import StatusSample
 
 _SILENT = 2.5
 _UNINTERRUPTIBLE = 3.0
@@ -58,7 +58,7 @@ class Worker:
         self.out_of_memory = False
         self.is_being_traced = False
         """py-spy has paused it for native stacks."""
-        self.history: deque[Moment] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
+        self.history: deque[StatusSample] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
         self._group_ration, self._counter_ration = Ration(clock), Ration(clock)
         self._shown: Reason | None = None
         self._asleep: tuple[bytes, float] | None = None
@@ -293,11 +293,11 @@ class Worker:
             self._asleep = switches, now
 
 
-def _moment(view: WorkerView) -> Moment:
+def _moment(view: WorkerView) -> StatusSample:
     groups = {
         found.group.name: (found.activity.completed, found.activity.in_flight)
         for found in view.groups[:32]
         if found.activity
     }
     phase = view.phases[0].name if view.phases else None
-    return Moment(round(time.time(), 2), view.condition.state, groups, view.steps, phase)
+    return StatusSample(round(time.time(), 2), view.condition.state, groups, view.steps, phase)

@@ -93,8 +93,8 @@ def agent(**flags: Any) -> None:
 
     chosen = _resolve(flags)
     try:
-        place = runtime.open_place(chosen, join=False)
-        claim = Claim(place, standalone=True, tls=chosen.tls_cert_file is not None)
+        agent_dir = runtime.open_agent_dir(chosen, join=False)
+        claim = Claim(agent_dir, standalone=True, tls=chosen.tls_cert_file is not None)
     except runtime.SetupError as error:
         _fail(str(error), status=1, run=chosen.run)
     if problem := runtime.incident_dir_problem(chosen):

@@ -25,7 +25,7 @@ from rankwatch.records import JSON_ERRORS, incident, timeline
 from rankwatch.records.snapshot import Snapshot
 
 _T = TypeVar("_T")
-_QUIET_FOR = 1.0
+_PROGRESS_DELAY = 1.0
 _MAX_LINES = 20
 
 
@@ -110,7 +110,7 @@ def timeline_of(paths: Sequence[Path]) -> bytes:
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[], None]]:
     """A counter on a terminal, and a line now and then in a log. A short load shows nothing."""
-    count, next_at = 0, time.monotonic() + _QUIET_FOR
+    count, next_at = 0, time.monotonic() + _PROGRESS_DELAY
     on_terminal = sys.stderr.isatty()
 
     def advance() -> None:

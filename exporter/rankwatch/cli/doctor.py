@@ -36,15 +36,15 @@ def of_this_host(options: Options) -> list[Check]:
     if options.targets_dir:
         checks.append(_targets_dir(options.targets_dir))
     try:
-        place = runtime.open_place(options)
+        agent_dir = runtime.open_agent_dir(options)
     except runtime.SetupError as error:
         return [*checks, Check.failed("runtime", str(error)), _port(options.listen)]
-    checks.append(Check("runtime", "ok", f"workers and agent meet in {place.path}"))
-    if not place.agent().alive:
+    checks.append(Check("runtime", "ok", f"workers and agent meet in {agent_dir.path}"))
+    if not agent_dir.agent().alive:
         peers = Check("peers", "note", "checked only while a job runs")
         return [*checks, _port(options.listen), peers]
-    host = "127.0.0.1" if place.listen.host in ("", "0.0.0.0", "::") else place.listen.host
-    url = f"{'https' if place.agent().tls else 'http'}://{Address(host, place.listen.port)}"
+    host = "127.0.0.1" if agent_dir.listen.host in ("", "0.0.0.0", "::") else agent_dir.listen.host
+    url = f"{'https' if agent_dir.agent().tls else 'http'}://{Address(host, agent_dir.listen.port)}"
     known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
     # The agent holds this port on our own host, and its certificate need not name loopback.
     trust = remote.Trust(options.token_file, known, check_name=False)

@@ -44,11 +44,11 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
 class _Wrapper:
     def __init__(self, options: Options, who: tuple[str | None, int | None]) -> None:
         self._who = who
-        self._place = runtime.open_place(options)
-        self._options = dataclasses.replace(options, listen=self._place.listen)
-        self._journal = Journal(self._place, "launcher")
+        self._agent_dir = runtime.open_agent_dir(options)
+        self._options = dataclasses.replace(options, listen=self._agent_dir.listen)
+        self._journal = Journal(self._agent_dir, "launcher")
         self._journal.write_settings(options)
-        self._supervisor = Supervisor(self._place, options, warn=self._warn)
+        self._supervisor = Supervisor(self._agent_dir, options, warn=self._warn)
         self._stop_requested_at = -_STOP_GRACE
         # Kept open, since the agent may remove the directory right after its last notice.
         self._notices = os.open(self._journal.directory / runtime.NOTICES, os.O_CREAT, 0o600)
@@ -83,7 +83,7 @@ class _Wrapper:
             limit += _VERDICT_TIMEOUT + _TARGET_REMOVAL_TIMEOUT
             unwanted_limit += _TARGET_REMOVAL_TIMEOUT
         has_said_why = False
-        while directory.exists() and (agent := self._place.agent()).alive:
+        while directory.exists() and (agent := self._agent_dir.agent()).alive:
             if self._is_stopping():
                 return
             self._supervisor.wake(agent)

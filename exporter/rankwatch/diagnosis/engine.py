@@ -9,8 +9,8 @@ import msgspec
 
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import mismatch, wording
-from rankwatch.diagnosis.job import Job
-from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_the_silent
+from rankwatch.diagnosis.job import JobSnapshot
+from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.diagnosis.waits import Waits
 from rankwatch.ranks import spoken
@@ -18,7 +18,7 @@ from rankwatch.records.snapshot import Snapshot
 
 
 def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = None) -> Verdict:
-    job = Job(snapshots, hosts or {})
+    job = JobSnapshot(snapshots, hosts or {})
     if not job.ranks:
         return Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
     case = _Case(job)
@@ -37,7 +37,7 @@ def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = No
 class _Case:
     """Each method gives a verdict if its kind of trouble is there."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSnapshot) -> None:
         self._job = job
         self._waits = Waits(job)
         self._mismatches = mismatch.find(job)
@@ -124,7 +124,7 @@ class _Case:
             return None
         if frozen := [rank for rank in early if job.ranks[rank].state is State.FROZEN]:
             return self._blame([Root(rank, Cause.FROZEN) for rank in frozen], victims=early)
-        if job.no_data and may_blame_the_silent(job):
+        if job.no_data and may_blame_unreachable(job):
             return self._blame([Root(r, Cause.UNREACHABLE) for r in job.no_data], victims=early)
         start = f"init_process_group does not finish on {spoken(early)}"
         if job.no_data:

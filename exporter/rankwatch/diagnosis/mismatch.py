@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.job import Group, JobSnapshot
 from rankwatch.diagnosis.operations import Signature, needs_everyone, signature
 from rankwatch.records.snapshot import Call, Track
 
@@ -29,7 +29,7 @@ class Mismatch:
         return sorted(rank for side in self.sides[not self.is_tie :] for rank in side)
 
 
-def find(job: Job) -> list[Mismatch]:
+def find(job: JobSnapshot) -> list[Mismatch]:
     """For each group the first that has finished and the first that has not.
 
     Later ones add nothing: once a rank has skipped a collective, all that follow are shifted.

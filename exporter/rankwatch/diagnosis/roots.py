@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.cycles import components
-from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
 from rankwatch.diagnosis.operations import needs_everyone
 from rankwatch.diagnosis.verdict import Cause
@@ -31,7 +31,7 @@ class Root:
 
 
 class Search:
-    def __init__(self, job: Job, waits: Waits, mismatches: Iterable[Mismatch]) -> None:
+    def __init__(self, job: JobSnapshot, waits: Waits, mismatches: Iterable[Mismatch]) -> None:
         self._job = job
         self._waits = waits
         self._mismatches = [found for found in mismatches if found.is_pending]
@@ -198,11 +198,11 @@ class Search:
         known = {rank: job.ranks[rank] for rank in suspects if rank in job.ranks}
         if holding := [rank for rank, found in known.items() if found.state is State.GIL]:
             yield from (Root(rank, Cause.GIL, suspects[rank]) for rank in holding)
-        elif not known and may_blame_the_silent(job):
+        elif not known and may_blame_unreachable(job):
             yield from (Root(rank, Cause.UNREACHABLE, wait) for rank, wait in suspects.items())
 
 
-def may_blame_the_silent(job: Job) -> bool:
+def may_blame_unreachable(job: JobSnapshot) -> bool:
     """When most ranks are silent, it is more likely we who are cut off."""
     return len(job.no_data) <= len(job.ranks)
 

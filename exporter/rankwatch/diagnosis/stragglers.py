@@ -68,7 +68,7 @@ def score(own: Load, peers: Typical) -> float:
     return 0.0 if has_recovered else lost
 
 
-def needs_more_looks(own: Load, peers: Typical) -> bool:
+def needs_more_samples(own: Load, peers: Typical) -> bool:
     """It has looked slow of late, and the long run has not settled the matter."""
     if not own or not peers:
         return False

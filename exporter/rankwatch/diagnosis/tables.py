@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.job import Group, JobSnapshot
 from rankwatch.diagnosis.operations import shapes
 from rankwatch.ranks import to_ranges
 from rankwatch.records.snapshot import Call, Snapshot
@@ -23,7 +23,7 @@ class Table:
 
 def tables(snapshots: Iterable[Snapshot], last: int | None = None) -> list[Table]:
     """``last`` keeps only so many finished collectives of each group."""
-    job = Job(snapshots, {})
+    job = JobSnapshot(snapshots, {})
     groups = sorted(job.groups.values(), key=lambda group: (len(group.name), group.name))
     collectives: list[Row] = []
     calls: list[Row] = []

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rankwatch.catalogue import State
-from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.job import Group, JobSnapshot
 from rankwatch.diagnosis.operations import needs_everyone, numbered
 from rankwatch.records.snapshot import Call, Pending, Snapshot, Track
 
@@ -48,7 +48,7 @@ class Wait:
 
 
 class Waits:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSnapshot) -> None:
         self._job = job
         self.outdated = set(_outdated(job))
         """Ranks whose snapshots are older than their peers', which have gone on with their help."""
@@ -176,7 +176,7 @@ class Waits:
         return wait
 
 
-def _heads(job: Job, snapshot: Snapshot) -> list[Head]:
+def _heads(job: JobSnapshot, snapshot: Snapshot) -> list[Head]:
     pending = [
         (job.groups[name], found)
         for name in snapshot.tracks
@@ -210,7 +210,7 @@ def _was_left_behind(group: Group, pending: Pending) -> bool:
     return any(all(p.seq != pending.seq or p.is_p2p for p in track.pending) for track in others)
 
 
-def _outdated(job: Job) -> Iterator[int]:
+def _outdated(job: JobSnapshot) -> Iterator[int]:
     """Snapshots are not simultaneous. A peer that finished what a rank has not entered is later."""
     for group in job.groups.values():
         if len(group.alike) == 1:

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
 from rankwatch.diagnosis.operations import numbered, shapes
 from rankwatch.diagnosis.roots import Root
@@ -20,7 +20,7 @@ _MAX_CLAUSES = 3
 
 
 class Wording:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSnapshot) -> None:
         self._job = job
         self._formatted: dict[int, tuple[str, str]] = {}
 

@@ -78,8 +78,11 @@ class Incident:
 def _check(snapshots: list[Snapshot]) -> None:
     """The engine trusts what an agent makes, and a file may have been changed since."""
     for snapshot in snapshots:
-        if not (0 <= snapshot.rank < ranks.MOST and 0 <= (snapshot.world_size or 0) <= ranks.MOST):
-            raise ValueError(f"it has a rank outside 0 to {ranks.MOST}")
+        if not (
+            0 <= snapshot.rank < ranks.MAX_RANKS
+            and 0 <= (snapshot.world_size or 0) <= ranks.MAX_RANKS
+        ):
+            raise ValueError(f"it has a rank outside 0 to {ranks.MAX_RANKS}")
         for name, track in snapshot.tracks.items():
             count_members(track.spans)
             if not _is_consistent(track):

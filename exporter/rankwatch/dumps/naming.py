@@ -50,7 +50,7 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
         stem = _SUFFIXES.sub("", path.name)
         numbers = [int(digits[:18]) for digits in re.findall("[0-9]+", stem)]
         named = _NAMED.findall(stem) or (not numbers and _NAMED.findall(path.parent.name))
-        if named and int(named[-1]) < ranks.MOST:
+        if named and int(named[-1]) < ranks.MAX_RANKS:
             found[file.name] = int(named[-1])
         elif file.stated_rank is None and (numbers or path.parent.name.isdecimal()):
             numbered.append((file, numbers or [int(path.parent.name[:18])]))
@@ -70,13 +70,13 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
             f"rank {best[index]}, but could be rank {rivals[0][index]}; {_RENAME}"
         )
     chosen = zip(numbered, best, strict=True)
-    return found | {file.name: rank for (file, _), rank in chosen if rank < ranks.MOST}
+    return found | {file.name: rank for (file, _), rank in chosen if rank < ranks.MAX_RANKS}
 
 
 def _score(files: Sequence[File], reading: Sequence[int]) -> tuple[int, int, bool, bool]:
     """How well numbers do as ranks: they fit the groups, differ, and lie close together from 0."""
     fitting = sum(
-        rank < ranks.MOST and ((possible := _possible(file)) is None or rank in possible)
+        rank < ranks.MAX_RANKS and ((possible := _possible(file)) is None or rank in possible)
         for file, rank in zip(files, reading, strict=True)
     )
     return fitting, len(set(reading)), max(reading) < 2 * len(reading), max(reading) < len(reading)

@@ -12,9 +12,9 @@ from pathlib import Path
 from rankwatch.dumps import Unusable, unpacking
 from rankwatch.dumps.unpacking import Member, SizeBudget
 from rankwatch.records import RecordError
-from rankwatch.records.bounds import LONGEST_NAME
+from rankwatch.records.bounds import MAX_NAME_LENGTH
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 MAX_FILES = 200_000
 
 _NOT_A_DUMP = re.compile(
@@ -94,10 +94,10 @@ def _open(path: Path) -> Iterator[Source | None]:
 def _members(
     path: Path, members: Callable[[Path, SizeBudget], Iterator[Member]]
 ) -> Iterator[Source | None]:
-    budget = SizeBudget(path.stat().st_size, MOST_BYTES)
+    budget = SizeBudget(path.stat().st_size, MAX_BYTES)
     for member, open_member in members(path, budget):
         name = _as_text(f"{path}/{member}")
-        if open_member is None or len(member) > LONGEST_NAME or _NOT_A_DUMP.search(member):
+        if open_member is None or len(member) > MAX_NAME_LENGTH or _NOT_A_DUMP.search(member):
             yield None
             continue
         try:
@@ -115,7 +115,7 @@ def _read_file(path: Path) -> bytes | RecordError:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size if file.seekable() else 0
-            budget = SizeBudget(size or MOST_BYTES, MOST_BYTES)
+            budget = SizeBudget(size or MAX_BYTES, MAX_BYTES)
             budget.check_size(size)
             return budget.read(file)
     except Exception as error:

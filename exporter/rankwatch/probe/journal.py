@@ -85,14 +85,14 @@ class _Summary:
 
 
 class Journal:
-    def __init__(self, place: runtime.Place, kind: str, **hello: object) -> None:
+    def __init__(self, agent_dir: runtime.AgentDir, kind: str, **hello: object) -> None:
         self.name = f"{kind}-{os.getpid()}-{os.urandom(4).hex()}"
-        self.directory = place.path / self.name
-        self._place = place
+        self.directory = agent_dir.path / self.name
+        self._agent_dir = agent_dir
         self._summary = _Summary()
         self._writing = threading.RLock()
         # Built under a hidden name, so that the agent never finds a journal without its lock.
-        draft = place.path / f".{self.name}"
+        draft = agent_dir.path / f".{self.name}"
         try:
             draft.mkdir(mode=0o700)
             self._first = self._latest = _File(draft / runtime.JOURNAL, _ROTATE_SIZE)
@@ -101,7 +101,7 @@ class Journal:
             draft.rename(self.directory)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
-            raise runtime.unwritable(f"{place.path} ({error.strerror})") from None
+            raise runtime.unwritable(f"{agent_dir.path} ({error.strerror})") from None
 
     def write(self, event: str, **fields: object) -> None:
         line = _line(event, fields)
@@ -121,7 +121,7 @@ class Journal:
 
     def tidy(self) -> None:
         """Removing the directory is the agent's job, unless there is no agent."""
-        if not self._place.agent().alive:
+        if not self._agent_dir.agent().alive:
             shutil.rmtree(self.directory, ignore_errors=True)
 
     def _rotate(self) -> None:
@@ -153,11 +153,11 @@ def _line(event: str, fields: dict[str, object]) -> bytes:
     return text.encode(errors="replace")
 
 
-def of_ancestors(place: runtime.Place) -> dict[str, dict[str, Any]]:
+def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
     """The journals of this process's ancestors, by name: the latest event of each kind."""
     found = {}
     for pid in ancestors_of(os.getpid()):
-        for directory in place.path.glob(f"[!.]*-{pid}-*"):
+        for directory in agent_dir.path.glob(f"[!.]*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
                 latest: dict[str, Any] = {}
                 with contextlib.suppress(OSError, ValueError):

@@ -70,7 +70,7 @@ class _Session:
     def __init__(self) -> None:
         self.off = False
         self._options = options.Options()
-        self._place: runtime.Place | None = None
+        self._agent_dir: runtime.AgentDir | None = None
         self._supervisor: Supervisor | None = None
         self._worker: Worker | None = None
         self._parent_journal: journal.Journal | None = None
@@ -86,11 +86,11 @@ class _Session:
                 self._warn("order", "start()'s options are ignored; call it before collector()")
             return
         self._started = True
-        place = self._configure(keywords)
+        agent_dir = self._configure(keywords)
         if self._options.tls_cert_file and environment.LAUNCHER in os.environ:
-            agent = place.agent()  # the launcher may know nothing of the script's options
+            agent = agent_dir.agent()  # the launcher may know nothing of the script's options
             if agent.alive and not agent.tls:
-                self._warn("tls", runtime.without_tls(place.listen))
+                self._warn("tls", runtime.without_tls(agent_dir.listen))
         if problem := runtime.incident_dir_problem(self._options):
             self._warn("incident-dir", problem)
         if not {environment.LAUNCHER, options.variable("targets_dir")} <= os.environ.keys():
@@ -146,7 +146,7 @@ class _Session:
 
     def capture_expired_timers(self, run_id: str, expired: Mapping[int, Iterable[object]]) -> None:
         try:
-            timers.capture(self._place or self._configure({}), run_id, expired)
+            timers.capture(self._agent_dir or self._configure({}), run_id, expired)
         except Exception as error:  # the kill must go ahead
             self._warn("timers", f"nothing was saved of an expired timer ({error!r})")
 
@@ -170,11 +170,11 @@ class _Session:
             # This is torchrun, which alone knows a stray SIGTERM from a cancellation.
             error = getattr(sys, "last_value", None)
             if statuses := torch_api.failed_children(error):
-                place = self._place or self._configure({})
-                journal.tell_launcher(place.path / launcher, "gave_up", statuses=statuses)
+                agent_dir = self._agent_dir or self._configure({})
+                journal.tell_launcher(agent_dir.path / launcher, "gave_up", statuses=statuses)
             elif torch_api.was_told_to_stop(error):
-                place = self._place or self._configure({})
-                journal.tell_launcher(place.path / launcher, "signalled", at=time.monotonic())
+                agent_dir = self._agent_dir or self._configure({})
+                journal.tell_launcher(agent_dir.path / launcher, "signalled", at=time.monotonic())
 
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
@@ -214,7 +214,7 @@ class _Session:
 
         return torch_api.default_group() is not None
 
-    def _configure(self, keywords: Mapping[str, object]) -> runtime.Place:
+    def _configure(self, keywords: Mapping[str, object]) -> runtime.AgentDir:
         if sys.platform != "linux":
             raise runtime.SetupError("rankwatch needs Linux")
         if environment.LAUNCHER in os.environ:  # the operator's flags win over the script
@@ -225,19 +225,19 @@ class _Session:
             if problem.name in ("listen", "token_file", *options.TLS_OPTIONS):
                 raise runtime.SetupError(problem.message)
             self._warn(problem.name, f"{problem.message}. Using the default")
-        self._place = self._place or runtime.open_place(self._options)
-        return self._place
+        self._agent_dir = self._agent_dir or runtime.open_agent_dir(self._options)
+        return self._agent_dir
 
     def _export(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
         if self._worker:
             self._worker.identify(position, url, joined=False)
             return
-        place = self._place or self._configure({})
-        ancestors = journal.of_ancestors(place)
+        agent_dir = self._agent_dir or self._configure({})
+        ancestors = journal.of_ancestors(agent_dir)
         if any(_is_helper_of(events, position, initialising) for events in ancestors.values()):
             return
         self._worker = Worker(
-            place,
+            agent_dir,
             self._options,
             launcher=os.environ.get(environment.LAUNCHER),
             ancestors=list(ancestors),
@@ -256,15 +256,15 @@ class _Session:
 
     def _become_parent(self) -> None:
         """This process may be about to spawn the ranks: hand on the probe, and hold the agent."""
-        assert self._place
+        assert self._agent_dir
         if environment.LAUNCHER in os.environ:
             return
-        if not self._worker and not journal.of_ancestors(self._place):
-            self._parent_journal = journal.Journal(self._place, "launcher")
+        if not self._worker and not journal.of_ancestors(self._agent_dir):
+            self._parent_journal = journal.Journal(self._agent_dir, "launcher")
             self._parent_journal.write_settings(self._options)
             service.start_thread(self._supervise_agent_for_children)
         name = self._parent_journal.name if self._parent_journal else None
-        settled = dataclasses.replace(self._options, listen=self._place.listen)
+        settled = dataclasses.replace(self._options, listen=self._agent_dir.listen)
         os.environ.update(environment.for_children(settled, name, os.environ))
 
     def _stop_being_parent(self) -> None:
@@ -280,15 +280,15 @@ class _Session:
 
     def _supervise_agent(self) -> None:
         """A rank looks after the agent only when its launcher is not here to do so."""
-        assert self._place
+        assert self._agent_dir
         launcher = os.environ.get(environment.LAUNCHER)
-        if launcher is None or runtime.journal_holder(self._place.path / launcher) is None:
+        if launcher is None or runtime.journal_holder(self._agent_dir.path / launcher) is None:
             self._check_agent()
 
     def _check_agent(self) -> None:
-        assert self._place
+        assert self._agent_dir
         if not self._supervisor:
-            self._supervisor = Supervisor(self._place, self._options, warn=self._warn)
+            self._supervisor = Supervisor(self._agent_dir, self._options, warn=self._warn)
         self._supervisor.check()
 
     def _warn(self, topic: str, message: str) -> None:

@@ -33,8 +33,8 @@ _PORT_GRACE = 5.0
 class Supervisor:
     """Call ``check`` about once a second. Many supervisors may look after one agent."""
 
-    def __init__(self, place: runtime.Place, options: Options, *, warn: Warn) -> None:
-        self._place = place
+    def __init__(self, agent_dir: runtime.AgentDir, options: Options, *, warn: Warn) -> None:
+        self._agent_dir = agent_dir
         self._options = options
         self._warn = warn
         self._began = time.monotonic()
@@ -46,15 +46,15 @@ class Supervisor:
         self._checked_at = -math.inf
 
     def check(self) -> None:
-        agent, now = self._place.agent(), time.monotonic()
+        agent, now = self._agent_dir.agent(), time.monotonic()
         if agent.alive:
             # An agent that has only just taken its lock has yet to say how it runs.
             if self._options.tls_cert_file and not agent.tls and agent == self._seen:
-                self._warn("tls", runtime.without_tls(self._place.listen))
+                self._warn("tls", runtime.without_tls(self._agent_dir.listen))
             elif agent.tls and not (self._options.tls_cert_file or agent.standalone):
                 self._warn(
                     "tls",
-                    f"another job's agent on {self._place.listen} speaks only TLS, so this job's "
+                    f"another job's agent on {self._agent_dir.listen} speaks only TLS, so this job's "
                     "other hosts cannot reach it; give this job the same --tls-cert-file, or "
                     "another port with --listen",
                 )
@@ -67,15 +67,15 @@ class Supervisor:
             if self._seen or now - self._began > _SIDECAR_GRACE:
                 self._warn(
                     "agent",
-                    f"no agent is running for {self._place.listen}, so nothing is exported; "
-                    f"start it with: rankwatch agent --listen {self._place.listen}",
+                    f"no agent is running for {self._agent_dir.listen}, so nothing is exported; "
+                    f"start it with: rankwatch agent --listen {self._agent_dir.listen}",
                 )
         elif now >= self._next_try and self._may_take_port(now):
             if self._seen and not agent.finished:
                 self._warn(
                     "agent",
                     "the agent stopped and is being started again; if it keeps stopping, "
-                    f"the reason is in {self._place.path / runtime.AGENT_LOG}",
+                    f"the reason is in {self._agent_dir.path / runtime.AGENT_LOG}",
                 )
             self._tries += 1
             self._next_try = now + min(2 ** min(self._tries - _QUICK_RESTARTS, 8), _MAX_BACKOFF)
@@ -102,7 +102,7 @@ class Supervisor:
     def _is_suspended(self) -> bool:
         """An agent that ran on its own would report all these workers as frozen."""
         with contextlib.suppress(OSError):
-            workers = list(self._place.path.glob("worker-*"))
+            workers = list(self._agent_dir.path.glob("worker-*"))
             # A worker that asks is running. It must not open its own journal, which drops the lock.
             if not any(path.name.startswith(f"worker-{os.getpid()}-") for path in workers):
                 pids = list(filter(None, map(runtime.journal_holder, workers)))
@@ -111,9 +111,9 @@ class Supervisor:
 
     def _may_take_port(self, now: float) -> bool:
         try:
-            runtime.bind(self._place.listen).close()
+            runtime.bind(self._agent_dir.listen).close()
         except runtime.SetupError as error:
-            if self._place.agent().alive:  # another rank's agent was quicker
+            if self._agent_dir.agent().alive:  # another rank's agent was quicker
                 return False
             if self._seen:  # a killed agent loses its lock a moment before its port
                 self._seen = None
@@ -131,7 +131,7 @@ class Supervisor:
     def _spawn(self) -> None:
         try:
             subprocess.run(
-                [sys.executable, "-m", "rankwatch.agent", str(self._place.path)],
+                [sys.executable, "-m", "rankwatch.agent", str(self._agent_dir.path)],
                 # The agent may outlive the job, so it gets none of the job's terminal or pipes.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -148,7 +148,7 @@ class Supervisor:
             self._warn(
                 "agent",
                 f"the agent did not start ({error}); to see why, run: "
-                f"rankwatch agent --listen {self._place.listen}",
+                f"rankwatch agent --listen {self._agent_dir.listen}",
             )
         else:
             self._seen = runtime.AgentState(alive=True)

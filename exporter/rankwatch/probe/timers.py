@@ -19,14 +19,14 @@ from rankwatch.probe import journal
 _MAX_DELAY = 4.0
 
 
-def capture(place: runtime.Place, run_id: str, expired: Mapping[int, Iterable[Any]]) -> None:
+def capture(agent_dir: runtime.AgentDir, run_id: str, expired: Mapping[int, Iterable[Any]]) -> None:
     requests = []
     for pid, timers in expired.items():
         # The timer may be a DataLoader worker's, and the job may have chosen another port.
         pids = [int(pid), *journal.ancestors_of(int(pid))]
-        found = (path for p in pids for path in place.path.parent.glob(f"*/worker-{p}-*"))
+        found = (path for p in pids for path in agent_dir.path.parent.glob(f"*/worker-{p}-*"))
         directory = next(found, None)
-        if directory and runtime.Place(directory.parent, place.listen).agent().alive:
+        if directory and runtime.AgentDir(directory.parent, agent_dir.listen).agent().alive:
             with contextlib.suppress(OSError):
                 requests.append(_request(directory, run_id, [_fields(timer) for timer in timers]))
     deadline = time.monotonic() + _MAX_DELAY

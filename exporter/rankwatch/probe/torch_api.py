@@ -195,7 +195,7 @@ def _buffer_variables() -> tuple[str, ...]:
 
 
 def recorder_kind(backend: str) -> str:
-    """Which recorder holds a backend's operations. ``records.journal.Recorder`` has the kinds."""
+    """Which recorder holds a backend's operations. ``records.journal.RecorderInfo`` has the kinds."""
     self_recording = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None)
     if hasattr(_native(), f"_dump_{backend}_trace"):
         return "device"

@@ -36,7 +36,7 @@ class Worker:
 
     def __init__(
         self,
-        place: runtime.Place,
+        agent_dir: runtime.AgentDir,
         options: Options,
         *,
         launcher: str | None,
@@ -59,7 +59,7 @@ class Worker:
         self._reading = threading.Lock()  # held while the probe thread is inside torch
         self._scanning = threading.RLock()
         self.journal = Journal(
-            place,
+            agent_dir,
             "worker",
             host=socket.gethostname(),
             python=sys.version.split()[0],

@@ -55,7 +55,7 @@ class Manifest(msgspec.Struct):
     """For each step, ranges of ranks with why they are not in it."""
 
 
-class Moment(msgspec.Struct, frozen=True, gc=False):
+class StatusSample(msgspec.Struct, frozen=True, gc=False):
     """A worker's status at a wall-clock time. ``groups`` has operations completed and in flight."""
 
     at: float
@@ -65,7 +65,7 @@ class Moment(msgspec.Struct, frozen=True, gc=False):
     phase: str | None = None
 
 
-class Details(msgspec.Struct, frozen=True):
+class WorkerDetails(msgspec.Struct, frozen=True):
     host: str
     pid: int
     attempt: int
@@ -75,4 +75,4 @@ class Details(msgspec.Struct, frozen=True):
     state: State
     end: End | None
     exception: str | None
-    history: tuple[Moment, ...]
+    history: tuple[StatusSample, ...]

@@ -90,7 +90,7 @@ class DumpFile(_Event, frozen=True, tag="dump_file"):
     path: _Path | None
 
 
-class Recorder(_Event, frozen=True, tag="recorder"):
+class RecorderInfo(_Event, frozen=True, tag="recorder"):
     """Where a backend's operations are recorded. The kinds:
 
     ``hook``
@@ -155,7 +155,7 @@ class Continued(_Event, frozen=True, tag="continued"):
     """The file ends here. The sequel begins by saying again all that still holds."""
 
 
-class Farewell(_Event, frozen=True, tag="farewell"):
+class Shutdown(_Event, frozen=True, tag="farewell"):
     """Python is shutting down. ``error`` is the class of the exception that nothing caught."""
 
     at: Instant
@@ -180,7 +180,7 @@ class Signalled(_Event, frozen=True, tag="signalled"):
     at: Instant
 
 
-class GaveUp(_Event, frozen=True, tag="gave_up"):
+class WorkersFailed(_Event, frozen=True, tag="gave_up"):
     """torchrun ended because workers failed, rather than on a signal. Statuses are by pid."""
 
     statuses: dict[int, Int64]
@@ -205,14 +205,14 @@ Event = (
     | Torch
     | Gpu
     | DumpFile
-    | Recorder
+    | RecorderInfo
     | Group
     | Destroyed
     | Continued
-    | Farewell
+    | Shutdown
     | StopRequested
     | Signalled
-    | GaveUp
+    | WorkersFailed
     | Finished
 )
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)

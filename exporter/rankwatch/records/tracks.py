@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankwatch.records.bounds import LONGEST_NAME
+from rankwatch.records.bounds import MAX_NAME_LENGTH
 from rankwatch.records.dump import Config, Dump, Entry, Status, by_group, numbered_alike
 from rankwatch.records.frames import user_site
 from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
@@ -285,4 +285,6 @@ def _site(frames: Any) -> Site | None:
     ):
         return None
     names = site.function, site.file, "" if site.inside is None else site.inside
-    return site if all(type(name) is str and len(name) <= LONGEST_NAME for name in names) else None
+    return (
+        site if all(type(name) is str and len(name) <= MAX_NAME_LENGTH for name in names) else None
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.diagnosis.waits import Wait, Waits
 from rankwatch.ranks import to_ranges
@@ -49,7 +49,7 @@ def waiters(
     only: Collection[int] | None = None,
 ) -> Iterator[Waiter]:
     """The victims, and whoever else is in an operation, as the culprits of a deadlock are."""
-    job = Job(snapshots, {})
+    job = JobSnapshot(snapshots, {})
     waits, victims = Waits(job), set(verdict.victims)
     describe = functools.cache(_operation)  # thousands of ranks share one
     for rank, snapshot in sorted(job.ranks.items()):
@@ -88,7 +88,7 @@ def _operation(wait: Wait) -> Waiter:
     )
 
 
-def _unlisted_operation(job: Job, snapshot: Snapshot) -> Waiter:
+def _unlisted_operation(job: JobSnapshot, snapshot: Snapshot) -> Waiter:
     if snapshot.in_rendezvous:
         return msgspec.structs.replace(_UNKNOWN, op="init_process_group")
     last, end = snapshot.last_call, snapshot.end

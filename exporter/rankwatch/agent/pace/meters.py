@@ -21,7 +21,7 @@ class Meters:
         self.traffic = Traffic()
         self.blind_spots = BlindSpots(clock)
         self.straggler_score: float | None = None
-        self.needs_more_looks = False
+        self.needs_more_samples = False
 
     def load(self) -> Load:
         """Empty where its waiting cannot be compared with its peers'."""

@@ -99,7 +99,7 @@ class Race:
         for rank, own in meters.items():
             load, usual = report.loads.get(rank, ()), heard.typical
             own.straggler_score = stragglers.score(load, usual) if load and usual else None
-            own.needs_more_looks = stragglers.needs_more_looks(load, usual)
+            own.needs_more_samples = stragglers.needs_more_samples(load, usual)
 
     def _interval(self) -> float:
         return max(_INTERVAL, self._job.hosts / _HOSTS_PER_SECOND)
