@@ -62,8 +62,8 @@ def step() -> None:
 def phase(name: str, timeout: str | float | timedelta | None = None) -> _progress.Phase:
     """Declare a pause in which other ranks may wait for this one, as a context or a decorator.
 
-    While it lasts, a wait is a warning and no page. Past ``timeout`` the phase is overdue, which
-    pages. Without one, it holds the page back until torch's own timeout nears.
+    While it lasts, a wait warns instead of paging. Past ``timeout`` the phase is overdue, which
+    pages. Without a timeout, nothing pages until torch's own timeout is near.
     """
     return _progress.Phase(name, timeout)
 

@@ -1,4 +1,4 @@
-"""The one shape of a log line, and warnings that go straight to standard error.
+"""The format of a log line, and warnings that go straight to standard error.
 
 The ``logging`` module is left alone in a training process: its configuration is the user's.
 """

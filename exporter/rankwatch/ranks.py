@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 Spans = tuple[tuple[int, int, int], ...]
 
 MAX_RANKS = 2_000_000
-"""No rank is this high, so a number in a file name or a request cannot exhaust memory."""
+"""Ranks stay below this, so that a number in a file name or a request cannot exhaust memory."""
 
 
 def to_spans(ranks: Sequence[int]) -> Spans:

@@ -21,7 +21,7 @@ from rankwatch import catalogue, runtime
 from rankwatch.probe import session
 
 _AGENT_TIMEOUT = 0.5
-# One scrape at an interval of a minute.
+# This is long enough to bridge one scrape at an interval of a minute.
 _MAX_CACHE_AGE = 75.0
 
 
@@ -31,14 +31,14 @@ class WorkerCollector:
         self._cached: tuple[float, bytes] = -math.inf, b""
 
     def describe(self) -> Iterable[Metric]:
-        """Without this, a registry would collect as it registers."""
+        """Without this method, a registry would call ``collect`` at registration."""
         return [
             Metric(metric.name.removesuffix("_total"), metric.help, metric.kind)
             for metric in catalogue.METRICS
         ]
 
     def collect(self) -> Iterable[Metric]:
-        """Nothing until this process proves to be a rank."""
+        """Yields no series until this process proves to be a rank."""
         if (me := session.rank_info()) is None:
             return []
         families: dict[str, Metric] = {}
@@ -53,7 +53,7 @@ class WorkerCollector:
         return list(families.values())
 
     def _fetch(self, me: session.RankInfo) -> bytes:
-        """A busy agent's last reply stands in once, since a gap would resolve a firing alert."""
+        """On a timeout, reuse the last reply once: a gap would resolve a firing alert."""
         (cached_at, cached), self._cached = self._cached, (-math.inf, b"")
         try:
             reply = _ask(me)
@@ -74,7 +74,7 @@ def _ask(me: session.RankInfo) -> bytes:
         agent.connect(runtime.socket_path(directory, runtime.SERIES_SOCKET))
         agent.sendall(me.journal.name.encode() + b"\n", socket.MSG_NOSIGNAL)
         while True:
-            # Past the deadline, what has arrived is still taken: it may be the GIL that was slow.
+            # Data that has arrived is read even past the deadline, as the GIL may have been slow.
             agent.settimeout(max(deadline - time.monotonic(), 0.001))
             if not (part := agent.recv(1 << 20)):
                 return b"".join(parts)

@@ -49,7 +49,7 @@ PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"
 IS_ENDING = "the worker is ending"
-"""The probe's reply between the start of Python's shutdown and its farewell."""
+"""The probe's reply from the start of Python's shutdown until its journal records the end."""
 
 # TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.
 _SHARED_PARENTS = ("/tmp", "/dev/shm")
@@ -57,7 +57,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 class SetupError(Exception):
-    """Something on this host is in the way. The message names the fix."""
+    """Something on this host prevents exporting. The message names the fix."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class AgentState:
     standalone: bool = False
     finished: bool = False
     pid: int | None = None
-    """From its lock, so never that of a later process. 0 if it is out of our sight."""
+    """It comes from the lock, so it is never a reused pid. It is 0 in another pid namespace."""
     tls: bool = False
 
 
@@ -167,7 +167,7 @@ def unusable_targets_dir(directory: Path, why: str | None) -> str:
 
 
 def make_public_directory(path: Path) -> None:
-    """What this creates is open to Prometheus's user, whatever the umask. The rest is left."""
+    """New directories are readable by Prometheus whatever the umask. Existing ones are untouched."""
     for missing in reversed([part for part in (path, *path.parents) if not part.exists()]):
         with contextlib.suppress(FileExistsError):  # all of a job's hosts try at once
             missing.mkdir()
@@ -199,7 +199,7 @@ def bind(address: Address) -> socket.socket:
 
 
 def find_program(name: str) -> str | None:
-    """Also beside this Python, whose environment need not be on PATH."""
+    """Look beside this Python as well, because its environment need not be on PATH."""
     scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
     search = [*scripts, os.path.dirname(sys.executable), *os.get_exec_path()]
     return shutil.which(name, path=os.pathsep.join(search))
@@ -214,7 +214,7 @@ def take_lock(fd: int) -> bool:
 
 
 def lock_holder(fd: int) -> int | None:
-    """The pid of the other process that holds the lock: 0 if out of our sight, None if free."""
+    """The pid of the other process with the lock: 0 in another pid namespace, None if it is free."""
     answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
     kind, _, _, _, pid = _FLOCK.unpack(answer)
     return None if kind == fcntl.F_UNLCK else max(pid, 0)

@@ -11,7 +11,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTI
 
 
 def certificates(path: Path) -> list[str]:
-    """In a server's file its own comes first, and then those that signed it."""
+    """The file's certificates. A server lists its own first, and then those that signed it."""
     try:
         found = [block.decode() for block in _CERTIFICATE.findall(path.read_bytes())]
         trusting(found or ["none"])

@@ -37,7 +37,7 @@ _GROUP_SIGNAL_DELAY = 0.05
 class Child:
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
         self.status: int | None = None
-        """Once it has ended. A negative status is a signal."""
+        """None until the command has ended. A negative status is a signal."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         inherited = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         self._detector = _GroupSignalDetector()
@@ -59,7 +59,7 @@ class Child:
         return self._detector.got(number) and os.getpgid(self.pid) == os.getpgrp()
 
     def _reap(self) -> None:
-        """As a container's first process we also inherit everyone's orphans."""
+        """Reap every child, because a container's first process also inherits all orphans."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self.pid:
@@ -67,7 +67,7 @@ class Child:
 
 
 def _take_signal(timeout: float) -> int | None:
-    """``signal.sigtimedwait`` makes a signal up if we were suspended until past the timeout."""
+    """Call libc: ``signal.sigtimedwait`` invents a signal if we are suspended past the timeout."""
     libc, awaited = ctypes.CDLL(None), (ctypes.c_uint64 * 16)()
     for number in _AWAITED:
         libc.sigaddset(awaited, int(number))
@@ -103,7 +103,7 @@ class _GroupSignalDetector:
 
     @staticmethod
     def _start() -> subprocess.Popen[bytes] | None:
-        """It inherits our blocked signals, and ends when its pipe from us closes."""
+        """The process inherits our blocked signals, and ends when its pipe from us closes."""
         try:
             return subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"],

@@ -35,7 +35,7 @@ class Finding:
     snapshots: Sequence[Snapshot] = ()
     warnings: Sequence[str] = ()
     size: int = 0
-    """Of the snapshots, in bytes."""
+    """The size of the snapshots, in bytes."""
 
 
 def from_agent(url: str, run: str | None, trust: remote.Trust, *, with_tables: bool) -> Finding:
@@ -89,7 +89,7 @@ def _diagnose(snapshots: Sequence[Snapshot], size: int) -> Verdict:
 
 
 def _tables(finding: Finding) -> list[Table]:
-    """The verdict is worth having without them."""
+    """Tables that exceed the limits cost only a warning, since the verdict is still useful."""
     try:
         with limits.in_proportion_to(finding.size, "listing the tables"):
             return tables(finding.snapshots)
@@ -157,7 +157,7 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from the job, and must not drive the terminal."""
+    """Escape control characters, so that a name from the job cannot control the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 

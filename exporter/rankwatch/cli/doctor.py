@@ -22,7 +22,7 @@ from rankwatch.probe import environment
 from rankwatch.probe.service import PR_SET_PTRACER
 from rankwatch.records.checks import Check, check_torch
 
-# Like a worker, it is no child of py-spy and names the process above that as its tracer.
+# This imitates a worker: it is not py-spy's child, and allows py-spy's parent to trace it.
 _PTRACE_TARGET = (
     f"import ctypes, os; ctypes.CDLL(None).prctl({PR_SET_PTRACER}, os.getppid(), 0, 0, 0); "
     "print(flush=True); os.read(0, 1)"
@@ -46,7 +46,7 @@ def of_this_host(options: Options) -> list[Check]:
     host = "127.0.0.1" if agent_dir.listen.host in ("", "0.0.0.0", "::") else agent_dir.listen.host
     url = f"{'https' if agent_dir.agent().tls else 'http'}://{Address(host, agent_dir.listen.port)}"
     known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
-    # The agent holds this port on our own host, and its certificate need not name loopback.
+    # The name is not checked: the agent is on this host, and its certificate may omit loopback.
     trust = remote.Trust(options.token_file, known, check_name=False)
     return [*checks, *of_agent(url, options.run, trust)]
 

@@ -22,7 +22,7 @@ _ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|inci
 
 @dataclass(frozen=True)
 class Trust:
-    """How we and an agent know each other. Without ``ca_files`` the system's authorities count."""
+    """How client and agent authenticate. Without ``ca_files``, the system's authorities apply."""
 
     token_file: Path | None = None
     ca_files: tuple[Path, ...] = ()
@@ -43,7 +43,7 @@ def is_url(text: str) -> bool:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the token to another host."""
+    """Refuses redirects, which would carry the token to another host."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None

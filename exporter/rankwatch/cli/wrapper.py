@@ -74,12 +74,12 @@ class _Wrapper:
         return child.status
 
     def _linger(self, child: Child) -> None:
-        """Stay until the agent has served the last state: our exit may take it down with us."""
+        """Wait until the agent has served the last state, since our exit may end its container."""
         began, directory = time.monotonic(), self._journal.directory
         limit = linger = DEFAULT_LINGER if self._options.linger is None else self._options.linger
         unwanted_limit = min(limit, _AGENT_TIMEOUT)
         if self._options.targets_dir:
-            # The agent's own wait starts once it has judged the end. Then it has a file to remove.
+            # The agent lingers only after its last verdict, and must then remove its target file.
             limit += _VERDICT_TIMEOUT + _TARGET_REMOVAL_TIMEOUT
             unwanted_limit += _TARGET_REMOVAL_TIMEOUT
         has_said_why = False

@@ -22,7 +22,7 @@ _PORTS = range(10_000, 29_000)
 _MAX_CLAIMS = 64
 _claims: list[contextlib.ExitStack] = []
 
-# A proxy in the environment has no business with loopback.
+# Requests to loopback must bypass any proxy that the environment names.
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,7 +31,7 @@ class DemoError(Exception):
 
 
 def free_port(preferred: int = 0) -> int:
-    """One that stays free until a slow program has started and bound it.
+    """A port that stays free until a slow program has started and bound it.
 
     It is below the range from which the kernel picks, so that no connection takes it. An abstract
     socket named after it keeps other callers off it, in this process and in others.
@@ -66,7 +66,7 @@ class Program:
         self.log = log
 
     def wait_for(self, what: str, check: Callable[[], _T | None], timeout: float) -> _T:
-        """Until ``check`` gives something, for as long as the program runs."""
+        """Poll until ``check`` returns something. It is an error if the program ends first."""
         deadline = time.monotonic() + timeout
         while True:
             status = self.process.poll()
@@ -99,7 +99,7 @@ def running(
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """torchrun gives each worker a session of its own, and a stopped one ignores SIGTERM."""
+    """Kill one by one: torchrun's workers have their own sessions, and stopped ones ignore SIGTERM."""
     if process.poll() is None:
         process.send_signal(signal.SIGSTOP)
         for pid in [*descendants(process.pid), process.pid]:

@@ -144,7 +144,7 @@ def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stac
 
 
 def _verdict(url: str) -> str | None:
-    """Once it is not healthy. The scrape keeps a job that has died in view."""
+    """The verdict, once it is not healthy. The scrape makes the agent linger after a job dies."""
     fetch(f"{url}/metrics")
     found = json.loads(fetch(f"{url}/diagnosis") or "{}")
     is_bad = found.get("status") in ("stuck", "failed") or found.get("stragglers")

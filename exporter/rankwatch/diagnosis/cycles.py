@@ -9,7 +9,7 @@ _N = TypeVar("_N", bound=Hashable)
 
 
 def components(nodes: Iterable[_N], successors: Callable[[_N], Iterable[_N]]) -> Iterator[set[_N]]:
-    """Each component comes after all that it leads to."""
+    """Each component is yielded after all the components that it leads to."""
     number: dict[_N, int] = {}
     low: dict[_N, int] = {}
     unassigned: list[_N] = []

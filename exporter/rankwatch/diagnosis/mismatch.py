@@ -30,7 +30,7 @@ class Mismatch:
 
 
 def find(job: JobSnapshot) -> list[Mismatch]:
-    """For each group the first that has finished and the first that has not.
+    """Each group's first mismatch among finished collectives, and its first among pending ones.
 
     Later ones add nothing: once a rank has skipped a collective, all that follow are shifted.
     """
@@ -64,7 +64,7 @@ def _disputes(group: Group) -> Iterator[tuple[int, int]]:
     for seq, number in seen:
         by_seq[seq].append(signatures[number])
     for seq in sorted(seq for seq, versions in by_seq.items() if len(versions) > 1):
-        # Without numbers, a rank may have finished a broadcast and gone on to the next.
+        # Seq 0 is unnumbered, so a rank may have finished a broadcast and entered the next call.
         if seq == 0 and not all(needs_everyone(op or "") for op, _, _ in by_seq[seq]):
             continue
         for field, values in enumerate(zip(*by_seq[seq], strict=True)):

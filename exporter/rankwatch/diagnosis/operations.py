@@ -37,14 +37,14 @@ def signature(call: Call) -> Signature:
     dtype = ",".join(sorted(set(call.dtypes))) if inputs or outputs else ""
     if op in _SAME_SIZE:
         return op, inputs or outputs or None, dtype or None
-    if op == "all_gather":  # into a list, inputs may be uneven
+    if op == "all_gather":  # when it gathers into a list, the inputs may differ in size
         is_even = call.op != "all_gather" or len(call.outputs) < 2
         return op, (inputs if is_even else outputs) or None, dtype or None
     return op or None, None, (dtype or None) if op in _OWN_SIZE else None
 
 
 def numbered(op: str, seq: int) -> str:
-    """0 stands for a recorder whose numbers mean nothing to another rank."""
+    """``seq`` is 0, and is left out, if the recorder's numbers do not compare across ranks."""
     return f"{op} #{seq}" if seq else op
 
 

@@ -83,11 +83,11 @@ class Search:
                 yield Root(rank, cause, wait, cannot_heal=is_gone)
 
     def _is_needed(self, wait: Wait) -> bool:
-        """A rank may leave a receive unanswered for good, if it never waits for it."""
+        """Whether the operation must finish. A receive that its rank never waits for need not."""
         return not wait.is_p2p or self._job.ranks[wait.waiters[0]].blocked is not False
 
     def _find_lagging(self) -> Iterator[tuple[int, Wait]]:
-        """Ranks that are still in what their peers have finished, with the proof."""
+        """Ranks that are still in what their peers have finished, each with that operation."""
         if all(wait.finished for wait in self.active):
             return  # nobody else is held up, so the snapshots were just taken a moment apart
         for wait in self._waits.outrun():
@@ -101,12 +101,12 @@ class Search:
                         yield rank, wait
 
     def _deadlocked(self) -> Iterator[Root]:
-        """Cycles that lead nowhere else, and cycles of ranks that have one thing each to wait for.
+        """Cycles that no wait leads out of, and cycles whose ranks each have one operation pending.
 
-        Others may be passing ones, made by asynchronous operations behind a real culprit.
+        Other cycles may be temporary, made by asynchronous operations queued behind a real culprit.
         """
         sending = {wait.waiters[0] for wait in self.active if wait.is_p2p}
-        # No cycle does without a rank that is awaited or has a message out.
+        # Every cycle has a rank that is awaited or has a send or receive pending, so start there.
         waiters: list[Node] = [
             rank for rank in self._waits.of_rank if rank in self._awaited_in or rank in sending
         ]
@@ -160,7 +160,7 @@ class Search:
             yield Root(rank, Cause.DEADLOCK, awaited_in[rank], own, cannot_heal=is_closed)
 
     def _without_the_excused(self, roots: list[Root]) -> list[Root]:
-        """An absent rank may be waiting for another culprit in a way that is not plain to see."""
+        """Drop absent ranks that may be waiting, unrecorded or weakly, for another culprit."""
         ranks = {root.rank for root in roots}
         unsure = {r.rank for r in roots if r.cause is Cause.ABSENT and self._may_wait(r.rank)}
         if not unsure or len(ranks) == 1:
@@ -187,7 +187,7 @@ class Search:
         return has_weak or _is_in_unrecorded_wait(snapshot)
 
     def _unseen(self) -> Iterator[Root]:
-        """Only when nothing else explains the wait."""
+        """Blame ranks that cannot be read. This is for when nothing else explains the wait."""
         job = self._job
         suspects: dict[int, Wait] = {}
         for wait in self.active:
@@ -203,7 +203,7 @@ class Search:
 
 
 def may_blame_unreachable(job: JobSnapshot) -> bool:
-    """When most ranks are silent, it is more likely we who are cut off."""
+    """When most ranks give no data, it is more likely this agent that is cut off."""
     return len(job.no_data) <= len(job.ranks)
 
 

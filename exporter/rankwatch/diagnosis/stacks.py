@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rankwatch.ranks import spoken
 from rankwatch.records.replies import Frame, Thread
 
-# A C++ template's name can run to pages.
+# A C++ template's name can be thousands of characters long.
 _MAX_NAME_LENGTH = 160
 
 
@@ -34,7 +34,7 @@ class Merged:
 
 
 def merge(threads: Mapping[int, tuple[Thread, ...]]) -> list[Merged]:
-    """Main threads, which each rank lists first, come before the others; and rare ones first."""
+    """Main threads come first, and then the rarest stacks. Each rank lists its main thread first."""
     alike: dict[tuple[bool, tuple[Frame, ...]], list[tuple[int, Thread]]] = defaultdict(list)
     for rank, own in sorted(threads.items()):
         for index, thread in enumerate(own):

@@ -24,14 +24,14 @@ _MIN_SUSPICIOUS_GAP = 0.06
 
 
 class Window(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """The share of time that a rank waited in each third of a stretch, newest first."""
+    """The share of time that a rank waited in each third of a window, newest first."""
 
     waited: tuple[float, ...]
     samples: tuple[float, ...]
 
 
 Load = tuple[Window, ...]
-"""Ever longer stretches that end now. A small gap needs more samples before it is certain."""
+"""Ever longer windows that end now, since a small gap needs more samples to be certain."""
 
 
 class Usual(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ Typical = tuple[Usual, ...]
 
 
 def typical(loads: Sequence[Load]) -> Typical:
-    """The upper median, so that in a small job the straggler itself does not pull it down."""
+    """Uses the upper median, so that in a small job the straggler itself does not pull it down."""
     found = []
     for of_each_rank in itertools.zip_longest(*loads):
         windows = [window for window in of_each_rank if window]
@@ -52,7 +52,7 @@ def typical(loads: Sequence[Load]) -> Typical:
             break
         waited = tuple(map(statistics.median_high, zip(*(w.waited for w in windows), strict=True)))
         samples = map(statistics.median_low, zip(*(w.samples for w in windows), strict=True))
-        # A median of many is sharper than one rank's figure, but real ranks differ a little too.
+        # A median's variance falls with the number of ranks, up to a cap, as real ranks differ too.
         variance = (v / min(len(windows) - 1, 8) for v in map(_variance, waited, samples))
         found.append(Usual(waited, tuple(variance), len(windows)))
     return tuple(found)
@@ -69,7 +69,7 @@ def score(own: Load, peers: Typical) -> float:
 
 
 def needs_more_samples(own: Load, peers: Typical) -> bool:
-    """It has looked slow of late, and the long run has not settled the matter."""
+    """Whether the rank has looked slow recently, and the long window has not yet confirmed it."""
     if not own or not peers:
         return False
     gap, error = _gap(own[0], peers[0], thirds=2)
@@ -82,7 +82,7 @@ def _lost(own: Window, peers: Usual) -> float:
     least = min(theirs - ours for ours, theirs in zip(own.waited, peers.waited, strict=True))
     if least <= lost / 4:  # one long stall, such as a checkpoint, is not slowness
         return 0.0
-    # Among many ranks and over weeks, some will look slow by luck.
+    # The bar rises with the number of ranks, since over weeks some would look slow by chance.
     return lost if lost > error * math.sqrt(2 * math.log(peers.ranks * _TRIALS_PER_RANK)) else 0.0
 
 

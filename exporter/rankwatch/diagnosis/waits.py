@@ -28,14 +28,14 @@ class Wait:
     call: Call
     is_p2p: bool = False
     is_weak: bool = False
-    """Its rank has gone on since, so it may be a receive posted early."""
+    """Whether its rank has gone on since, in which case it may be a receive posted early."""
     waiters: list[int] = field(default_factory=list)
     missing: list[int] = field(default_factory=list)
     behind: list[int] = field(default_factory=list)
-    """They have enqueued it, after something else that is pending."""
+    """Members that have enqueued it behind another pending operation."""
     finished: list[int] = field(default_factory=list)
     unseen: list[int] = field(default_factory=list)
-    """Nothing reliable is known about them."""
+    """Members about which nothing reliable is known."""
     is_complete: bool = True
     """Whether all participants are known."""
 
@@ -51,7 +51,7 @@ class Waits:
     def __init__(self, job: JobSnapshot) -> None:
         self._job = job
         self.outdated = set(_outdated(job))
-        """Ranks whose snapshots are older than their peers', which have gone on with their help."""
+        """Ranks whose snapshots are stale: peers have finished what these show as not entered."""
         self._readable = {rank for rank, s in job.ranks.items() if not s.blind} - self.outdated
         self._heads = {
             rank: heads
@@ -132,7 +132,7 @@ class Waits:
             return wait.unseen
         if entered is None or not has_entered:
             return wait.missing
-        # Otherwise the ring has dropped the entry while it was pending.
+        # Without proof that it finished, the ring may have dropped the entry while it was pending.
         is_proven = wait.seq <= entered - track.backlog or wait.seq in track.finished
         return wait.finished if is_proven or not track.backlog else wait.unseen
 
@@ -141,7 +141,7 @@ class Waits:
         return self._job.ranks[rank].end is not None and not needs_everyone(wait.call.op)
 
     def _is_surely_missing(self, rank: int) -> bool:
-        """Whatever it had entered, it takes no part now."""
+        """Whether an unreadable rank has left or is frozen, and so cannot take part."""
         snapshot = self._job.ranks.get(rank)
         if snapshot is None or rank in self.outdated:
             return False
@@ -150,7 +150,7 @@ class Waits:
         return snapshot.state is State.FROZEN
 
     def _p2p(self, rank: int, group: Group, pending: Pending) -> Wait:
-        # With a device a stack cannot show that the rank is free, but a known pause can.
+        # On a GPU the CPU runs ahead, so only a known pause shows that the rank is not waiting.
         snapshot, is_on_cpu = self._job.ranks[rank], group.tracks[rank].backend == "gloo"
         is_free = bool(snapshot.phase) and not snapshot.blocked
         is_free |= snapshot.blocked is False and is_on_cpu
@@ -211,7 +211,7 @@ def _was_left_behind(group: Group, pending: Pending) -> bool:
 
 
 def _outdated(job: JobSnapshot) -> Iterator[int]:
-    """Snapshots are not simultaneous. A peer that finished what a rank has not entered is later."""
+    """Ranks whose dumps are older than a peer's, which has finished what they have not entered."""
     for group in job.groups.values():
         if len(group.alike) == 1:
             continue
@@ -227,5 +227,5 @@ def _outdated(job: JobSnapshot) -> Iterator[int]:
                 proven = max(proven, last)
         for track, ranks in group.alike:
             if track.entered and track.entered < proven:
-                # A live rank is read after a long wait, and older Gloo calls a timeout finished.
+                # Live ranks are exempt: after a long wait, older Gloo calls a timeout finished.
                 yield from (rank for rank in ranks if job.ranks[rank].state is None)

@@ -133,7 +133,7 @@ class Wording:
         return own.site or (snapshot.site if is_still_there else None)
 
     def _ranks(self, ranks: list[int]) -> tuple[str, str]:
-        """Remembered, since each of many culprits may name the same 100,000 waiters."""
+        """The result is cached, since each of many culprits may name the same 100,000 waiters."""
         if id(ranks) not in self._formatted:
             self._formatted[id(ranks)] = spoken(ranks), to_ranges(ranks)
         return self._formatted[id(ranks)]

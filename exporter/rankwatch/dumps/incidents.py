@@ -26,7 +26,7 @@ class Incident:
         self.warnings: list[str] = []
         self.is_ambiguous = False
         self.size = 0
-        """Of the files that have been read."""
+        """The bytes of the files that have been read."""
         self._files: dict[str, Source] = {}
 
     def __bool__(self) -> bool:
@@ -76,7 +76,7 @@ class Incident:
 
 
 def _check(snapshots: list[Snapshot]) -> None:
-    """The engine trusts what an agent makes, and a file may have been changed since."""
+    """Validate saved snapshots, since the engine trusts its input and a file may have changed."""
     for snapshot in snapshots:
         if not (
             0 <= snapshot.rank < ranks.MAX_RANKS

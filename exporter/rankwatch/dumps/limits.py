@@ -40,7 +40,7 @@ def cpu_time(seconds: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_proportion_to(size: int, what: str) -> Iterator[None]:
-    """For work on ``size`` bytes of records. A few bytes can claim a million ranks."""
+    """Limit the work on ``size`` bytes of records, since a few bytes can claim a million ranks."""
 
     def too_much(of: str) -> Unusable:
         return Unusable(

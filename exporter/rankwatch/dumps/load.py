@@ -22,7 +22,7 @@ class Loaded:
     """A rank and the name of its file."""
     spans: Mapping[int, Sequence[Span]] = field(default_factory=dict)
     size: int = 0
-    """Of the records that were taken from the files, in bytes."""
+    """The size of the records that were taken from the files, in bytes."""
 
     def name_the_missing(self, ranks: Sequence[int]) -> list[str]:
         if not ranks:

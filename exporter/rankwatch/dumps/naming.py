@@ -17,7 +17,7 @@ _RENAME = "name it rank_<global rank>"
 
 
 def assign(files: Sequence[File], warnings: list[str]) -> dict[int, list[File]]:
-    """A rank has several files when it has several backends."""
+    """Each rank's files. A rank has several when it has several backends."""
     from_names = _from_names(files, warnings)
     by_rank = defaultdict(list)
     for file in files:
@@ -74,7 +74,7 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
 
 
 def _score(files: Sequence[File], reading: Sequence[int]) -> tuple[int, int, bool, bool]:
-    """How well numbers do as ranks: they fit the groups, differ, and lie close together from 0."""
+    """How plausible numbers are as ranks: they fit the groups, differ, and are dense from 0."""
     fitting = sum(
         rank < ranks.MAX_RANKS and ((possible := _possible(file)) is None or rank in possible)
         for file, rank in zip(files, reading, strict=True)

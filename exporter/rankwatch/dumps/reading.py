@@ -29,7 +29,7 @@ _MAX_PROCESSES = 8
 _BASE_SECONDS, _SECONDS_PER_MB = 3.0, 1.0
 _BASE_BYTES, _BYTES_PER_BYTE = 256 << 20, 60
 _MAX_MEMORY = 4 << 30
-# What all files together may take beyond what their number and size explain.
+# All files together may take this much time beyond what their sizes explain.
 _SPARE_SECONDS, _SECONDS_PER_FILE = 30.0, 0.02
 _MAX_GROWTH = 8
 
@@ -39,10 +39,10 @@ class File:
     name: str
     recording: Recording
     stated_rank: int | None = None
-    """A trace from an agent says whose it is."""
+    """The rank that the file itself states, as a trace from an agent does."""
     spans: tuple[timeline.Span, ...] = ()
     size: int = 0
-    """Of all this, as it was passed on."""
+    """The size of this record in bytes, as the child process encoded it."""
 
 
 class _Outcome(NamedTuple):

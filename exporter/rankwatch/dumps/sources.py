@@ -79,7 +79,7 @@ def _expand(path: Path) -> Iterator[Source | None]:
 def _open(path: Path) -> Iterator[Source | None]:
     name = _as_text(path)
     try:
-        if not path.is_file():  # a pipe can be read only here and now
+        if not path.is_file():  # a pipe can be read only once, and only by this process
             yield Source(name, _read_file(path))
         elif path.suffix == ".zip":
             yield from _members(path, unpacking.zip_members)

@@ -51,7 +51,7 @@ class SizeBudget:
             )
 
     def read(self, file: IO[bytes]) -> bytes:
-        """All of it, unpacked. Each layer of packing counts."""
+        """Read and unpack the whole file. Each layer of compression is charged to the budget."""
         # zipfile unpacks bzip2 and xz without a limit, and xz's header sets the size of its window.
         with limits.memory(_WORKING_MEMORY):
             data = self._read(file)
@@ -85,7 +85,7 @@ def tar_members(path: Path, budget: SizeBudget) -> Iterator[Member]:
         stream = cast(IO[bytes], _Metered(unpacked(file), budget))
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
-                if member.size < 0:  # older tarfile goes round in a circle
+                if member.size < 0:  # older tarfile would loop forever
                     raise tarfile.ReadError("a member has a negative size")
                 open_member = functools.partial(archive.extractfile, member)
                 yield member.name.removeprefix("./"), open_member if member.isfile() else None
@@ -99,9 +99,9 @@ def zip_members(path: Path, budget: SizeBudget) -> Iterator[Member]:
 
 
 def why(error: Exception) -> RecordError:
-    """The standard library's unpackers raise nearly anything on damage."""
+    """Explain any exception, since the standard library's unpackers raise nearly every kind."""
     if isinstance(error, RecordError):
-        return error.with_traceback(None)  # whose frames hold all that was read
+        return error.with_traceback(None)  # its frames would keep all the data alive
     if isinstance(error, MemoryError):
         return RecordError("it needs far more memory to unpack than a dump does")
     reason = getattr(error, "strerror", None)
@@ -113,7 +113,7 @@ def _unpacker(start: bytes) -> Callable[[IO[bytes]], io.BufferedIOBase] | None:
 
 
 class _Metered:
-    """What tarfile reads from. It would take a header of any size, and skip any distance."""
+    """Limits tarfile's reads, since it would take a header of any size and skip any distance."""
 
     def __init__(self, file: IO[bytes], budget: SizeBudget) -> None:
         self._file = file

@@ -41,7 +41,7 @@ class Alert:
     """A query for series of the agent to ask."""
     hold: str | None = None
     is_lesser: bool = False
-    """It shares its name with a page, which is what a severity for that name is meant for."""
+    """It shares its name with a critical alert, and a severity for that name applies only there."""
 
     def severity_under(self, settings: Settings) -> str:
         return settings.severity(self.severity, "" if self.is_lesser else self.name)
@@ -73,7 +73,7 @@ class Alert:
         }
 
     def _runbook(self, settings: Settings) -> str:
-        """Without a base the agent serves it. With the agent gone, the file's name must do."""
+        """Without a base URL, link to the agent's copy, or name the file if the agent is gone."""
         if settings.runbook_base:
             return f"{settings.runbook_base.rstrip('/')}/{self.name}.md"
         file = f"alerts/runbooks/{self.name}.md"
@@ -85,7 +85,7 @@ class Alert:
 
 
 def _selected(template: str, settings: Settings) -> str:
-    """Its queries stand between backticks, as formats for printf."""
+    """Apply the settings to a template's queries, which are printf formats between backticks."""
     doubled = dataclasses.replace(
         settings,
         selector=settings.selector.replace("%", "%%"),

@@ -131,7 +131,7 @@ def _alert_names() -> list[str]:
 
 
 def _names() -> dict[str, list[str]]:
-    """For the chart to refuse the values that ``rankwatch generate`` refuses."""
+    """The names that the chart needs to refuse the values that ``rankwatch generate`` refuses."""
     return {"alerts": _alert_names(), "exportedLabels": sorted(flags.EXPORTED_LABELS)}
 
 

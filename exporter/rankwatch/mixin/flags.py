@@ -83,7 +83,7 @@ def _unquoted(value: str) -> str:
 
 
 def _check_pattern(pattern: str) -> None:
-    """Python's dialect is not RE2's, but one that both refuse would take all rules down."""
+    """An invalid pattern would break all rules. Python's dialect only approximates RE2's."""
     if re.search(r"\(\?<?[=!]", pattern):
         raise ValueError("Prometheus has no lookahead or lookbehind; use !~ to leave values out")
     with warnings.catch_warnings():
@@ -135,7 +135,7 @@ def _agent_url(text: str) -> str:
 
 
 def _plain(value: str) -> str:
-    """It also goes into alerts' templates, between backticks, and into Grafana's queries."""
+    """Refuse what would break an alert's template or a Grafana query, where values also go."""
     if re.search(r"`|\{\{|\$[\w{]", value) or not value.isprintable():
         raise ValueError("a value cannot hold a backtick, {{, a $variable or a control character")
     return value

@@ -23,8 +23,8 @@ Series = dict[tuple[str, frozenset[tuple[str, str]]], dict[int, float]]
 class Scenario:
     """Times are seconds. A series is scraped from ``start`` up to ``stop``, then goes stale.
 
-    Scrapes and evaluations come every ``step``, which divides a minute. Things happen on the
-    minute, so that a scenario can be told at any such step.
+    Scrapes and evaluations come every ``step``, which divides a minute. Events happen on the
+    minute, so that a scenario holds at any such step.
     """
 
     name: str
@@ -51,13 +51,13 @@ class Scenario:
         self.checks[self._next_evaluation(at)] = firing
 
     def expect_change(self, at: int, *firing: Labels) -> None:
-        """The same, and one evaluation earlier nothing has changed yet."""
+        """Like ``expect``, and also checks that nothing had changed one evaluation earlier."""
         earlier = self.checks[max(self.checks)] if self.checks else ()
         self.checks.setdefault(self._next_evaluation(at) - self.step, earlier)
         self.expect(at, *firing)
 
     def trim(self) -> None:
-        """What is scraped after the last check only takes time."""
+        """Drop the samples after the last check, which would only slow promtool down."""
         last = max(self.checks)
         for name, samples in self.series.items():
             self.series[name] = {at: value for at, value in samples.items() if at <= last}

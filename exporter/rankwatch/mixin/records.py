@@ -36,7 +36,7 @@ from rankwatch.diagnosis.causes import Cause
 # The same run name may be in use in another namespace or cluster.
 JOB = "cluster, namespace, run"
 
-# All ranks of a small job, and one in a hundred of the rest. It is for what ranks have in common.
+# This matches ranks 0 to 99 and one in a hundred of the rest, for figures that ranks share.
 SAMPLE = 'rank=~"[0-9]{1,2}|.*01"'
 
 THRESHOLD = "run:rankwatch_stuck_after_seconds:min"
@@ -74,7 +74,7 @@ RECORDS = {
     # A rank that has moved is on two instances for a while.
     RANKS: f"count by ({JOB}) (group by ({JOB}, rank) ({WORKER_INFO}))",
     WAITING: f"max by ({_WORKER}, group) ({OLDEST}{{{SAMPLE}}} > {WAITING_AFTER})",
-    # The lesser of the two. A receive posted early is old too, but its rank makes progress.
+    # The lesser of the wait and the time without progress, so an early receive does not count.
     STALLED: f"""
         max by ({_HOST}) (
           {HOST_STALLED}
@@ -163,7 +163,7 @@ RECORDS = {
           {PAUSED} or (last_over_time({PAUSED}[150s]) unless on ({JOB}, instance) {STUCK_AFTER})
         )
     """,
-    # A rank that Prometheus can see is not lost: it is the agents who cannot reach each other.
+    # A rank that Prometheus can scrape is not unreachable: only the agents have lost contact.
     BLAMED: f"""
         {NAMED}{{cause!~"{_EXCUSABLE}|unreachable"}}
         or

@@ -14,7 +14,7 @@ def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
     """The receivers are empty, for the user to fill in."""
     job, page = JOB.split(", "), settings.severity("critical")
     not_the_culprit = 'alertname!="TorchRankCulprit"'
-    # While the alert on the left pages, its job's alerts on the right add nothing.
+    # While the first alert of a pair pages, it inhibits the job's alerts that match the second.
     silences = [
         ("TorchRankCulprit", [not_the_culprit]),
         ("TorchCollectiveStuck", ['alertname=~"TorchCollectiveNearTimeout|TorchWorkerUnhealthy"']),

@@ -57,8 +57,8 @@ def _previous(*records: str) -> str:
     return "(" + " or ".join(f"{record} offset 1ms" for record in records) + ")"
 
 
-# Alertmanager hears of each rule by itself. If it sends between the end of a page and the end of
-# what that inhibits, the latter is a second page. So the first two last one evaluation longer.
+# Alertmanager gets each rule's alerts separately. If a page resolved before an alert that it
+# inhibits, that alert could be sent as a second page. So the first two last one more evaluation.
 ALERTS = [
     Alert(
         "TorchRankCulprit",
@@ -202,7 +202,7 @@ ALERTS = [
         The agent on {{{{ $labels.instance }}}} no longer answers, and {{{{ $value }}}} of the
         ranks of {_RUN} were running there. The host may be lost, or the job was killed outright.
         """,
-        # Longer than one missed scrape at an interval of a minute.
+        # This outlasts one missed scrape at an interval of a minute.
         hold="90s",
     ),
     Alert(
@@ -223,7 +223,7 @@ ALERTS = [
 
 
 def rule_file(settings: Settings = DEFAULTS) -> dict[str, object]:
-    """One group: its rules run in order, so an alert sees what was recorded a moment before."""
+    """All rules are in one group, so they run in order and an alert sees fresh recorded series."""
     labels = {"labels": dict(sorted(settings.labels.items()))} if settings.labels else {}
 
     def recorded(exprs: dict[str, str]) -> list[dict[str, object]]:

@@ -14,7 +14,7 @@ _ABSENT: dict[str, Any] = {"rank": "1", "host": "node", "cause": "absent"}
 
 
 def _far_host_waits(job: ScrapedJob, backend: str, stop: int, *, is_stalled: bool) -> None:
-    """None of its ranks is among those whose own series the rules read."""
+    """A wait on a host that has none of the sampled ranks, whose own series the rules read."""
     where: dict[str, Any] = {"instance": "far:29310", "group": "9"}
     job.put(catalogue.HOST_OLDEST, None, 60, stop, **where)
     job.put(catalogue.HOST_STALLED, None if is_stalled else 0, 60, stop, **where)

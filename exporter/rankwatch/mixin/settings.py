@@ -25,9 +25,9 @@ class Settings:
     selector: str = ""
     """PromQL matchers, without braces, that pick rankwatch's scraped series."""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """On every alert and recorded series, so that two rule sets in one Prometheus stay apart."""
+    """Added to every alert and recorded series, so that two rule sets in one Prometheus differ."""
     severities: Mapping[str, str] = field(default_factory=dict)
-    """By alert name, or else by ``critical`` and ``warning``."""
+    """Replacement severities, keyed by alert name or by ``critical`` and ``warning``."""
     runbook_base: str | None = None
     dashboard_base: str | None = None
     agent_base: str = f"http://{INSTANCE}"
@@ -41,15 +41,16 @@ class Settings:
         return self.agent_base.rstrip("/").replace(INSTANCE, instance)
 
     def curl(self) -> str:
-        """A command for the agent's own host, as far as the URL's scheme.
+        """The start of a curl command for the agent's own host, up to the URL's scheme.
 
-        A proxy's scheme says nothing of the agent's. And a certificate seldom names localhost.
+        A proxy's scheme says nothing about the agent's. ``-k`` is there because a certificate
+        seldom names localhost.
         """
         is_secure = self.agent_base.startswith(f"https://{INSTANCE}")
         return "curl -k 'https" if is_secure else "curl 'http"
 
     def select(self, expr: str) -> str:
-        """Narrow each of our metrics in a query to the selector, or if recorded to the labels."""
+        """Add the selector to a query's scraped metrics, and the labels to its recorded ones."""
         own = ", ".join(
             f"{name}={json.dumps(value, ensure_ascii=False)}"
             for name, value in sorted(self.labels.items())

@@ -132,7 +132,7 @@ _SUMMARY_SOURCES = [
     # The alerts keep a failure's sentence for minutes, even where the job is running again.
     f"topk by ({JOB}) (1, {VERDICT_TEXT}) and on ({JOB}) "
     f"({STATUS} >= {Status.IDLE:d} or {STATUS} != {Status.FINISHED:d} and on ({JOB}) {VERDICT})",
-    # Longer than a failure is remembered, so that it never gives way to the bare sentence.
+    # This looks back further than FAILED does, so the generic sentence never replaces the verdict.
     f'topk by ({JOB}) (1, last_over_time({VERDICT}{{status="failed"}}[10m]))'
     f" and on ({JOB}) {_is(Status.FAILED)}",
     f"{_STRAGGLER} and on ({JOB}) {_is(Status.SLOW)}",
@@ -154,7 +154,7 @@ _RARITY = f'max by ({JOB}, state) (1 / {STATES}{{state!="running"}} or {STATES} 
 _SLOW = labelled(RANK_HOURS_LOST, "cause", "straggler")
 _BLAMED_RANKS = f"group by ({JOB}, rank, host, cause) ({BLAMED} or {_SLOW})"
 _FIRST_ON_NODE = f'{WORKER_INFO}{{node!="", local_rank=~"0|"}}'
-# A pod keeps its name when it moves, and the node that it moves to is innocent.
+# A blame keeps its first node: a pod that moves keeps its name, and its new node is innocent.
 _NODES = _either(
     [
         f"group by ({JOB}, host, node) ({BLAME}) * 3",
@@ -171,7 +171,7 @@ def _sampled(metric: catalogue.Metric) -> str:
 
 
 def _by_group(operation: str, expr: str) -> str:
-    """A group that has no member in the sample goes without its description."""
+    """Aggregate by group. A group with no member among the sampled ranks has no description."""
     return f"""
         {operation} by ({JOB}, group) ({expr})
         * on ({JOB}, group) group_left (desc) (

@@ -15,7 +15,7 @@ BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def for_children(options: Options, launcher: str | None, base: Mapping[str, str]) -> dict[str, str]:
-    """What to add to ``base``. ``launcher`` is the journal of whoever looks after the agent."""
+    """What to add to ``base``. ``launcher`` names the journal of the agent's supervisor."""
     added = options.as_environment()
     added["PYTHONPATH"] = os.pathsep.join([BOOT_DIR, *user_python_path(base)])
     if launcher:

@@ -1,4 +1,4 @@
-"""What a worker that ends on an exception leaves behind."""
+"""Describing the exception on which a worker ends."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MAX_FRAMES = 100
 
 
 def fatal_error() -> BaseException | None:
-    """``mp.spawn`` catches a rank's exception and exits, which may still be under way."""
+    """The exception that ends the process. ``mp.spawn`` hides it behind a ``SystemExit``."""
     leaving = sys.exc_info()[1]
     if isinstance(leaving, SystemExit):
         leaving = leaving.__context__ if leaving.code else None

@@ -51,7 +51,7 @@ class GroupWatch:
         return torch_api.dump_entries(backend, self._recording[backend], frames=frames)
 
     def poll(self) -> None:
-        """Notice what has no hook: a group that was destroyed, or made by ``split_group``."""
+        """Notice the changes that have no hook: a destroyed group, or one from ``split_group``."""
         now_ns = time.time_ns()
         if set(map(id, torch_api.live_groups())) != self._known.keys():
             self.scan()

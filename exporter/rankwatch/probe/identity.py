@@ -43,7 +43,7 @@ def is_launched_worker(environ: Mapping[str, str]) -> bool:
 
 
 def position(environ: Mapping[str, str], rank: int, world_size: int | None) -> Position:
-    """Complete a rank that torch gave us, from the variables that are really about it."""
+    """Add the local rank to a rank from torch, unless the variables describe another process."""
     launched = launched_as(environ)
     local_rank = _number(environ, "LOCAL_RANK")
     if launched and launched.rank == rank and launched.world_size in (world_size, None):
@@ -80,7 +80,7 @@ def for_log(run: str | None, own: Position | None = None) -> tuple[str | None, i
 
 
 def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[str, int] | None:
-    """The job's TCPStore. Before the rendezvous, only torchrun's own is sure to be one."""
+    """The job's TCPStore. Before the rendezvous, the address is trusted only if torchrun hosts it."""
     url = urlsplit(rendezvous or "")
     if url.scheme == "tcp" and url.hostname and url.port:
         return url.hostname, url.port
@@ -91,7 +91,7 @@ def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[s
 
 
 def last_resort_name() -> str:
-    """For ranks that meet in a way we cannot see. Those of one host usually share a parent."""
+    """A run name for when the rendezvous is unknown. A host's ranks usually share a parent."""
     return f"{socket.gethostname()}:pid{os.getppid()}"
 
 

@@ -3,8 +3,8 @@
 It is a file because an agent that starts late, or starts again, must learn all this about a
 worker that can no longer answer. ``records/journal.py`` lists the events.
 
-A job that keeps making groups would fill the disk with them. So a long journal goes on in a sequel,
-which starts with what still holds, and is itself replaced when it has grown long.
+A job that keeps making groups would fill the disk with them. So a long journal is rotated: it
+continues in the file ``sequel``, which starts with the events that still apply and is rotated too.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _FALLOC_FL_KEEP_SIZE = 1
 
 
 class _File:
-    """Its space is set aside ahead, so that a disk which fills up does not cost the farewell."""
+    """Its space is allocated ahead, so that the last event can be written on a full disk."""
 
     def __init__(self, path: Path, room: int) -> None:
         self.size = 0
@@ -115,7 +115,7 @@ class Journal:
         self.write("settings", **options.of_job())
 
     def close(self) -> None:
-        """Let go. The agent forgets a live process that does, without calling it dead."""
+        """Release the lock. The agent then forgets a live process, and does not call it dead."""
         self._first.close()
         self._latest.close()
 
@@ -125,13 +125,13 @@ class Journal:
             shutil.rmtree(self.directory, ignore_errors=True)
 
     def _rotate(self) -> None:
-        """The first file stays, since it bears the lock."""
+        """Continue in a new file. The first file stays, since it holds the lock."""
         text, draft, sequel = self._summary.text(), self.directory / f".{runtime.SEQUEL}", None
         try:
             sequel = _File(draft, len(text) + max(len(text), _ROTATE_SIZE))
             sequel.append(text)
             draft.rename(self.directory / runtime.SEQUEL)
-        except OSError:  # a full disk: go on in the spare room, and try again later
+        except OSError:  # the disk is full: use the reserved space, and try again later
             self._latest.room += _RESERVE // 4
             if sequel:
                 sequel.close()

@@ -13,7 +13,7 @@ from rankwatch.probe import service
 
 _MAX_SECONDS = 600.0
 _STOP_TIMEOUT = 10.0
-# Stopping and saving hold the GIL for longer, the more has been recorded.
+# Recording ends at this much memory, since stopping and saving a larger one hold the GIL too long.
 _MAX_GROWTH = 256 << 20
 _OPEN_SCOPE_GRACE = 60.0
 
@@ -70,7 +70,7 @@ class _Run:
 
 
 def allow() -> None:
-    """We will hear of the script's own profiler, and so can give way to it."""
+    """Allow profiles, now that the script's own profiler is hooked and ours can yield to it."""
     global _is_allowed
     _is_allowed = True
 
@@ -123,7 +123,7 @@ def cancel(why: str) -> None:
 
 
 def note_users_profiler(*, is_on: bool) -> None:
-    """Starting a second profiler silently cancels the first, so ours is stopped before."""
+    """Stop our profiler before the script's starts, as a second one silently cancels the first."""
     global _users_is_on
     with _lock:
         _users_is_on = is_on
@@ -137,7 +137,7 @@ def _resident_bytes() -> int:
 
 
 def _before_fork() -> None:
-    """A child would go on recording, with no thread to stop it."""
+    """Cancel the profile, or the child would go on recording with no thread to stop it."""
     _lock.acquire()
     cancel("the worker forked")
 

@@ -52,11 +52,11 @@ def publish_to(path: os.PathLike[str]) -> None:
     global _path
     with _lock:
         _path = path
-        _publish()  # also with no phase yet: by the first one, the disk may be full
+        _publish()  # create the file now, as the disk may be full by the first phase
 
 
 def forget() -> None:
-    """In a forked child, whose phases are not its parent's."""
+    """Reset the state in a forked child, which does not share its parent's steps and phases."""
     global _path, _lock, steps
     _path, steps, _lock = None, None, _thread.RLock()
     _active.clear()
@@ -67,7 +67,7 @@ def _publish() -> None:
         return
     import json
 
-    # Those that are due first matter most.
+    # If there are too many phases, those with the earliest deadlines are kept.
     due = sorted(_active, key=lambda entry: entry[2] or float("inf"))[:_MAX_ACTIVE]
     active = [{"name": phase.name, "deadline": deadline} for phase, _, deadline in due]
     line = json.dumps({"active": active, "ended": _ended}, ensure_ascii=False) + "\n"

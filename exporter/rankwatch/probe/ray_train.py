@@ -1,4 +1,4 @@
-"""Noticing the end of a Ray Train worker, whose process tells nothing of it.
+"""Noticing how a Ray Train worker ends, which its exit status does not show.
 
 Ray catches what the training function raises, and kills even a worker that has finished, with
 status 1 and no exit handlers. Two of its functions are patched, because its public callbacks run
@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from rankwatch.probe.patching import call_before
 
-# Modules, and a function of each: called for a worker's exception, and before every kill.
+# Ray calls the first function for a worker's exception, and the second before every kill.
 _END_HOOKS = {
     "ray.train.v2._internal.execution.worker_group.thread_runner": (
         "construct_user_exception_with_traceback"
@@ -31,6 +31,6 @@ def on_end(callback: Callable[[], None]) -> None:
 
 
 def status(error: BaseException | None) -> int:
-    """A worker that is shut down in the middle of training has been told to stop."""
+    """The exit status to report. A shutdown in the middle of training counts as a SIGTERM."""
     is_training = any(thread.name.startswith("TrainingThread") for thread in threading.enumerate())
     return 1 if error is not None else (128 + signal.SIGTERM) * is_training

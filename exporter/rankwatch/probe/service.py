@@ -84,7 +84,7 @@ class Service:
             *requests, unread = (unread + received).split(b"\n")
             for request in requests:
                 connection.sendall(self._reply(request), socket.MSG_NOSIGNAL)
-            if len(unread) > _MAX_REQUEST:  # it is refused when it ends, so this much will do
+            if len(unread) > _MAX_REQUEST:  # it will be refused, so keep no more of it
                 unread = unread[: _MAX_REQUEST + 1]
 
     def _reply(self, request: bytes) -> bytes:

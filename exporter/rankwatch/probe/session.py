@@ -44,7 +44,7 @@ class RankInfo(NamedTuple):
 
 
 def _never_raises(step: Callable[_P, None]) -> Callable[_P, None]:
-    """For whatever the script or torch calls: an error of ours ends exporting, not training."""
+    """Guards what the script or torch calls: an error of ours ends exporting, not training."""
 
     @functools.wraps(step)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -94,7 +94,7 @@ class _Session:
         if problem := runtime.incident_dir_problem(self._options):
             self._warn("incident-dir", problem)
         if not {environment.LAUNCHER, options.variable("targets_dir")} <= os.environ.keys():
-            targets_dir.check(self._options, self._warn)  # otherwise the launcher has looked
+            targets_dir.check(self._options, self._warn)  # otherwise the launcher did this
         if self._worker:
             self._worker.journal.write_settings(self._options)
         elif launched := identity.launched_as(os.environ):
@@ -119,7 +119,7 @@ class _Session:
 
     @_never_raises
     def attach(self) -> None:
-        """torch.distributed is loaded."""
+        """Call this once torch.distributed is loaded."""
         from rankwatch.probe import torch_api
 
         if not self._attached:
@@ -167,7 +167,8 @@ class _Session:
         elif self._attached and (launcher := os.environ.get(environment.LAUNCHER)):
             from rankwatch.probe import torch_api
 
-            # This is torchrun, which alone knows a stray SIGTERM from a cancellation.
+            # This process may be torchrun, which alone can tell a stray SIGTERM from a
+            # cancellation.
             error = getattr(sys, "last_value", None)
             if statuses := torch_api.failed_children(error):
                 agent_dir = self._agent_dir or self._configure({})
@@ -221,7 +222,7 @@ class _Session:
             keywords = {k: v for k, v in keywords.items() if options.variable(k) not in os.environ}
         self._options, problems = options.resolve(keywords, os.environ, spell="start({}=)".format)
         for problem in problems:
-            # Their defaults would expose more.
+            # Falling back to the default of one of these would expose more than the user meant to.
             if problem.name in ("listen", "token_file", *options.TLS_OPTIONS):
                 raise runtime.SetupError(problem.message)
             self._warn(problem.name, f"{problem.message}. Using the default")
@@ -255,7 +256,7 @@ class _Session:
             util.Finalize(None, self.end, exitpriority=-100)
 
     def _become_parent(self) -> None:
-        """This process may be about to spawn the ranks: hand on the probe, and hold the agent."""
+        """This process may spawn the ranks, so pass the probe on and keep the agent running."""
         assert self._agent_dir
         if environment.LAUNCHER in os.environ:
             return

@@ -1,6 +1,6 @@
 """The script's own debug sources.
 
-Each call gets a thread of its own: on the probe's, a slow one would look like a held GIL.
+Each call gets a thread of its own, because a slow one on the probe's would look like a held GIL.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""Looking at the recorders' status at random moments, to learn how much of its time a rank waits.
+"""Sampling the recorders' status, to learn how much of its time a rank waits.
 
-Random, so that the looks cannot fall into step with training. The agent does the parsing.
+The intervals are random, so that samples cannot fall into step with training. The agent parses
+them.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ import time
 from collections.abc import Callable
 
 _RATE = 12.0
-# Of a core, for all that the probe's thread does. Waking costs more than looking, except in a
-# large job: status lists every group's members. Past a millisecond, the agent calls the looks off.
+# The share of a core for the whole probe thread. Waking costs more than sampling, except in a large
+# job, whose status lists every group's members. If a read takes over 1 ms, the agent stops
+# sampling.
 _CPU_BUDGET = 0.0012
 _CLOSELY_FACTOR = 4
 _MAX_SAMPLES = 256
@@ -22,7 +24,7 @@ _MAX_GIL_WAIT = 0.03
 class StatusSampler:
     def __init__(self, read: Callable[[], dict[str, bytes]]) -> None:
         self.closely = False
-        """The agent thinks that this rank may be slow, and wants to be sure."""
+        """Set while the agent suspects that this rank is slow, and wants more samples."""
         self._read = read
         self._random = random.Random()  # the script's own sequence must not change
         self._interval = 1 / _RATE
@@ -32,7 +34,7 @@ class StatusSampler:
         self._held_up = 0.0
 
     def sample_if_due(self) -> float:
-        """Returns the time until the next."""
+        """Returns the seconds until the next sample is due."""
         now = time.monotonic()
         if now < self._due_at:
             return self._due_at - now
@@ -42,7 +44,7 @@ class StatusSampler:
             if now - self._due_at > _MAX_GIL_WAIT:
                 self._held_up += (now - self._due_at) / self._interval
         used, self._cpu = time.thread_time() - self._cpu, time.thread_time()
-        # A trace that was asked for in between says nothing about the next look.
+        # The cost is capped, since a trace that was read in between says nothing about samples.
         self._cost += (min(used, 4 * self._cost) - self._cost) / 16
         usual = max(1 / _RATE, self._cost / _CPU_BUDGET) if found else 1.0
         self._interval = usual / _CLOSELY_FACTOR if self.closely else usual
@@ -51,7 +53,7 @@ class StatusSampler:
         return wait
 
     def drain(self) -> tuple[float, dict[str, bytes]]:
-        """The looks that a held GIL prevented, and each recorder's looks, one to a line."""
+        """How many samples a held GIL prevented, and each recorder's samples, one to a line."""
         samples, held_up, self._samples, self._held_up = self._samples, self._held_up, [], 0.0
         names = samples[0] if samples else ()
         return held_up, {name: b"\n".join(one.get(name, b"") for one in samples) for name in names}

@@ -23,10 +23,10 @@ _SPAWN_TIMEOUT = 10.0
 _SIDECAR_GRACE = 30.0
 _QUICK_RESTARTS = 10
 _MAX_BACKOFF = 60.0
-# A scheduler stops, and later continues, a job's processes one by one.
+# A scheduler stops and continues a job's processes one by one, so a brief stop means nothing.
 _STOPPED_GRACE = 1.5
 _MAX_CHECK_GAP = 3.0
-# Another user's agent that has crashed gets its port back first.
+# A port that becomes free is left this long, so that another user's crashed agent can retake it.
 _PORT_GRACE = 5.0
 
 
@@ -63,7 +63,7 @@ class Supervisor:
             if now > self._next_try + _MAX_BACKOFF:
                 self._tries = 0
         elif not self._options.spawn_agent or (self._seen and self._seen.standalone):
-            # Taking the port would keep the user's service from coming back.
+            # Start no agent: taking the port would keep the user's service from coming back.
             if self._seen or now - self._began > _SIDECAR_GRACE:
                 self._warn(
                     "agent",
@@ -82,7 +82,7 @@ class Supervisor:
             self._spawn()
 
     def wake(self, agent: runtime.AgentState) -> None:
-        """Continue an agent that was stopped while its jobs run on. A sidecar is its owner's."""
+        """Continue an agent that was stopped while its jobs run on, unless it is a sidecar."""
         now = time.monotonic()
         we_were_stopped, self._checked_at = now - self._checked_at > _MAX_CHECK_GAP, now
         if agent.standalone or not agent.pid or not _is_stopped(agent.pid) or self._is_suspended():
@@ -100,10 +100,10 @@ class Supervisor:
                 )
 
     def _is_suspended(self) -> bool:
-        """An agent that ran on its own would report all these workers as frozen."""
+        """Whether all workers are stopped too. A running agent would report them as frozen."""
         with contextlib.suppress(OSError):
             workers = list(self._agent_dir.path.glob("worker-*"))
-            # A worker that asks is running. It must not open its own journal, which drops the lock.
+            # If we are a worker, one is running. Opening our own journal would also drop its lock.
             if not any(path.name.startswith(f"worker-{os.getpid()}-") for path in workers):
                 pids = list(filter(None, map(runtime.journal_holder, workers)))
                 return bool(pids) and all(map(_is_stopped, pids))
@@ -155,7 +155,7 @@ class Supervisor:
 
 
 def _is_stopped(pid: int) -> bool:
-    """By a signal. A debugger's stop is another letter."""
+    """Whether a signal stopped the process. A debugger's stop has another state letter."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[:1] == [b"T"]
@@ -164,7 +164,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _agent_environment(options: Options) -> dict[str, str]:
-    """The job's variables without its options but TLS: the next job may share this agent."""
+    """Of the job's options only those of TLS are passed on, as other jobs may share the agent."""
     environ = dict(os.environ)
     path = [os.path.abspath(entry) for entry in environment.user_python_path(environ)]
     kept = {name: value for name, value in environ.items() if not name.startswith("RANKWATCH_")}

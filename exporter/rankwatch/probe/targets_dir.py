@@ -1,4 +1,4 @@
-"""Telling the job, in its own log, that the agent will be unable to list itself."""
+"""Warning in the job's own log if the agent will be unable to write its target file."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _CHECK_TIMEOUT = 0.5
 
 
 def check(options: Options, warn: Warn) -> None:
-    """The directory is on a shared file system, which must not hold up the job if it hangs."""
+    """Check on a thread, so that a hung shared file system cannot hold up the job."""
     if (directory := options.targets_dir) is None:
         return
     done = threading.Event()

@@ -1,7 +1,7 @@
 """Every private torch API that rankwatch touches.
 
-Import this only once the script has loaded torch.distributed. Features are found by asking, since
-they came and went at different versions in different builds.
+Import this only once the script has loaded torch.distributed. Features are detected rather than
+inferred from the version, since they came and went at different versions in different builds.
 """
 
 from __future__ import annotations
@@ -181,7 +181,7 @@ def recorder_fix() -> str:
 
 
 def _release() -> tuple[int, ...]:
-    """Defaults and variable names are the two things that torch cannot be asked about."""
+    """The version decides only what cannot be detected, such as defaults and variable names."""
     return tuple(int(part) for part in re.findall(r"\d+", version())[:2])
 
 
@@ -331,7 +331,7 @@ def profiler_is_on() -> bool:
 
 
 def start_profiler() -> None:
-    """Below ``torch.profiler``, which imports inductor and sets a flag that dynamo guards on."""
+    """This bypasses ``torch.profiler``, which imports inductor and sets a flag in dynamo's guards."""
     settings = torch.autograd.profiler.profile(
         use_kineto=True,
         use_device="cuda" if torch.cuda.is_initialized() else None,
@@ -361,7 +361,7 @@ def stop_profiler() -> Any:
 
 
 def gloo_counts() -> dict[str, int]:
-    """Each Gloo group's own count of operations, which has those that the recorder leaves out."""
+    """Each Gloo group's own count of operations, including those that the recorder leaves out."""
     found = {}
     for group, name in live_groups().copy().items():
         with contextlib.suppress(AttributeError, RuntimeError):

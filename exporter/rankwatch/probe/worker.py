@@ -98,7 +98,7 @@ class Worker:
         )
 
     def attach(self) -> None:
-        """torch.distributed is loaded."""
+        """Call this once torch.distributed is loaded."""
         from rankwatch.probe import groups, torch_api
 
         if self._groups:
@@ -138,7 +138,7 @@ class Worker:
                 self.journal.write("gpu", uuid=gpu)
 
     def end(self, *, is_killed_next: bool) -> None:
-        """At exit: say how, and leave no thread of ours inside torch while it is torn down."""
+        """Record how the worker ends, and keep our threads out of torch while it is torn down."""
         error = exit_report.fatal_error()
         self._closing = True
         is_ours = self._reading.acquire(timeout=_LOCK_TIMEOUT)
@@ -193,7 +193,7 @@ class Worker:
             self._supervise_agent()
 
     def _between_requests(self) -> float:
-        """A stopped agent keeps its connection, so only its silence gives it away."""
+        """Check on an agent that has gone silent, since a stopped one keeps its connection."""
         if time.monotonic() >= self._check_agent_at:
             self._while_disconnected()
             self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
@@ -243,7 +243,8 @@ class Worker:
         if self._groups and self._world:
             with self._scanning:
                 self._groups.poll()
-                if "gloo" not in without:  # first, so that status is never behind them
+                # Read first, so that status never lags behind these counts.
+                if "gloo" not in without:
                     counts = self._groups.gloo_counts()
                 status = self._groups.read_status(without)
         if (latest := self._status | status) != self._status:

@@ -18,11 +18,11 @@ _FRAMEWORK_FILE = re.compile(
 _DECORATORS = {"wrapper", "decorate_context", "inner", "_fn", "hooked", "__call__"}
 
 _BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
-# A thread in here may well be waiting, but not for another rank.
+# A thread in these files may be waiting, but not for another rank.
 _OWN_WORK_FILE = re.compile(rf"{_STANDARD_LIBRARY}|(^|/)torch/(utils/data/|serialization\.py)")
 _MAY_BLOCK_FILE = re.compile(r"(^|/)torch/")
 _CHECKPOINT_FILE = re.compile(r"(^|/)(torch/distributed/checkpoint/|safetensors/)")
-# Not every "checkpoint": torch.utils.checkpoint recomputes activations, in every step.
+# The word alone is not enough: torch.utils.checkpoint recomputes activations in every step.
 _CHECKPOINT_FUNCTION = re.compile(r"_*(save|write|dump)_?\w*?(checkpoint|ckpt|pretrained)\w*")
 _MAX_FUNCTION_LENGTH = 200  # that pattern takes quadratic time
 _COMPILE_FILE = re.compile(
@@ -68,7 +68,7 @@ def is_blocked(frames: Sequence[Frame], source_line: str) -> bool | None:
 
 
 def recognise_pause(threads: Sequence[Thread]) -> str | None:
-    """``threads`` has the main thread first. A save in the background keeps nobody waiting."""
+    """``threads`` has the main thread first. A save on another thread is not a pause."""
     for frame in threads[0].frames if threads else ():
         if (
             _CHECKPOINT_FILE.search(frame.filename)

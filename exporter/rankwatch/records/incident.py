@@ -52,7 +52,7 @@ class Manifest(msgspec.Struct):
     complete: bool = False
     expired: dict[int, Expiry] = {}
     missing: dict[str, dict[str, str]] = {}
-    """For each step, ranges of ranks with why they are not in it."""
+    """For each step of the capture, the ranges of ranks that it lacks, with the reason."""
 
 
 class StatusSample(msgspec.Struct, frozen=True, gc=False):

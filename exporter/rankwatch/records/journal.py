@@ -118,7 +118,7 @@ class Backend(msgspec.Struct, frozen=True):
 
 
 class Group(_Event, frozen=True, tag="group"):
-    """A process group. Names return after re-initialisation, and serials do not.
+    """A process group. Its name may be reused after re-initialisation, but its serial is not.
 
     No entry of this group is older than the wall-clock time ``since_ns``.
     """
@@ -152,7 +152,7 @@ class Destroyed(_Event, frozen=True, tag="destroyed"):
 
 
 class Continued(_Event, frozen=True, tag="continued"):
-    """The file ends here. The sequel begins by saying again all that still holds."""
+    """The journal was rotated. The next file starts by repeating the events that still apply."""
 
 
 class Shutdown(_Event, frozen=True, tag="farewell"):
@@ -165,7 +165,7 @@ class Shutdown(_Event, frozen=True, tag="farewell"):
     frames: tuple[tuple[str, str, Int64 | None], ...] = ()
     """Where it was raised: function, file and line, innermost first."""
     status: Int64 | None = None
-    """Stands for the exit status, where the launcher kills even a worker that has finished."""
+    """Replaces the exit status, where the launcher kills even a worker that has finished."""
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):

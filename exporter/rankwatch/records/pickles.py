@@ -35,13 +35,13 @@ class _TuplesAsLists(_PlainUnpickler):
 
 
 def load_confined(data: bytes) -> Any:
-    """For a process whose time and memory are limited, and which may die."""
+    """Unpickle in a child process whose time and memory are limited, and which may crash."""
     # Without a buffer to peek into, the unpickler calls read() for each opcode.
     return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 20)).load()
 
 
 def load(data: bytes) -> Any:
-    """For the agent, which has to survive it. Tuples come back as lists."""
+    """Unpickle in the agent, which must survive any input. Tuples come back as lists."""
     return _TuplesAsLists(io.BufferedReader(io.BytesIO(_sanitize(data)), 1 << 16)).load()
 
 
@@ -60,7 +60,7 @@ def _sanitize(data: bytes) -> bytes:
             at = start + int.from_bytes(data[at + 1 : start], "little")
             if at <= len(data):
                 data[start:at].decode()  # pickle lets lone surrogates through, and JSON does not
-        elif opcode == pickle.FRAME:  # optional, and its length would no longer be right
+        elif opcode == pickle.FRAME:  # frames are optional, and their lengths would now be wrong
             pieces.append(data[copied:at])
             copied = at = at + _FRAME_BYTES
         elif opcode in (pickle.STOP, pickle.GLOBAL, pickle.STACK_GLOBAL):  # the unpickler ends here

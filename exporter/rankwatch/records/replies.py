@@ -82,7 +82,7 @@ class Stacks(msgspec.Struct, frozen=True):
     source: str
     threads: tuple[Thread, ...]
     note: str | None = None
-    """Why they are not what was asked for, and the fix."""
+    """If these are not the stacks that were asked for, the reason and the fix."""
 
 
 def _reader(shape: type[_T], what: str) -> Callable[[bytes], _T]:

@@ -59,7 +59,7 @@ class Pending(msgspec.Struct, frozen=True, gc=False):
     order: int
     is_p2p: bool = False
     ends: tuple[int, int] | None = None
-    """Of a send or receive: this rank and its peer, as the group numbers them."""
+    """For a send or receive, this rank and its peer, as the group numbers them."""
     overtaken: bool = False
 
 
@@ -95,7 +95,7 @@ class LastCall(msgspec.Struct, frozen=True, gc=False):
 class End(msgspec.Struct, frozen=True):
     how: str
     at: float = 0.0
-    """By its host's wall clock."""
+    """When it ended, by its host's wall clock."""
     reason: Reason | None = None
     """None unless it is a failure."""
     stopped: bool = False
@@ -103,14 +103,14 @@ class End(msgspec.Struct, frozen=True):
     """Stopped on a signal to a launcher, rather than by the launcher after a failure."""
     is_abort: bool = False
     is_first: bool = False
-    """The failure began with it, as far as its own host can tell."""
+    """Whether the failure began with this rank, as far as its own host can tell."""
     has_trace: bool = False
     doing: str | None = None
     """What its last status showed."""
 
     @property
     def has_left(self) -> bool:
-        """It went for a reason of its own, without failing."""
+        """Whether it exited or was cancelled, rather than failing or being stopped for a failure."""
         return self.reason is None and (self.cancelled or not self.stopped)
 
 
@@ -140,7 +140,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Its longest wait, by its own host's clock."""
     end: End | None = None
     has_incident: bool = False
-    """Its present trouble has been saved already."""
+    """Whether an incident has already been saved for its current problem."""
 
 
 _NIL = msgspec.Raw(msgspec.msgpack.encode(None))
@@ -163,7 +163,7 @@ _read_last_call: Callable[[msgspec.Raw], LastCall | None] = _sharing(LastCall | 
 
 
 def read_snapshot(data: msgspec.Raw) -> Snapshot:
-    """From another agent. Most ranks of a group have the same track, which they then share."""
+    """Decode another agent's snapshot. Equal tracks, which most ranks have, share one object."""
     rank, tracks, last_call, *rest = msgspec.structs.astuple(_read_received(data))
     shared = dict(zip(map(sys.intern, tracks), map(_read_track, tracks.values()), strict=True))
     return Snapshot(rank, shared, _read_last_call(last_call), *rest)

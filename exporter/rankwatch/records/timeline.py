@@ -105,7 +105,7 @@ def of_profiles(profiles: Mapping[int, bytes], errors: Mapping[int, str]) -> byt
 
 
 def _moved(rank: int, profile: _Profile, origin: int) -> Iterator[Event]:
-    """Hosts reuse process ids, and each rank numbers its arrows from 1."""
+    """Renumber a rank's pids and flow ids, which would collide with those of other ranks."""
     events, shift = profile.trace_events, (profile.base_time_nanoseconds - origin) / 1e3
     labels = {e["pid"]: e["args"]["labels"] for e in events if e.get("name") == "process_labels"}
     used = dict.fromkeys(e["pid"] for e in events if e["ph"] != "M" and type(e.get("pid")) is int)

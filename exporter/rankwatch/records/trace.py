@@ -26,7 +26,7 @@ _PG_ID_STRIDE = 1_000_000
 class Part:
     """One recorder's share. It is not ``complete`` when it lists only unfinished entries.
 
-    A host's parts all wait at once, and a full ring compressed is a hundredth of it parsed.
+    It is kept compressed, at a hundredth of its parsed size, as a host holds all parts at once.
     """
 
     backend: str
@@ -53,7 +53,7 @@ class Trace:
     """Why each backend that has no part has none."""
 
     def pack(self) -> bytes:
-        """For another agent, and for ``to_json`` and ``to_pickle``."""
+        """The form that goes to another agent, and that ``to_json`` and ``to_pickle`` take."""
         try:
             return zlib.compress(msgspec.msgpack.encode(self._merge()), 1)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -12,7 +12,7 @@ from rankwatch.mixin.summaries import Status
 _MAX_JOBS = 500
 _MAX_HOSTS = 50
 _MAX_BLAMES = 100
-# A bad host shows over days, whatever range suits the jobs.
+# A bad host shows only over days, so these panels ignore the dashboard's time range.
 _HISTORY = {"timeFrom": "7d"}
 _HOST = "cluster, host"
 _COUNTED = {

@@ -214,7 +214,7 @@ def _counter_graph() -> Json:
 
 
 def _gpu(title: str, field: str, unit: str, about: str) -> Json:
-    """The variable spares reading every GPU's history. The join follows a rank that moves."""
+    """``$gpu`` avoids reading every GPU's history, and the join follows a rank that moves."""
     held = labelled(
         of_rank(catalogue.WORKER_INFO, 'gpu_uuid!=""'), "UUID", "$1", "gpu_uuid", "(.*)"
     )

@@ -29,7 +29,7 @@ of_fleet = Scope(f'{of_cluster.matchers}, namespace=~"$namespace"')
 of_job = Scope(f"{of_fleet.matchers}, run=~`${{run:regex}}`")
 of_rank = Scope(f'{of_job.matchers}, rank="$rank"')
 
-# One series for each agent and job, so these are quick where there are many ranks.
+# This metric has one series for each agent and job, so the variables load quickly in large jobs.
 CLUSTER = panels.variable("cluster", str(catalogue.STUCK_AFTER), optional=True)
 NAMESPACE = panels.variable("namespace", of_cluster(catalogue.STUCK_AFTER), optional=True)
 RUN = panels.variable("run", of_fleet(catalogue.STUCK_AFTER))
@@ -96,7 +96,7 @@ def over_range(function: str, selector: str) -> str:
 
 
 def status(scope: Scope) -> str:
-    """Of every job in the time range. One that is gone and has no ending on record is lost."""
+    """The status of every job in the time range. One that vanished without an ending is lost."""
     last = f"last_over_time({scope(summaries.STATUS)}[$__range])"
     return f"""max by ({JOB}) (
         {scope(summaries.STATUS)} or {last} == {Status.FINISHED:d} or {last} == {Status.FAILED:d}
