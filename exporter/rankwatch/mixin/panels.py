@@ -75,6 +75,10 @@ class Value:
     names: Names | None = None
 
 
+# Grafana leaves a column out where no row has its label.
+SCOPE_COLUMNS = (Label("Namespace", "namespace", 120), Label("Cluster", "cluster", 110))
+
+
 def stat(
     title: str,
     about: str,
@@ -137,13 +141,15 @@ def table(
     columns: Sequence[Label | Value],
     *,
     key: str = "",
+    scope: Sequence[Label] = SCOPE_COLUMNS,
     empty: str,
 ) -> Json:
     """``rows`` is the query that picks the rows and gives their labels.
 
     Its values put them in order, the highest first, and a column may show them. The queries of the
-    other columns are matched to it on the labels in ``key``.
+    other columns are matched to it on the labels in ``key``. The ``scope`` columns come last.
     """
+    columns = [*columns, *scope]
     values = [column.expr for column in columns if isinstance(column, Value)]
     exprs = list(dict.fromkeys([rows, *values]))
     fields = {expr: f"Value #{string.ascii_uppercase[i]}" for i, expr in enumerate(exprs)}

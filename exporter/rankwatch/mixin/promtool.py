@@ -163,15 +163,12 @@ def _values(samples: dict[int, float], step: int) -> str:
     words: list[str] = []
     run: list[float] = []
     for t in range(0, max(samples) + 2 * step, step):
-        value = samples.get(t)
-        if run and (value is None or (len(run) > 1 and value - run[-1] != run[1] - run[0])):
-            words.append(_fold(run))
+        if (value := samples.get(t)) is None:
+            words += [_fold(run), "stale"] if run else ["_"]
             run = []
-            if value is None:
-                words.append("stale")
-                continue
-        if value is None:
-            words.append("_")
+        elif len(run) > 1 and value - run[-1] != run[1] - run[0]:
+            words.append(_fold(run))
+            run = [value]
         else:
             run.append(value)
     return " ".join(words)

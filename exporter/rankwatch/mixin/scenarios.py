@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -273,7 +274,7 @@ class _Scenarios(Scenario):
 def every(step: int = 15, settings: Settings = DEFAULTS) -> list[Scenario]:
     cases: list[Scenario] = []
     for name, method in vars(_Scenarios).items():
-        if callable(method):
+        if inspect.isfunction(method) and not name.startswith("_"):
             cases.append(scenario := _Scenarios(name.replace("_", " "), step, settings))
             method(scenario)
             scenario.trim()

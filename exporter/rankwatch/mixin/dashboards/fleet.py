@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared
-from rankwatch.mixin.dashboards.shared import AGO, PLACE, highest, milliseconds, of_fleet
+from rankwatch.mixin.dashboards.shared import AGO, highest, milliseconds, of_fleet
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
@@ -68,7 +68,6 @@ def _jobs() -> Json:
             Value("Stuck", f"max by ({JOB}) ({stuck})", width=90),
             Value("Lost to stragglers", lost, "percentunit", 160),
             Value("As of", shared.last_summary(of_fleet), AGO, 150, links.ROWS_JOB_THEN),
-            *PLACE,
         ],
         key=JOB,
         empty=shared.NO_JOB,
@@ -98,8 +97,8 @@ def _hosts() -> Json:
             Value("As culprit", _episodes('role="culprit"')),
             Value("As straggler", _episodes('role="straggler"')),
             Value("Latest began", milliseconds(highest(_began(), _HOST)), AGO, 150),
-            Label("Cluster", "cluster", 110),
         ],
+        scope=panels.SCOPE_COLUMNS[1:],
         key=_HOST,
         empty="No host has been blamed",
     )
@@ -119,7 +118,6 @@ def _blames() -> Json:
             Label("Cause", "cause", 110),
             Label("Rank", "rank", 80),
             Label("Job", "run"),
-            *PLACE,
         ],
         empty="No rank has been blamed",
     )

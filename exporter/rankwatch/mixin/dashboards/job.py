@@ -5,15 +5,7 @@ from __future__ import annotations
 from rankwatch import catalogue
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared
-from rankwatch.mixin.dashboards.shared import (
-    AGO,
-    PLACE,
-    highest,
-    milliseconds,
-    of_job,
-    over_range,
-    pinned,
-)
+from rankwatch.mixin.dashboards.shared import AGO, highest, milliseconds, of_job, over_range, pinned
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB, THRESHOLD, TIME_LEFT
 from rankwatch.mixin.settings import Settings
@@ -122,7 +114,6 @@ def _ranks(settings: Settings) -> Json:
             Label("Host", "host"),
             Label("Agent", "instance", link=links.to_agent(settings, "Status page")),
             Label("Stacks", "stacks", 90, links.to_agent(settings, "Stacks", "stacks")),
-            *PLACE,
         ],
         key=_RANK,
         empty="No rank is reporting",
@@ -142,7 +133,6 @@ def _blamed() -> Json:
             Label("Host", "host"),
             Label("Node", "node"),
             Value("Last named", rows, AGO, 150),
-            *PLACE,
         ],
         empty="No rank has been blamed",
     )
@@ -163,7 +153,6 @@ def _waiting() -> Json:
             Label("Group", "group"),
             Label("Description", "desc"),
             Value("Waiting for", rows, "s"),
-            *PLACE,
         ],
         empty="Nothing is in flight",
     )
@@ -257,6 +246,6 @@ def _verdicts() -> Json:
         "Verdicts in this time range",
         "What was said of the job, the latest first. A hang that has healed is still here.",
         rows,
-        [Value("Last said", rows, "dateTimeAsLocal", 200), Label("Verdict", "summary"), *PLACE],
+        [Value("Last said", rows, "dateTimeAsLocal", 200), Label("Verdict", "summary")],
         empty=shared.NO_JOB,
     )

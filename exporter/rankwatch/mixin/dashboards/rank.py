@@ -5,7 +5,7 @@ from __future__ import annotations
 from rankwatch import catalogue
 from rankwatch.mixin import panels
 from rankwatch.mixin.dashboards import links, shared
-from rankwatch.mixin.dashboards.shared import PLACE, of_job, of_rank, over_range, pinned
+from rankwatch.mixin.dashboards.shared import of_job, of_rank, over_range, pinned
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.settings import Settings
@@ -71,7 +71,6 @@ def _identity(settings: Settings) -> Json:
             Label("Attempt", "attempt", 100),
             Label("torch", "torch_version", 130),
             Label("GPU", "gpu_uuid"),
-            *PLACE,
         ],
         empty="This rank has not reported in this time range",
     )
@@ -121,7 +120,6 @@ def _phases() -> Json:
             Label("Phase", "phase"),
             Label("Source", "source"),
             Value("Time left", f"min by ({key}) ({of_rank(catalogue.PHASE_REMAINING)})", "s"),
-            *PLACE,
         ],
         key=key,
         empty="In no phase",
@@ -146,7 +144,6 @@ def _groups() -> Json:
             Value("In flight", now(catalogue.IN_FLIGHT)),
             Value("Oldest", oldest, "s"),
             Value("Timeout", now(catalogue.TIMEOUT), "s"),
-            *PLACE,
         ],
         key=_GROUP,
         empty="The rank is in no group, or is not reporting",
@@ -196,7 +193,6 @@ def _counters() -> Json:
             Value("In progress", active, width=120),
             Value("Begun in this range", calls, "short", 170),
             Value("Longest", f"max by ({_COUNTER}) ({of_rank(catalogue.WAIT_MAX)})", "s", 100),
-            *PLACE,
         ],
         key=_COUNTER,
         empty=_NO_COUNTERS,

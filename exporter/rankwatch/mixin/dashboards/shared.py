@@ -59,8 +59,6 @@ _STATUS_COLOURS = {
 }
 STATUS_NAMES = {int(s): (s.name.lower(), colour) for s, colour in _STATUS_COLOURS.items()}
 
-# A column is left out where no row has its label.
-PLACE = [Label("Namespace", "namespace", 120), Label("Cluster", "cluster", 110)]
 NO_JOB = "No job in this time range, or rankwatch's recording rules are not loaded"
 AGO = "dateTimeFromNow"
 AGENT_ACCESS = "Stacks and traces need the agent's token as the password, or a tunnel to its host."
@@ -125,7 +123,6 @@ def verdict() -> Json:
             Label("Verdict", "summary"),
             Value("As of", last_summary(of_job), AGO, 150),
             Label("Job", "run", 180, links.ROWS_JOB),
-            *PLACE,
         ],
         key=JOB,
         empty=NO_JOB,
