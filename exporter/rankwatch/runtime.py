@@ -167,7 +167,7 @@ def unusable_targets_dir(directory: Path, why: str | None) -> str:
 
 
 def make_public_directory(path: Path) -> None:
-    """New directories are readable by Prometheus whatever the umask. Existing ones are untouched."""
+    """Prometheus can read new directories, whatever the umask. Existing ones are untouched."""
     for missing in reversed([part for part in (path, *path.parents) if not part.exists()]):
         with contextlib.suppress(FileExistsError):  # all of a job's hosts try at once
             missing.mkdir()
@@ -214,7 +214,7 @@ def take_lock(fd: int) -> bool:
 
 
 def lock_holder(fd: int) -> int | None:
-    """The pid of the other process with the lock: 0 in another pid namespace, None if it is free."""
+    """The pid of the other process with the lock: 0 in another pid namespace, None if free."""
     answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
     kind, _, _, _, pid = _FLOCK.unpack(answer)
     return None if kind == fcntl.F_UNLCK else max(pid, 0)

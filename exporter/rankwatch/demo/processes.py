@@ -99,7 +99,7 @@ def running(
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """Kill one by one: torchrun's workers have their own sessions, and stopped ones ignore SIGTERM."""
+    """Kill each process: torchrun's workers have own sessions, and stopped ones ignore SIGTERM."""
     if process.poll() is None:
         process.send_signal(signal.SIGSTOP)
         for pid in [*descendants(process.pid), process.pid]:

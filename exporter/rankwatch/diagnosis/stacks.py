@@ -34,7 +34,7 @@ class Merged:
 
 
 def merge(threads: Mapping[int, tuple[Thread, ...]]) -> list[Merged]:
-    """Main threads come first, and then the rarest stacks. Each rank lists its main thread first."""
+    """Sorts main threads first, then by rarity. Each rank must list its main thread first."""
     alike: dict[tuple[bool, tuple[Frame, ...]], list[tuple[int, Thread]]] = defaultdict(list)
     for rank, own in sorted(threads.items()):
         for index, thread in enumerate(own):

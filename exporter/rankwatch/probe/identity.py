@@ -80,7 +80,7 @@ def for_log(run: str | None, own: Position | None = None) -> tuple[str | None, i
 
 
 def store_address(environ: Mapping[str, str], rendezvous: str | None) -> tuple[str, int] | None:
-    """The job's TCPStore. Before the rendezvous, the address is trusted only if torchrun hosts it."""
+    """The job's TCPStore. Before the rendezvous it is known only if torchrun hosts it."""
     url = urlsplit(rendezvous or "")
     if url.scheme == "tcp" and url.hostname and url.port:
         return url.hostname, url.port

@@ -167,8 +167,7 @@ class _Session:
         elif self._attached and (launcher := os.environ.get(environment.LAUNCHER)):
             from rankwatch.probe import torch_api
 
-            # This process may be torchrun, which alone can tell a stray SIGTERM from a
-            # cancellation.
+            # Only torchrun, which this may be, can tell a stray SIGTERM from a cancellation.
             error = getattr(sys, "last_value", None)
             if statuses := torch_api.failed_children(error):
                 agent_dir = self._agent_dir or self._configure({})

@@ -54,9 +54,9 @@ class Supervisor:
             elif agent.tls and not (self._options.tls_cert_file or agent.standalone):
                 self._warn(
                     "tls",
-                    f"another job's agent on {self._agent_dir.listen} speaks only TLS, so this job's "
-                    "other hosts cannot reach it; give this job the same --tls-cert-file, or "
-                    "another port with --listen",
+                    f"another job's agent on {self._agent_dir.listen} speaks only TLS, so this "
+                    "job's other hosts cannot reach it; give this job the same --tls-cert-file, "
+                    "or another port with --listen",
                 )
             self._seen = agent
             self.wake(agent)

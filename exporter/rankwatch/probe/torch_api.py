@@ -195,7 +195,7 @@ def _buffer_variables() -> tuple[str, ...]:
 
 
 def recorder_kind(backend: str) -> str:
-    """Which recorder holds a backend's operations. ``records.journal.RecorderInfo`` has the kinds."""
+    """Which recorder holds a backend's operations. ``RecorderInfo`` describes the kinds."""
     self_recording = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None)
     if hasattr(_native(), f"_dump_{backend}_trace"):
         return "device"
@@ -331,7 +331,7 @@ def profiler_is_on() -> bool:
 
 
 def start_profiler() -> None:
-    """This bypasses ``torch.profiler``, which imports inductor and sets a flag in dynamo's guards."""
+    """Bypass ``torch.profiler``, which imports inductor and sets a flag that dynamo guards on."""
     settings = torch.autograd.profiler.profile(
         use_kineto=True,
         use_device="cuda" if torch.cuda.is_initialized() else None,

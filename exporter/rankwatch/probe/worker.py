@@ -243,8 +243,7 @@ class Worker:
         if self._groups and self._world:
             with self._scanning:
                 self._groups.poll()
-                # Read first, so that status never lags behind these counts.
-                if "gloo" not in without:
+                if "gloo" not in without:  # read first, so that status never lags these counts
                     counts = self._groups.gloo_counts()
                 status = self._groups.read_status(without)
         if (latest := self._status | status) != self._status:

@@ -110,7 +110,7 @@ class End(msgspec.Struct, frozen=True):
 
     @property
     def has_left(self) -> bool:
-        """Whether it exited or was cancelled, rather than failing or being stopped for a failure."""
+        """Whether it exited or was cancelled, and neither failed nor was stopped for a failure."""
         return self.reason is None and (self.cancelled or not self.stopped)
 
 
