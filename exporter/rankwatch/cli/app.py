@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str | None, help: str) -> Any:
+def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
@@ -37,11 +37,12 @@ def _command(name: str, **settings: Any) -> Callable[[Callable[..., None]], obje
         if name not in ("run", "agent"):
             text = option.client_help or text
         kind = str | None if option.metavar else bool | None
-        hint = Annotated[kind, _option(option.metavar or None, text)]  # type: ignore[valid-type]
-        return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        info = typer.Option(None, metavar=option.metavar or None, help=text, show_default=False)
+        return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind)
 
     def register(function: Any) -> object:
-        *own, _ = inspect.signature(function, eval_str=True).parameters.values()
+        function.__annotations__ = inspect.get_annotations(function, eval_str=True)  # only once
+        *own, _ = inspect.signature(function).parameters.values()
         flags = [flag(key, row) for key, row in options.OPTIONS.items() if name in row.commands]
         function.__signature__ = inspect.Signature([*own, *flags])
         return app.command(name, context_settings=settings)(function)
