@@ -49,7 +49,7 @@ PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"
 IS_ENDING = "the worker is ending"
-"""The probe's reply between the start of Python's shutdown and its farewell."""
+"""The probe's reply from the start of Python's shutdown until its journal records the end."""
 
 # TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.
 _SHARED_PARENTS = ("/tmp", "/dev/shm")
@@ -57,7 +57,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 class SetupError(Exception):
-    """Something on this host is in the way. The message names the fix."""
+    """Something on this host prevents exporting. The message names the fix."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ class AgentState:
     standalone: bool = False
     finished: bool = False
     pid: int | None = None
-    """From its lock, so never that of a later process. 0 if it is out of our sight."""
+    """It comes from the lock, so it is never a reused pid. It is 0 in another pid namespace."""
     tls: bool = False
 
 
 @dataclass(frozen=True)
-class Place:
+class AgentDir:
     """The directory that belongs to the agent on one address."""
 
     path: Path
@@ -94,7 +94,7 @@ class Place:
         return AgentState(pid is not None, standalone, finished, pid, bool(said.get("tls")))
 
 
-def open_place(options: Options, *, join: bool = True) -> Place:
+def open_agent_dir(options: Options, *, join: bool = True) -> AgentDir:
     """Create the directory for ``options.listen``.
 
     With ``join``, a running agent that already has the port is used, however its host is spelled.
@@ -108,14 +108,14 @@ def open_place(options: Options, *, join: bool = True) -> Place:
         try:
             # A directory that the user names may be a volume that someone else owns.
             _make_directory(root, private=not options.runtime_dir)
-            place = Place(root / str(options.listen), options.listen)
+            agent_dir = AgentDir(root / str(options.listen), options.listen)
             if join:
-                place = _running_agent(root, options.listen) or place
-            _make_directory(place.path, private=True)
+                agent_dir = _running_agent(root, options.listen) or agent_dir
+            _make_directory(agent_dir.path, private=True)
         except OSError as error:
             failures.append(f"{root} ({error.strerror})")
         else:
-            return place
+            return agent_dir
     raise unwritable(" or ".join(failures))
 
 
@@ -167,7 +167,7 @@ def unusable_targets_dir(directory: Path, why: str | None) -> str:
 
 
 def make_public_directory(path: Path) -> None:
-    """What this creates is open to Prometheus's user, whatever the umask. The rest is left."""
+    """Prometheus can read new directories, whatever the umask. Existing ones are untouched."""
     for missing in reversed([part for part in (path, *path.parents) if not part.exists()]):
         with contextlib.suppress(FileExistsError):  # all of a job's hosts try at once
             missing.mkdir()
@@ -199,7 +199,7 @@ def bind(address: Address) -> socket.socket:
 
 
 def find_program(name: str) -> str | None:
-    """Also beside this Python, whose environment need not be on PATH."""
+    """Look beside this Python as well, because its environment need not be on PATH."""
     scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
     search = [*scripts, os.path.dirname(sys.executable), *os.get_exec_path()]
     return shutil.which(name, path=os.pathsep.join(search))
@@ -214,7 +214,7 @@ def take_lock(fd: int) -> bool:
 
 
 def lock_holder(fd: int) -> int | None:
-    """The pid of the other process that holds the lock: 0 if out of our sight, None if free."""
+    """The pid of the other process with the lock: 0 in another pid namespace, None if free."""
     answer = fcntl.fcntl(fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
     kind, _, _, _, pid = _FLOCK.unpack(answer)
     return None if kind == fcntl.F_UNLCK else max(pid, 0)
@@ -234,12 +234,12 @@ def socket_path(directory_fd: int, name: str) -> str:
     return f"/proc/self/fd/{directory_fd}/{name}"
 
 
-def _running_agent(root: Path, listen: Address) -> Place | None:
+def _running_agent(root: Path, listen: Address) -> AgentDir | None:
     for path in root.glob(f"*:{listen.port}"):
         with contextlib.suppress(ValueError):
-            place = Place(path, parse_address(path.name))
-            if place.listen.overlaps(listen) and place.agent().alive:
-                return place
+            agent_dir = AgentDir(path, parse_address(path.name))
+            if agent_dir.listen.overlaps(listen) and agent_dir.agent().alive:
+                return agent_dir
     return None
 
 

@@ -201,7 +201,7 @@ class VirtualHost:
 
     def start_agent(self):
         async def serve():
-            place = runtime.Place(self.directory, self.address)
+            place = runtime.AgentDir(self.directory, self.address)
             agent = self.agent = Host(place, Settings(), Clock(self._job.loop.time))
             runner = web.AppRunner(make_app(agent), shutdown_timeout=0.2)
             await runner.setup()

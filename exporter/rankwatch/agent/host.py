@@ -30,7 +30,7 @@ from rankwatch.agent.workers.view import WorkerView
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import Place
+from rankwatch.runtime import AgentDir
 
 _TICK = 0.25
 
@@ -49,7 +49,7 @@ class Outlet(Protocol):
 class Host:
     def __init__(
         self,
-        place: Place,
+        place: AgentDir,
         defaults: Settings,
         clock: Callable[[], float],
         certificates: Certificates | None = None,

@@ -25,8 +25,8 @@ from rankwatch.records import JSON_ERRORS, incident, timeline
 from rankwatch.records.snapshot import Snapshot
 
 _T = TypeVar("_T")
-_QUIET_FOR = 1.0
-_MOST_LINES = 20
+_PROGRESS_DELAY = 1.0
+_MAX_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Finding:
     snapshots: Sequence[Snapshot] = ()
     warnings: Sequence[str] = ()
     size: int = 0
-    """Of the snapshots, in bytes."""
+    """The size of the snapshots, in bytes."""
 
 
 def from_agent(url: str, run: str | None, trust: remote.Trust, *, with_tables: bool) -> Finding:
@@ -61,7 +61,7 @@ def from_files(paths: Sequence[Path]) -> Finding:
     saved = Incident()
     try:
         with _progress() as advance:
-            loaded = load.load(saved.sift(sources.find(paths)), advance)
+            loaded = load.load(saved.take_own_files(sources.find(paths)), advance)
     except Unusable:
         if not saved or saved.is_ambiguous:
             raise
@@ -89,7 +89,7 @@ def _diagnose(snapshots: Sequence[Snapshot], size: int) -> Verdict:
 
 
 def _tables(finding: Finding) -> list[Table]:
-    """The verdict is worth having without them."""
+    """Tables that exceed the limits cost only a warning, since the verdict is still useful."""
     try:
         with limits.in_proportion_to(finding.size, "listing the tables"):
             return tables(finding.snapshots)
@@ -100,7 +100,7 @@ def _tables(finding: Finding) -> list[Table]:
 
 def timeline_of(paths: Sequence[Path]) -> bytes:
     with _progress() as advance:
-        loaded = load.load(Incident().sift(sources.find(paths)), advance, with_spans=True)
+        loaded = load.load(Incident().take_own_files(sources.find(paths)), advance, with_spans=True)
     for warning in loaded.warnings:
         log.write("warning", printable(warning))
     with limits.in_proportion_to(loaded.size, "drawing the timeline"):
@@ -110,7 +110,7 @@ def timeline_of(paths: Sequence[Path]) -> bytes:
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[], None]]:
     """A counter on a terminal, and a line now and then in a log. A short load shows nothing."""
-    count, next_at = 0, time.monotonic() + _QUIET_FOR
+    count, next_at = 0, time.monotonic() + _PROGRESS_DELAY
     on_terminal = sys.stderr.isatty()
 
     def advance() -> None:
@@ -157,13 +157,13 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from the job, and must not drive the terminal."""
+    """Escape control characters, so that a name from the job cannot control the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:
-    more = [f"and {len(lines) - _MOST_LINES} more; see --json"] * (len(lines) > _MOST_LINES)
-    return [f"{title}:", *(f"  {line}" for line in [*lines[:_MOST_LINES], *more])] if lines else []
+    more = [f"and {len(lines) - _MAX_LINES} more; see --json"] * (len(lines) > _MAX_LINES)
+    return [f"{title}:", *(f"  {line}" for line in [*lines[:_MAX_LINES], *more])] if lines else []
 
 
 def _table(table: Table) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.metadata
 import os
 import shutil
@@ -23,8 +22,8 @@ from rankwatch.probe import environment
 from rankwatch.probe.service import PR_SET_PTRACER
 from rankwatch.records.checks import Check, check_torch
 
-# Like a worker, it is no child of py-spy and names the process above that as its tracer.
-_IDLER = (
+# This imitates a worker: it is not py-spy's child, and allows py-spy's parent to trace it.
+_PTRACE_TARGET = (
     f"import ctypes, os; ctypes.CDLL(None).prctl({PR_SET_PTRACER}, os.getppid(), 0, 0, 0); "
     "print(flush=True); os.read(0, 1)"
 )
@@ -37,20 +36,17 @@ def of_this_host(options: Options) -> list[Check]:
     if options.targets_dir:
         checks.append(_targets_dir(options.targets_dir))
     try:
-        place = runtime.open_place(options)
+        agent_dir = runtime.open_agent_dir(options)
     except runtime.SetupError as error:
         return [*checks, Check.failed("runtime", str(error)), _port(options.listen)]
-    checks.append(Check("runtime", "ok", f"workers and agent meet in {place.path}"))
-    if not place.agent().alive:
-        return [
-            *checks,
-            _port(options.listen),
-            Check("peers", "note", "checked only while a job runs"),
-        ]
-    host = "127.0.0.1" if place.listen.host in ("", "0.0.0.0", "::") else place.listen.host
-    url = f"{'https' if place.agent().tls else 'http'}://{Address(host, place.listen.port)}"
+    checks.append(Check("runtime", "ok", f"workers and agent meet in {agent_dir.path}"))
+    if not agent_dir.agent().alive:
+        peers = Check("peers", "note", "checked only while a job runs")
+        return [*checks, _port(options.listen), peers]
+    host = "127.0.0.1" if agent_dir.listen.host in ("", "0.0.0.0", "::") else agent_dir.listen.host
+    url = f"{'https' if agent_dir.agent().tls else 'http'}://{Address(host, agent_dir.listen.port)}"
     known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
-    # The agent holds this port on our own host, and its certificate need not name loopback.
+    # The name is not checked: the agent is on this host, and its certificate may omit loopback.
     trust = remote.Trust(options.token_file, known, check_name=False)
     return [*checks, *of_agent(url, options.run, trust)]
 
@@ -82,12 +78,12 @@ def _torch() -> Check:
 
 
 def _recorder() -> Check:
-    for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
-        if value := os.environ.get(name):
-            if environment.turns_recorder_on(value):
-                return Check("recorder", "ok", f"on, with {name}={value}")
-            return Check("recorder", "problem", f"off, by {name}={value}", f"unset {name}")
-    return Check("recorder", "ok", "on by default, or turned on by rankwatch")
+    name, is_on = environment.recorder_switch()
+    if name is None:
+        return Check("recorder", "ok", "on by default, or turned on by rankwatch")
+    if is_on:
+        return Check("recorder", "ok", f"on, with {name}={os.environ[name]}")
+    return Check("recorder", "problem", f"off, by {name}={os.environ[name]}", f"unset {name}")
 
 
 def _ptrace() -> Check:
@@ -95,10 +91,12 @@ def _ptrace() -> Check:
     if program is None:
         return Check("ptrace", "problem", "py-spy is not installed", "pip install py-spy")
     pipe = subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-I", "-c", _IDLER], stdin=pipe, stdout=pipe) as idler:
-        assert idler.stdout
-        idler.stdout.readline()
-        command = [program, "dump", "--nonblocking", "--pid", str(idler.pid)]
+    with subprocess.Popen(
+        [sys.executable, "-I", "-c", _PTRACE_TARGET], stdin=pipe, stdout=pipe
+    ) as target:
+        assert target.stdout
+        target.stdout.readline()
+        command = [program, "dump", "--nonblocking", "--pid", str(target.pid)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     if done.returncode == 0:
         return Check("ptrace", "ok", "py-spy can read a worker's stacks")
@@ -109,9 +107,7 @@ def _ptrace() -> Check:
 
 def _incident_dir(options: Options) -> Check:
     directory = options.incident_dir or default_incident_dir()
-    if problem := runtime.incident_dir_problem(
-        dataclasses.replace(options, incident_dir=directory)
-    ):
+    if problem := runtime.incident_dir_problem(Options(incident_dir=directory)):
         return Check.failed("incidents", problem)
     free = shutil.disk_usage(directory).free
     detail = f"saved in {directory}, which has {free >> 20} MB free"

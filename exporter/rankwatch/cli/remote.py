@@ -16,13 +16,13 @@ from rankwatch import tls
 from rankwatch.dumps import Unusable
 from rankwatch.options import DEFAULT_PORT, Options, is_loopback, read_token
 
-_PATIENCE = 60.0
+_REQUEST_TIMEOUT = 60.0
 _ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|incidents|store)?/*$")
 
 
 @dataclass(frozen=True)
 class Trust:
-    """How we and an agent know each other. Without ``ca_files`` the system's authorities count."""
+    """How client and agent authenticate. Without ``ca_files``, the system's authorities apply."""
 
     token_file: Path | None = None
     ca_files: tuple[Path, ...] = ()
@@ -43,7 +43,7 @@ def is_url(text: str) -> bool:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the token to another host."""
+    """Refuses redirects, which would carry the token to another host."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None
@@ -71,7 +71,7 @@ def get(url: str, route: str, query: Mapping[str, str | None], trust: Trust) -> 
     try:
         secure = urllib.request.HTTPSHandler(context=trust.context())
         opener = urllib.request.build_opener(proxies, secure, _NoRedirects)
-        with opener.open(request, None, _PATIENCE) as got:
+        with opener.open(request, None, _REQUEST_TIMEOUT) as got:
             return bytes(got.read())
     except urllib.error.HTTPError as error:
         text = error.read(1000).decode(errors="replace").strip()

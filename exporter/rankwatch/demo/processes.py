@@ -19,10 +19,10 @@ from rankwatch.proc import descendants
 _T = TypeVar("_T")
 
 _PORTS = range(10_000, 29_000)
-_MOST_CLAIMS = 64
+_MAX_CLAIMS = 64
 _claims: list[contextlib.ExitStack] = []
 
-# A proxy in the environment has no business with loopback.
+# Requests to loopback must bypass any proxy that the environment names.
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,7 +31,7 @@ class DemoError(Exception):
 
 
 def free_port(preferred: int = 0) -> int:
-    """One that stays free until a slow program has started and bound it.
+    """A port that stays free until a slow program has started and bound it.
 
     It is below the range from which the kernel picks, so that no connection takes it. An abstract
     socket named after it keeps other callers off it, in this process and in others.
@@ -43,7 +43,7 @@ def free_port(preferred: int = 0) -> int:
             with socket.socket() as sock:
                 sock.bind(("127.0.0.1", port))
             _claims.append(unless_free.pop_all())
-            if len(_claims) > _MOST_CLAIMS:
+            if len(_claims) > _MAX_CLAIMS:
                 _claims.pop(0).close()
             return port
     raise DemoError("found no free port on 127.0.0.1")
@@ -65,15 +65,15 @@ class Program:
         self.process = process
         self.log = log
 
-    def wait_for(self, what: str, check: Callable[[], _T | None], patience: float) -> _T:
-        """Until ``check`` gives something, for as long as the program runs."""
-        deadline = time.monotonic() + patience
+    def wait_for(self, what: str, check: Callable[[], _T | None], timeout: float) -> _T:
+        """Poll until ``check`` returns something. It is an error if the program ends first."""
+        deadline = time.monotonic() + timeout
         while True:
             status = self.process.poll()
             if found := check():
                 return found
             if status is not None or time.monotonic() > deadline:
-                why = f"not within {patience:g} s" if status is None else f"exit status {status}"
+                why = f"not within {timeout:g} s" if status is None else f"exit status {status}"
                 tail = self.log.read_text(errors="replace")[-1500:]
                 raise DemoError(f"waited for {what}: {why}. The end of {self.log.name}: {tail}")
             time.sleep(0.1)
@@ -99,7 +99,7 @@ def running(
 
 
 def kill_tree(process: subprocess.Popen[bytes]) -> None:
-    """torchrun gives each worker a session of its own, and a stopped one ignores SIGTERM."""
+    """Kill each process: torchrun's workers have own sessions, and stopped ones ignore SIGTERM."""
     if process.poll() is None:
         process.send_signal(signal.SIGSTOP)
         for pid in [*descendants(process.pid), process.pid]:

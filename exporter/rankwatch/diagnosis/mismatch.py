@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwatch.diagnosis.job import Group, Job
+from rankwatch.diagnosis.job import Group, JobSnapshot
 from rankwatch.diagnosis.operations import Signature, needs_everyone, signature
 from rankwatch.records.snapshot import Call, Track
 
@@ -29,8 +29,8 @@ class Mismatch:
         return sorted(rank for side in self.sides[not self.is_tie :] for rank in side)
 
 
-def find(job: Job) -> list[Mismatch]:
-    """For each group the first that has finished and the first that has not.
+def find(job: JobSnapshot) -> list[Mismatch]:
+    """Each group's first mismatch among finished collectives, and its first among pending ones.
 
     Later ones add nothing: once a rank has skipped a collective, all that follow are shifted.
     """
@@ -64,7 +64,7 @@ def _disputes(group: Group) -> Iterator[tuple[int, int]]:
     for seq, number in seen:
         by_seq[seq].append(signatures[number])
     for seq in sorted(seq for seq, versions in by_seq.items() if len(versions) > 1):
-        # Without numbers, a rank may have finished a broadcast and gone on to the next.
+        # Seq 0 is unnumbered, so a rank may have finished a broadcast and entered the next call.
         if seq == 0 and not all(needs_everyone(op or "") for op, _, _ in by_seq[seq]):
             continue
         for field, values in enumerate(zip(*by_seq[seq], strict=True)):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from rankwatch.ranks import spoken
 from rankwatch.records.replies import Frame, Thread
 
-# A C++ template's name can run to pages.
-_LONGEST_NAME = 160
+# A C++ template's name can be thousands of characters long.
+_MAX_NAME_LENGTH = 160
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Merged:
         lines = [f"{spoken(self.ranks, most=32)}, thread {self.thread}{holds}"]
         for frame in self.frames:
             line = f":{frame.line}" if frame.line else ""
-            name = frame.name[:_LONGEST_NAME] + "..." * (len(frame.name) > _LONGEST_NAME)
+            name = frame.name[:_MAX_NAME_LENGTH] + "..." * (len(frame.name) > _MAX_NAME_LENGTH)
             lines.append(f"    {name} ({frame.filename}{line})")
         return "\n".join(lines)
 
 
 def merge(threads: Mapping[int, tuple[Thread, ...]]) -> list[Merged]:
-    """Main threads, which each rank lists first, come before the others; and rare ones first."""
+    """Sorts main threads first, then by rarity. Each rank must list its main thread first."""
     alike: dict[tuple[bool, tuple[Frame, ...]], list[tuple[int, Thread]]] = defaultdict(list)
     for rank, own in sorted(threads.items()):
         for index, thread in enumerate(own):

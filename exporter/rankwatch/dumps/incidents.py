@@ -16,8 +16,9 @@ from rankwatch.records.bounds import count_members
 from rankwatch.records.snapshot import Snapshot, Track
 
 _T = TypeVar("_T")
+_OWN_FILES = (incident.MANIFEST, incident.VERDICT, incident.FINAL_VERDICT, incident.SNAPSHOTS)
 _OTHER_FILES = ("stacks.json", "workers.json", "wait-counters.json", "endings.json")
-_MOST_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 
 
 class Incident:
@@ -25,22 +26,17 @@ class Incident:
         self.warnings: list[str] = []
         self.is_ambiguous = False
         self.size = 0
-        """Of the files that have been read."""
+        """The bytes of the files that have been read."""
         self._files: dict[str, Source] = {}
 
     def __bool__(self) -> bool:
         return bool(self._files)
 
-    def sift(self, sources: Iterable[Source]) -> Iterator[Source]:
+    def take_own_files(self, sources: Iterable[Source]) -> Iterator[Source]:
         """Keep an incident's own files, and pass on what may be dumps."""
         for source in sources:
             path = PurePath(source.name)
-            if path.name in (
-                incident.MANIFEST,
-                incident.VERDICT,
-                incident.FINAL_VERDICT,
-                incident.SNAPSHOTS,
-            ):
+            if path.name in _OWN_FILES:
                 if other := self._files.get(path.name):
                     self.is_ambiguous = True
                     folders = f"{PurePath(other.name).parent} and {path.parent}"
@@ -68,7 +64,7 @@ class Incident:
             return None
         try:
             data = self._files[name].read()
-            with limits.memory(_MOST_MEMORY):
+            with limits.memory(_MAX_MEMORY):
                 found = msgspec.json.decode(data, type=shape)
             check(found)
         except (ValueError, MemoryError, *JSON_ERRORS) as error:
@@ -80,10 +76,13 @@ class Incident:
 
 
 def _check(snapshots: list[Snapshot]) -> None:
-    """The engine trusts what an agent makes, and a file may have been changed since."""
+    """Validate saved snapshots, since the engine trusts its input and a file may have changed."""
     for snapshot in snapshots:
-        if not (0 <= snapshot.rank < ranks.MOST and 0 <= (snapshot.world_size or 0) <= ranks.MOST):
-            raise ValueError(f"it has a rank outside 0 to {ranks.MOST}")
+        if not (
+            0 <= snapshot.rank < ranks.MAX_RANKS
+            and 0 <= (snapshot.world_size or 0) <= ranks.MAX_RANKS
+        ):
+            raise ValueError(f"it has a rank outside 0 to {ranks.MAX_RANKS}")
         for name, track in snapshot.tracks.items():
             count_members(track.spans)
             if not _is_consistent(track):

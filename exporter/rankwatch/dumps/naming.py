@@ -17,12 +17,12 @@ _RENAME = "name it rank_<global rank>"
 
 
 def assign(files: Sequence[File], warnings: list[str]) -> dict[int, list[File]]:
-    """A rank has several files when it has several backends."""
+    """Each rank's files. A rank has several when it has several backends."""
     from_names = _from_names(files, warnings)
     by_rank = defaultdict(list)
     for file in files:
         possible = _possible(file)
-        rank = from_names.get(file.name) if file.told_rank is None else file.told_rank
+        rank = from_names.get(file.name) if file.stated_rank is None else file.stated_rank
         if possible is not None and rank not in possible:
             if len(possible) != 1:
                 says = "has no rank in its name" if rank is None else f"cannot be rank {rank}'s"
@@ -50,9 +50,9 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
         stem = _SUFFIXES.sub("", path.name)
         numbers = [int(digits[:18]) for digits in re.findall("[0-9]+", stem)]
         named = _NAMED.findall(stem) or (not numbers and _NAMED.findall(path.parent.name))
-        if named and int(named[-1]) < ranks.MOST:
+        if named and int(named[-1]) < ranks.MAX_RANKS:
             found[file.name] = int(named[-1])
-        elif file.told_rank is None and (numbers or path.parent.name.isdecimal()):
+        elif file.stated_rank is None and (numbers or path.parent.name.isdecimal()):
             numbered.append((file, numbers or [int(path.parent.name[:18])]))
     if not numbered:
         return found
@@ -70,13 +70,13 @@ def _from_names(files: Sequence[File], warnings: list[str]) -> dict[str, int]:
             f"rank {best[index]}, but could be rank {rivals[0][index]}; {_RENAME}"
         )
     chosen = zip(numbered, best, strict=True)
-    return found | {file.name: rank for (file, _), rank in chosen if rank < ranks.MOST}
+    return found | {file.name: rank for (file, _), rank in chosen if rank < ranks.MAX_RANKS}
 
 
 def _score(files: Sequence[File], reading: Sequence[int]) -> tuple[int, int, bool, bool]:
-    """How well numbers do as ranks: they fit the groups, differ, and lie close together from 0."""
+    """How plausible numbers are as ranks: they fit the groups, differ, and are dense from 0."""
     fitting = sum(
-        rank < ranks.MOST and ((possible := _possible(file)) is None or rank in possible)
+        rank < ranks.MAX_RANKS and ((possible := _possible(file)) is None or rank in possible)
         for file, rank in zip(files, reading, strict=True)
     )
     return fitting, len(set(reading)), max(reading) < 2 * len(reading), max(reading) < len(reading)

@@ -25,24 +25,24 @@ from rankwatch.records import RecordError, timeline
 from rankwatch.records.dump import read_dump
 from rankwatch.records.tracks import Recording, reduce
 
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 _BASE_SECONDS, _SECONDS_PER_MB = 3.0, 1.0
 _BASE_BYTES, _BYTES_PER_BYTE = 256 << 20, 60
-_MOST_MEMORY = 4 << 30
-# What all files together may take beyond what their number and size explain.
+_MAX_MEMORY = 4 << 30
+# All files together may take this much time beyond what their sizes explain.
 _SPARE_SECONDS, _SECONDS_PER_FILE = 30.0, 0.02
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 
 
 @dataclass(frozen=True)
 class File:
     name: str
     recording: Recording
-    told_rank: int | None = None
-    """A trace from an agent says whose it is."""
+    stated_rank: int | None = None
+    """The rank that the file itself states, as a trace from an agent does."""
     spans: tuple[timeline.Span, ...] = ()
     size: int = 0
-    """Of all this, as it was passed on."""
+    """The size of this record in bytes, as the child process encoded it."""
 
 
 class _Outcome(NamedTuple):
@@ -55,7 +55,7 @@ def read_all(
     sources: Iterable[Source], *, with_spans: bool = False
 ) -> Iterator[tuple[str, File | str]]:
     """Each source's name, with what it holds or why it is unusable."""
-    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES) if _IS_LINUX else 2
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if _IS_LINUX else 2
     pool = _pool(count)
     running: collections.deque[tuple[Source, Future[_Outcome]]] = collections.deque()
     spare = _SPARE_SECONDS
@@ -123,11 +123,11 @@ def _parse(source: Source, with_spans: bool) -> _Outcome:
     try:
         data = source.read()
         with (
-            limits.memory(min(_BASE_BYTES + _BYTES_PER_BYTE * len(data), _MOST_MEMORY)),
+            limits.memory(min(_BASE_BYTES + _BYTES_PER_BYTE * len(data), _MAX_MEMORY)),
             limits.cpu_time(_BASE_SECONDS + _SECONDS_PER_MB * len(data) / 1e6),
         ):
             result = msgspec.msgpack.encode(_reduce(source.name, data, with_spans))
-        if len(result) > _MOST_GROWTH * len(data) + (1 << 16):
+        if len(result) > _MAX_GROWTH * len(data) + (1 << 16):
             result = "it repeats its own parts far more often than a dump does"
     except RecordError as error:
         result = str(error).encode(errors="backslashreplace").decode()
@@ -140,5 +140,5 @@ def _reduce(name: str, data: bytes, with_spans: bool) -> File:
     dump = read_dump(data, is_confined=True)
     about = dump.raw.get("rankwatch")
     told = about.get("rank") if isinstance(about, dict) else None
-    told = told if type(told) is int and 0 <= told < ranks.MOST else None
+    told = told if type(told) is int and 0 <= told < ranks.MAX_RANKS else None
     return File(name, reduce(dump), told, tuple(timeline.spans(dump)) if with_spans else ())

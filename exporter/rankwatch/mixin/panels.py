@@ -19,8 +19,16 @@ DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _SCHEMA_VERSION = 38  # Grafana 10.0
 _COLUMNS = 24
 _TAG = "rankwatch"
-_MOST_POINTS = 500
-_LEFTOVERS = {"editable", "error", "color", "columns", "fontSize", "mappings", "maxDataPoints"}
+_MAX_POINTS = 500
+_OBSOLETE_FIELDS = {
+    "editable",
+    "error",
+    "color",
+    "columns",
+    "fontSize",
+    "mappings",
+    "maxDataPoints",
+}
 
 Json = dict[str, Any]
 Steps = Sequence[tuple[float | None, str]]
@@ -65,6 +73,10 @@ class Value:
     width: int | None = None
     link: Link | None = None
     names: Names | None = None
+
+
+# Grafana leaves a column out where no row has its label.
+SCOPE_COLUMNS = (Label("Namespace", "namespace", 120), Label("Cluster", "cluster", 110))
 
 
 def stat(
@@ -129,13 +141,15 @@ def table(
     columns: Sequence[Label | Value],
     *,
     key: str = "",
+    scope: Sequence[Label] = SCOPE_COLUMNS,
     empty: str,
 ) -> Json:
     """``rows`` is the query that picks the rows and gives their labels.
 
     Its values put them in order, the highest first, and a column may show them. The queries of the
-    other columns are matched to it on the labels in ``key``.
+    other columns are matched to it on the labels in ``key``. The ``scope`` columns come last.
     """
+    columns = [*columns, *scope]
     values = [column.expr for column in columns if isinstance(column, Value)]
     exprs = list(dict.fromkeys([rows, *values]))
     fields = {expr: f"Value #{string.ascii_uppercase[i]}" for i, expr in enumerate(exprs)}
@@ -281,7 +295,7 @@ def _mappings(names: Names) -> list[Json]:
 
 
 def _graph(panel: Json, link: Link | None) -> Json:
-    panel["maxDataPoints"] = _MOST_POINTS
+    panel["maxDataPoints"] = _MAX_POINTS
     panel["options"]["legend"] |= {"showLegend": True, "calcs": []}
     panel["fieldConfig"]["defaults"]["links"] = [link.as_json()] if link else []
     return panel
@@ -303,7 +317,7 @@ def _common(title: str, about: str, queries: Sequence[Query], *, instant: bool =
 
 
 def _finish(panel: object, unit: str, empty: str, steps: Steps = NEUTRAL) -> Json:
-    found = {key: value for key, value in _plain(panel).items() if key not in _LEFTOVERS}
+    found = {key: value for key, value in _plain(panel).items() if key not in _OBSOLETE_FIELDS}
     thresholds = [{"value": value, "color": colour} for value, colour in steps]
     found["fieldConfig"]["defaults"] |= {
         "unit": unit,

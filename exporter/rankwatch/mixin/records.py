@@ -31,11 +31,12 @@ from rankwatch.catalogue import (
     WORKER_STATE,
     WORKER_UNHEALTHY,
 )
+from rankwatch.diagnosis.causes import Cause
 
 # The same run name may be in use in another namespace or cluster.
 JOB = "cluster, namespace, run"
 
-# All ranks of a small job, and one in a hundred of the rest. It is for what ranks have in common.
+# This matches ranks 0 to 99 and one in a hundred of the rest, for figures that ranks share.
 SAMPLE = 'rank=~"[0-9]{1,2}|.*01"'
 
 THRESHOLD = "run:rankwatch_stuck_after_seconds:min"
@@ -48,11 +49,11 @@ LONGEST_WAIT = "instance_group:torch_collective_waiting_seconds:max"
 LEAST_LEFT = "instance_group:torch_collective_time_left_seconds:min"
 LATE_INIT = "instance:torch_worker_rendezvous_stuck_seconds:max"
 FAILED = "rank_reason:torch_worker_failed_seconds:last5m"
-AILING = "rank_reason:torch_worker_unhealthy_too_long_seconds:max"
+UNHEALTHY = "rank_reason:torch_worker_unhealthy_too_long_seconds:max"
 TIME_LEFT = "run:torch_collective_time_left_seconds:min"
 NEAR_TIMEOUT = "run:torch_collective_near_timeout_seconds:min"
 NAMED = "rank_cause:torch_job_culprit:max"
-SENTENCE = "run:torch_job_verdict:max"
+VERDICT_TEXT = "run:torch_job_verdict:max"
 PAUSES = "rank:torch_worker_paused:max"
 BLAMED = "rank_cause:torch_job_culprit_unexcused:max"
 EXCUSED = "run:torch_job_paused:max"
@@ -60,9 +61,10 @@ SLOW = "rank:torch_worker_straggler_score:nonzero"
 RANK_HOURS_LOST = "rank_host:torch_worker_straggler_rank_hours:ratio"
 
 _CULPRIT = f"{JOB}, rank, host, cause"
-_SYMPTOM = f"({STUCK} or {LATE_INIT} or {AILING} or {FAILED})"
+_SYMPTOM = f"({STUCK} or {LATE_INIT} or {UNHEALTHY} or {FAILED})"
 _WORKER = f"{JOB}, instance, rank"
 _HOST = f"{JOB}, instance, group"
+_EXCUSABLE = "|".join(cause.value for cause in Cause if cause.info.excused_by_pause)
 _NCCL = 'backend=~"nccl|xccl"'
 
 # All but the first three are empty while nobody waits or lags, so they cost little storage.
@@ -72,7 +74,7 @@ RECORDS = {
     # A rank that has moved is on two instances for a while.
     RANKS: f"count by ({JOB}) (group by ({JOB}, rank) ({WORKER_INFO}))",
     WAITING: f"max by ({_WORKER}, group) ({OLDEST}{{{SAMPLE}}} > {WAITING_AFTER})",
-    # The lesser of the two. A receive posted early is old too, but its rank makes progress.
+    # The lesser of the wait and the time without progress, so an early receive does not count.
     STALLED: f"""
         max by ({_HOST}) (
           {HOST_STALLED}
@@ -113,7 +115,7 @@ RECORDS = {
           last_over_time({WORKER_STATE}{{state="failed"}}[5m]) == 1
         )
     """,
-    AILING: f"""
+    UNHEALTHY: f"""
         max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="overdue"}})
         or
         max by ({JOB}, instance, rank, reason) ({WORKER_UNHEALTHY}{{reason="frozen"}})
@@ -140,7 +142,7 @@ RECORDS = {
         (
           (
             max by ({_CULPRIT}) ({SUSPECT})
-            and on ({JOB}) ({STUCK} or {LATE_INIT} or {AILING})
+            and on ({JOB}) ({STUCK} or {LATE_INIT} or {UNHEALTHY})
           )
           unless on ({JOB}) {CULPRIT}
         )
@@ -150,10 +152,10 @@ RECORDS = {
           unless on ({JOB}) ({CULPRIT} or {SUSPECT})
         )
     """,
-    SENTENCE: f"""
+    VERDICT_TEXT: f"""
         max by ({JOB}, summary) ({VERDICT})
         or
-        (({SENTENCE} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
+        (({VERDICT_TEXT} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
     """,
     # A host that is saving a checkpoint may well miss a scrape, which does not end the pause.
     PAUSES: f"""
@@ -161,13 +163,13 @@ RECORDS = {
           {PAUSED} or (last_over_time({PAUSED}[150s]) unless on ({JOB}, instance) {STUCK_AFTER})
         )
     """,
-    # A rank that Prometheus can see is not lost: it is the agents who cannot reach each other.
+    # A rank that Prometheus can scrape is not unreachable: only the agents have lost contact.
     BLAMED: f"""
-        {NAMED}{{cause!~"absent|gil|frozen|init|unreachable"}}
+        {NAMED}{{cause!~"{_EXCUSABLE}|unreachable"}}
         or
         ({NAMED}{{cause="unreachable"}} unless on ({JOB}, rank) {WORKER_HEALTHY})
         or
-        ({NAMED} and on ({JOB}, rank) {AILING})
+        ({NAMED} and on ({JOB}, rank) {UNHEALTHY})
         or
         ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSES})
     """,

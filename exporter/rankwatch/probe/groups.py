@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import asdict
 from typing import Any
 
+from rankwatch import runtime
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
-from rankwatch.probe.keeper import Warn
+from rankwatch.probe.supervisor import Warn
 from rankwatch.ranks import to_spans
 
 
@@ -24,7 +26,7 @@ class GroupWatch:
         self._serials = itertools.count()
         self._known: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._kinds: dict[str, str] = {}
-        self._looked_ns = 0
+        self._scanned_ns = 0
         self._recording: dict[str, str] = {}
 
     def read_status(self, without: Container[str] = ()) -> dict[str, bytes]:
@@ -37,22 +39,24 @@ class GroupWatch:
     def gloo_counts(self) -> dict[str, int]:
         return torch_api.gloo_counts() if self._recording.get("gloo") == "gloo" else {}
 
-    def read_on_the_way_down(self) -> Iterator[tuple[str, bytes]]:
-        """Not from the older NCCL backend, whose device may be the very thing that hangs."""
-        for backend, kind in self._recording.items():
-            if kind != "device":
-                yield backend, self.read_entries(backend, frames=True)
+    def save_traces(self) -> None:
+        """For a failing worker. The older NCCL backend is skipped, since its device may be hung."""
+        with contextlib.suppress(Exception):  # torch may be in any state by now
+            for backend, kind in self._recording.items():
+                if kind != "device":
+                    path = self._journal.directory / f"{runtime.LAST_TRACE}{backend}"
+                    path.write_bytes(self.read_entries(backend, frames=True))
 
     def read_entries(self, backend: str, *, frames: bool) -> bytes:
         return torch_api.dump_entries(backend, self._recording[backend], frames=frames)
 
     def poll(self) -> None:
-        """Notice what has no hook: a group that was destroyed, or made by ``split_group``."""
+        """Notice the changes that have no hook: a destroyed group, or one from ``split_group``."""
         now_ns = time.time_ns()
         if set(map(id, torch_api.live_groups())) != self._known.keys():
             self.scan()
         else:
-            self._looked_ns = now_ns
+            self._scanned_ns = now_ns
 
     def scan(self, *, world_is_new: bool = False) -> None:
         now_ns = time.time_ns()
@@ -63,8 +67,8 @@ class GroupWatch:
                 self._journal.write("destroyed", serial=serial)
         for key, (group, name) in live.items():
             if key not in self._known and (ranks := torch_api.members(group)) is not None:
-                self._announce(group, name, ranks, now_ns if world_is_new else self._looked_ns)
-        self._looked_ns = now_ns
+                self._announce(group, name, ranks, now_ns if world_is_new else self._scanned_ns)
+        self._scanned_ns = now_ns
 
     def _announce(self, group: Any, name: str, ranks: list[int], since_ns: int) -> None:
         backends = torch_api.backends(group)

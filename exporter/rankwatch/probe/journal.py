@@ -3,8 +3,8 @@
 It is a file because an agent that starts late, or starts again, must learn all this about a
 worker that can no longer answer. ``records/journal.py`` lists the events.
 
-A job that keeps making groups would fill the disk with them. So a long journal goes on in a sequel,
-which starts with what still holds, and is itself replaced when it has grown long.
+A job that keeps making groups would fill the disk with them. So a long journal is rotated: it
+continues in the file ``sequel``, which starts with the events that still apply and is rotated too.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from rankwatch.options import Options
 
 FORMAT = 1
 
-_LONG = 256 << 10
-_SPARE = 64 << 10
-_REMEMBERED_GROUPS = 300
-_KEEP_SIZE = 1
+_ROTATE_SIZE = 256 << 10
+_RESERVE = 64 << 10
+_MAX_DESTROYED_GROUPS = 300
+_FALLOC_FL_KEEP_SIZE = 1
 
 
 class _File:
-    """Its space is set aside ahead, so that a disk which fills up does not cost the farewell."""
+    """Its space is allocated ahead, so that the last event can be written on a full disk."""
 
     def __init__(self, path: Path, room: int) -> None:
         self.size = 0
@@ -41,8 +41,8 @@ class _File:
         self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
         self._identity = os.fstat(self.fd)
         with contextlib.suppress(AttributeError, OSError):
-            start, length = ctypes.c_int64(0), ctypes.c_int64(room + _SPARE)
-            ctypes.CDLL(None).fallocate(self.fd, _KEEP_SIZE, start, length)
+            start, length = ctypes.c_int64(0), ctypes.c_int64(room + _RESERVE)
+            ctypes.CDLL(None).fallocate(self.fd, _FALLOC_FL_KEEP_SIZE, start, length)
 
     def append(self, data: bytes) -> None:
         if not self._is_ours():
@@ -70,7 +70,7 @@ class _Summary:
     def __init__(self) -> None:
         self._latest: dict[tuple[str, object], bytes] = {}
         self._groups: dict[object, bytes] = {}
-        self._destroyed: deque[bytes] = deque(maxlen=_REMEMBERED_GROUPS)
+        self._destroyed: deque[bytes] = deque(maxlen=_MAX_DESTROYED_GROUPS)
 
     def note(self, event: str, fields: dict[str, object], line: bytes) -> None:
         if event == "group":
@@ -85,23 +85,23 @@ class _Summary:
 
 
 class Journal:
-    def __init__(self, place: runtime.Place, kind: str, **hello: object) -> None:
+    def __init__(self, agent_dir: runtime.AgentDir, kind: str, **hello: object) -> None:
         self.name = f"{kind}-{os.getpid()}-{os.urandom(4).hex()}"
-        self.directory = place.path / self.name
-        self._place = place
+        self.directory = agent_dir.path / self.name
+        self._agent_dir = agent_dir
         self._summary = _Summary()
         self._writing = threading.RLock()
         # Built under a hidden name, so that the agent never finds a journal without its lock.
-        draft = place.path / f".{self.name}"
+        draft = agent_dir.path / f".{self.name}"
         try:
             draft.mkdir(mode=0o700)
-            self._first = self._latest = _File(draft / runtime.JOURNAL, _LONG)
+            self._first = self._latest = _File(draft / runtime.JOURNAL, _ROTATE_SIZE)
             runtime.take_lock(self._first.fd)
             self.write("hello", format=FORMAT, pid=os.getpid(), at=time.monotonic(), **hello)
             draft.rename(self.directory)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
-            raise runtime.unwritable(f"{place.path} ({error.strerror})") from None
+            raise runtime.unwritable(f"{agent_dir.path} ({error.strerror})") from None
 
     def write(self, event: str, **fields: object) -> None:
         line = _line(event, fields)
@@ -109,30 +109,30 @@ class Journal:
             self._latest.append(line)
             self._summary.note(event, fields, line)
             if event == "destroyed" and self._latest.size > self._latest.room:
-                self._continue()
+                self._rotate()
 
     def write_settings(self, options: Options) -> None:
         self.write("settings", **options.of_job())
 
     def close(self) -> None:
-        """Let go. The agent forgets a live process that does, without calling it dead."""
+        """Release the lock. The agent then forgets a live process, and does not call it dead."""
         self._first.close()
         self._latest.close()
 
     def tidy(self) -> None:
         """Removing the directory is the agent's job, unless there is no agent."""
-        if not self._place.agent().alive:
+        if not self._agent_dir.agent().alive:
             shutil.rmtree(self.directory, ignore_errors=True)
 
-    def _continue(self) -> None:
-        """The first file stays, since it bears the lock."""
+    def _rotate(self) -> None:
+        """Continue in a new file. The first file stays, since it holds the lock."""
         text, draft, sequel = self._summary.text(), self.directory / f".{runtime.SEQUEL}", None
         try:
-            sequel = _File(draft, len(text) + max(len(text), _LONG))
+            sequel = _File(draft, len(text) + max(len(text), _ROTATE_SIZE))
             sequel.append(text)
             draft.rename(self.directory / runtime.SEQUEL)
-        except OSError:  # a full disk: go on in the spare room, and try again later
-            self._latest.room += _SPARE // 4
+        except OSError:  # the disk is full: use the reserved space, and try again later
+            self._latest.room += _RESERVE // 4
             if sequel:
                 sequel.close()
             return
@@ -153,11 +153,11 @@ def _line(event: str, fields: dict[str, object]) -> bytes:
     return text.encode(errors="replace")
 
 
-def of_ancestors(place: runtime.Place) -> dict[str, dict[str, Any]]:
+def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
     """The journals of this process's ancestors, by name: the latest event of each kind."""
     found = {}
     for pid in ancestors_of(os.getpid()):
-        for directory in place.path.glob(f"[!.]*-{pid}-*"):
+        for directory in agent_dir.path.glob(f"[!.]*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
                 latest: dict[str, Any] = {}
                 with contextlib.suppress(OSError, ValueError):

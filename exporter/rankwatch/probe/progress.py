@@ -10,8 +10,8 @@ import contextlib
 import os
 import time
 
-_MOST_ACTIVE = 8
-_LONGEST_NAME = 100
+_MAX_ACTIVE = 8
+_MAX_NAME_LENGTH = 100
 
 steps: int | None = None
 stepped_at = 0.0
@@ -23,7 +23,7 @@ _lock = _thread.RLock()
 
 class Phase(contextlib.ContextDecorator):
     def __init__(self, name: object, timeout: object) -> None:
-        self.name = str(name)[:_LONGEST_NAME]
+        self.name = str(name)[:_MAX_NAME_LENGTH]
         self._timeout = None if timeout is None else _seconds(self.name, timeout)
 
     def __enter__(self) -> None:
@@ -52,11 +52,11 @@ def publish_to(path: os.PathLike[str]) -> None:
     global _path
     with _lock:
         _path = path
-        _publish()  # also with no phase yet: by the first one, the disk may be full
+        _publish()  # create the file now, as the disk may be full by the first phase
 
 
 def forget() -> None:
-    """In a forked child, whose phases are not its parent's."""
+    """Reset the state in a forked child, which does not share its parent's steps and phases."""
     global _path, _lock, steps
     _path, steps, _lock = None, None, _thread.RLock()
     _active.clear()
@@ -67,8 +67,8 @@ def _publish() -> None:
         return
     import json
 
-    # Those that are due first matter most.
-    due = sorted(_active, key=lambda entry: entry[2] or float("inf"))[:_MOST_ACTIVE]
+    # If there are too many phases, those with the earliest deadlines are kept.
+    due = sorted(_active, key=lambda entry: entry[2] or float("inf"))[:_MAX_ACTIVE]
     active = [{"name": phase.name, "deadline": deadline} for phase, _, deadline in due]
     line = json.dumps({"active": active, "ended": _ended}, ensure_ascii=False) + "\n"
     with contextlib.suppress(OSError):
@@ -86,11 +86,6 @@ def _seconds(name: str, timeout: object) -> float | None:
     try:
         return options.parse_duration(timeout)
     except ValueError as error:
-        launched = identity.launched_as(os.environ)
-        log.warn_once(
-            "phase",
-            f"phase({name!r}, timeout={timeout!r}): {error}. It runs without a deadline",
-            os.environ.get(options.variable("run")) or identity.run_name(os.environ),
-            launched.rank if launched else None,
-        )
+        message = f"phase({name!r}, timeout={timeout!r}): {error}. It runs without a deadline"
+        log.warn_once("phase", message, *identity.for_log(os.environ.get(options.variable("run"))))
         return None

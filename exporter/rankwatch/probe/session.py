@@ -31,20 +31,20 @@ from rankwatch.probe import (
     targets_dir,
     timers,
 )
-from rankwatch.probe.keeper import Keeper
+from rankwatch.probe.supervisor import Supervisor
 from rankwatch.probe.worker import Worker
 
 _P = ParamSpec("_P")
 
 
-class Whereabouts(NamedTuple):
+class RankInfo(NamedTuple):
     journal: Path
     run: str
     rank: int
 
 
-def _harmless(step: Callable[_P, None]) -> Callable[_P, None]:
-    """For whatever the script or torch calls: an error of ours ends exporting, not training."""
+def _never_raises(step: Callable[_P, None]) -> Callable[_P, None]:
+    """Guards what the script or torch calls: an error of ours ends exporting, not training."""
 
     @functools.wraps(step)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -53,12 +53,12 @@ def _harmless(step: Callable[_P, None]) -> Callable[_P, None]:
         try:
             step(*args, **kwargs)
         except runtime.SetupError as error:
-            _session.give_up(str(error))
+            _session.disable(str(error))
         except OSError as error:
-            _session.give_up(f"{error}; free space or descriptors, or change --runtime-dir")
+            _session.disable(f"{error}; free space or descriptors, or change --runtime-dir")
         except Exception as error:
             version = getattr(sys.modules.get("torch.version"), "__version__", "")
-            _session.give_up(
+            _session.disable(
                 f"cannot follow torch {version} ({error!r}); "
                 "use torch 2.6 to 2.16 or a newer rankwatch"
             )
@@ -70,8 +70,8 @@ class _Session:
     def __init__(self) -> None:
         self.off = False
         self._options = options.Options()
-        self._place: runtime.Place | None = None
-        self._keeper: Keeper | None = None
+        self._agent_dir: runtime.AgentDir | None = None
+        self._supervisor: Supervisor | None = None
         self._worker: Worker | None = None
         self._parent_journal: journal.Journal | None = None
         self._started = False
@@ -79,26 +79,26 @@ class _Session:
         self._attached = False
         self._has_had_group = False
 
-    @_harmless
+    @_never_raises
     def start(self, keywords: Mapping[str, object]) -> None:
         if self._started:
             if self._started_for_collector and any(v is not None for v in keywords.values()):
                 self._warn("order", "start()'s options are ignored; call it before collector()")
             return
         self._started = True
-        place = self._configure(keywords)
+        agent_dir = self._configure(keywords)
         if self._options.tls_cert_file and environment.LAUNCHER in os.environ:
-            agent = place.agent()  # the launcher may know nothing of the script's options
+            agent = agent_dir.agent()  # the launcher may know nothing of the script's options
             if agent.alive and not agent.tls:
-                self._warn("tls", runtime.without_tls(place.listen))
+                self._warn("tls", runtime.without_tls(agent_dir.listen))
         if problem := runtime.incident_dir_problem(self._options):
             self._warn("incident-dir", problem)
         if not {environment.LAUNCHER, options.variable("targets_dir")} <= os.environ.keys():
-            targets_dir.check(self._options, self._warn)  # otherwise the launcher has looked
+            targets_dir.check(self._options, self._warn)  # otherwise the launcher did this
         if self._worker:
             self._worker.journal.write_settings(self._options)
         elif launched := identity.launched_as(os.environ):
-            self._claim(launched, None, initialising=False)
+            self._export(launched, None, initialising=False)
         imports.after_torch(self.attach)
         if not self.off and not identity.is_launched_worker(os.environ) and not self._has_group():
             self._become_parent()
@@ -110,16 +110,16 @@ class _Session:
             self.start({})
             self._started_for_collector = True
 
-    def whereabouts(self) -> Whereabouts | None:
+    def rank_info(self) -> RankInfo | None:
         worker = self._worker
         if worker is None or worker.position is None:
             return None
         run = self._options.run or worker.run or identity.last_resort_name()
-        return Whereabouts(worker.journal.directory, run, worker.position.rank)
+        return RankInfo(worker.journal.directory, run, worker.position.rank)
 
-    @_harmless
+    @_never_raises
     def attach(self) -> None:
-        """torch.distributed is loaded."""
+        """Call this once torch.distributed is loaded."""
         from rankwatch.probe import torch_api
 
         if not self._attached:
@@ -127,14 +127,14 @@ class _Session:
             torch_api.enable_recorder()
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
-            imports.after(torch_api.TIMER_SERVER, self._watch_timers)
-            imports.after(torch_api.PROFILER, self._watch_profiler)
+            torch_api.on_expired_timers(self.capture_expired_timers)
+            torch_api.on_users_profiler(profiling.note_users_profiler, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()
         elif identity.is_launched_worker(os.environ):
             launched = identity.launched_as(os.environ)
             assert launched
-            self._claim(launched, None, initialising=False)
+            self._export(launched, None, initialising=False)
         if self._has_group():
             self._on_group_created(just_now=False)
 
@@ -146,31 +146,18 @@ class _Session:
 
     def capture_expired_timers(self, run_id: str, expired: Mapping[int, Iterable[object]]) -> None:
         try:
-            timers.capture(self._place or self._configure({}), run_id, expired)
+            timers.capture(self._agent_dir or self._configure({}), run_id, expired)
         except Exception as error:  # the kill must go ahead
             self._warn("timers", f"nothing was saved of an expired timer ({error!r})")
 
-    def _watch_timers(self) -> None:
-        from rankwatch.probe import torch_api
-
-        with contextlib.suppress(KeyError):  # this torch has no such hook
-            torch_api.on_expired_timers(self.capture_expired_timers)
-
-    def _watch_profiler(self) -> None:
-        from rankwatch.probe import torch_api
-
-        with contextlib.suppress(KeyError):
-            torch_api.on_users_profiler(profiling.note_theirs)
-            profiling.allow()
-
-    def give_up(self, why: str) -> None:
+    def disable(self, why: str) -> None:
         self.off = True
         if self._worker:
             self._worker.abandon()
         self._stop_being_parent()
         self._warn("off", f"{why}. Training goes on, but is not exported")
 
-    @_harmless
+    @_never_raises
     def end(self, *, is_killed_next: bool = False) -> None:
         self.off = True
         if self._worker:
@@ -180,40 +167,40 @@ class _Session:
         elif self._attached and (launcher := os.environ.get(environment.LAUNCHER)):
             from rankwatch.probe import torch_api
 
-            # This is torchrun, which alone knows a stray SIGTERM from a cancellation.
+            # Only torchrun, which this may be, can tell a stray SIGTERM from a cancellation.
             error = getattr(sys, "last_value", None)
             if statuses := torch_api.failed_children(error):
-                place = self._place or self._configure({})
-                journal.tell_launcher(place.path / launcher, "gave_up", statuses=statuses)
+                agent_dir = self._agent_dir or self._configure({})
+                journal.tell_launcher(agent_dir.path / launcher, "gave_up", statuses=statuses)
             elif torch_api.was_told_to_stop(error):
-                place = self._place or self._configure({})
-                journal.tell_launcher(place.path / launcher, "signalled", at=time.monotonic())
+                agent_dir = self._agent_dir or self._configure({})
+                journal.tell_launcher(agent_dir.path / launcher, "signalled", at=time.monotonic())
 
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
-        worker, self._worker, self._keeper = self._worker, None, None
+        worker, self._worker, self._supervisor = self._worker, None, None
         self._stop_being_parent()
         progress.forget()
         if worker:
             with contextlib.suppress(OSError):
                 worker.release_descriptors()
 
-    @_harmless
+    @_never_raises
     def _on_rendezvous(self, url: str, rank: int | None, world_size: int | None) -> None:
         launched = identity.launched_as(os.environ)
         if rank is not None:
-            self._claim(identity.position(os.environ, rank, world_size), url, initialising=True)
+            self._export(identity.position(os.environ, rank, world_size), url, initialising=True)
         elif launched and url.startswith("env://"):
-            self._claim(launched, url, initialising=True)
+            self._export(launched, url, initialising=True)
 
-    @_harmless
+    @_never_raises
     def _on_group_created(self, *, just_now: bool = True) -> None:
         from rankwatch.probe import torch_api
 
         if not self._worker:
             world = torch_api.default_group()
             position = identity.position(os.environ, world.rank(), world.size())
-            self._claim(position, torch_api.store_url(), initialising=True)
+            self._export(position, torch_api.store_url(), initialising=True)
         if self._worker:
             self._worker.group_created(just_now=just_now)
         if not self._has_had_group:
@@ -227,34 +214,34 @@ class _Session:
 
         return torch_api.default_group() is not None
 
-    def _configure(self, keywords: Mapping[str, object]) -> runtime.Place:
+    def _configure(self, keywords: Mapping[str, object]) -> runtime.AgentDir:
         if sys.platform != "linux":
             raise runtime.SetupError("rankwatch needs Linux")
         if environment.LAUNCHER in os.environ:  # the operator's flags win over the script
             keywords = {k: v for k, v in keywords.items() if options.variable(k) not in os.environ}
         self._options, problems = options.resolve(keywords, os.environ, spell="start({}=)".format)
         for problem in problems:
-            # Their defaults would expose more.
+            # Falling back to the default of one of these would expose more than the user meant to.
             if problem.name in ("listen", "token_file", *options.TLS_OPTIONS):
                 raise runtime.SetupError(problem.message)
             self._warn(problem.name, f"{problem.message}. Using the default")
-        self._place = self._place or runtime.open_place(self._options)
-        return self._place
+        self._agent_dir = self._agent_dir or runtime.open_agent_dir(self._options)
+        return self._agent_dir
 
-    def _claim(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
+    def _export(self, position: identity.Position, url: str | None, *, initialising: bool) -> None:
         if self._worker:
             self._worker.identify(position, url, joined=False)
             return
-        place = self._place or self._configure({})
-        ancestors = journal.of_ancestors(place)
+        agent_dir = self._agent_dir or self._configure({})
+        ancestors = journal.of_ancestors(agent_dir)
         if any(_is_helper_of(events, position, initialising) for events in ancestors.values()):
             return
         self._worker = Worker(
-            place,
+            agent_dir,
             self._options,
             launcher=os.environ.get(environment.LAUNCHER),
             ancestors=list(ancestors),
-            keep_agent=self._keep_agent,
+            supervise_agent=self._supervise_agent,
             warn=self._warn,
         )
         self._worker.identify(position, url, joined=False)
@@ -268,16 +255,16 @@ class _Session:
             util.Finalize(None, self.end, exitpriority=-100)
 
     def _become_parent(self) -> None:
-        """This process may be about to spawn the ranks: hand on the probe, and hold the agent."""
-        assert self._place
+        """This process may spawn the ranks, so pass the probe on and keep the agent running."""
+        assert self._agent_dir
         if environment.LAUNCHER in os.environ:
             return
-        if not self._worker and not journal.of_ancestors(self._place):
-            self._parent_journal = journal.Journal(self._place, "launcher")
+        if not self._worker and not journal.of_ancestors(self._agent_dir):
+            self._parent_journal = journal.Journal(self._agent_dir, "launcher")
             self._parent_journal.write_settings(self._options)
-            service.start_thread(self._keep_agent_for_children)
+            service.start_thread(self._supervise_agent_for_children)
         name = self._parent_journal.name if self._parent_journal else None
-        settled = dataclasses.replace(self._options, listen=self._place.listen)
+        settled = dataclasses.replace(self._options, listen=self._agent_dir.listen)
         os.environ.update(environment.for_children(settled, name, os.environ))
 
     def _stop_being_parent(self) -> None:
@@ -285,32 +272,29 @@ class _Session:
             self._parent_journal.close()
             self._parent_journal = None
 
-    @_harmless
-    def _keep_agent_for_children(self) -> None:
+    @_never_raises
+    def _supervise_agent_for_children(self) -> None:
         while self._parent_journal and not self.off:
             self._check_agent()
             time.sleep(1)
 
-    def _keep_agent(self) -> None:
+    def _supervise_agent(self) -> None:
         """A rank looks after the agent only when its launcher is not here to do so."""
-        assert self._place
+        assert self._agent_dir
         launcher = os.environ.get(environment.LAUNCHER)
-        if launcher is None or runtime.journal_holder(self._place.path / launcher) is None:
+        if launcher is None or runtime.journal_holder(self._agent_dir.path / launcher) is None:
             self._check_agent()
 
     def _check_agent(self) -> None:
-        assert self._place
-        if not self._keeper:
-            self._keeper = Keeper(self._place, self._options, warn=self._warn)
-        self._keeper.check()
+        assert self._agent_dir
+        if not self._supervisor:
+            self._supervisor = Supervisor(self._agent_dir, self._options, warn=self._warn)
+        self._supervisor.check()
 
     def _warn(self, topic: str, message: str) -> None:
-        worker = self._worker
-        run = self._options.run or (worker and worker.run) or identity.run_name(os.environ)
-        position = (worker and worker.position) or identity.launched_as(os.environ)
-        rank = position.rank if position else None
-        # A job of the same name on another port is another job, and needs its own warning.
-        log.warn_once(f"{topic} {self._options.listen.port}", message, run, rank)
+        run, position = (worker.run, worker.position) if (worker := self._worker) else (None, None)
+        who = identity.for_log(self._options.run or run, position)
+        log.warn_once(topic, message, *who, self._options.listen.port)
 
 
 def _is_helper_of(events: dict[str, Any], position: identity.Position, initialising: bool) -> bool:
@@ -334,7 +318,7 @@ _session = _Session()
 start = _session.start
 boot = _session.attach
 start_for_collector = _session.start_for_collector
-whereabouts = _session.whereabouts
+rank_info = _session.rank_info
 register_source = _session.register_source
 capture_expired_timers = _session.capture_expired_timers
 atexit.register(_session.end)

@@ -1,4 +1,4 @@
-"""Telling the job, in its own log, that the agent will be unable to list itself."""
+"""Warning in the job's own log if the agent will be unable to write its target file."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import threading
 from rankwatch import runtime
 from rankwatch.options import Options
 from rankwatch.probe import service
-from rankwatch.probe.keeper import Warn
+from rankwatch.probe.supervisor import Warn
 
-_PATIENCE = 0.5
+_CHECK_TIMEOUT = 0.5
 
 
 def check(options: Options, warn: Warn) -> None:
-    """The directory is on a shared file system, which must not hold up the job if it hangs."""
+    """Check on a thread, so that a hung shared file system cannot hold up the job."""
     if (directory := options.targets_dir) is None:
         return
     done = threading.Event()
 
-    def look() -> None:
+    def try_writing() -> None:
         if problem := runtime.targets_dir_problem(directory):
             warn("targets-dir", problem)
         done.set()
 
-    service.start_thread(look)
-    done.wait(_PATIENCE)
+    service.start_thread(try_writing)
+    done.wait(_CHECK_TIMEOUT)

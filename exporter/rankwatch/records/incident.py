@@ -52,10 +52,10 @@ class Manifest(msgspec.Struct):
     complete: bool = False
     expired: dict[int, Expiry] = {}
     missing: dict[str, dict[str, str]] = {}
-    """For each step, ranges of ranks with why they are not in it."""
+    """For each step of the capture, the ranges of ranks that it lacks, with the reason."""
 
 
-class Moment(msgspec.Struct, frozen=True, gc=False):
+class StatusSample(msgspec.Struct, frozen=True, gc=False):
     """A worker's status at a wall-clock time. ``groups`` has operations completed and in flight."""
 
     at: float
@@ -65,7 +65,7 @@ class Moment(msgspec.Struct, frozen=True, gc=False):
     phase: str | None = None
 
 
-class Details(msgspec.Struct, frozen=True):
+class WorkerDetails(msgspec.Struct, frozen=True):
     host: str
     pid: int
     attempt: int
@@ -75,4 +75,4 @@ class Details(msgspec.Struct, frozen=True):
     state: State
     end: End | None
     exception: str | None
-    history: tuple[Moment, ...]
+    history: tuple[StatusSample, ...]

@@ -6,10 +6,11 @@ events with impossible values. Times named ``at`` are readings of the host's mon
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 import msgspec
 
+from rankwatch.options import OPTIONS, OptionTable, PathT
 from rankwatch.ranks import Spans, from_spans
 from rankwatch.records import JSON_ERRORS
 from rankwatch.records.bounds import Count, Instant, Int64, Rank, Size, count_members
@@ -17,7 +18,7 @@ from rankwatch.records.bounds import Count, Instant, Int64, Rank, Size, count_me
 FORMAT = 1
 """Rises only with a change that an older agent would misread."""
 
-_LONGEST_LINE = 16 << 20
+_MAX_LINE_BYTES = 16 << 20
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Port = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _Path = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
@@ -42,21 +43,22 @@ class Hello(_Event, frozen=True, tag="hello"):
     format: Count = FORMAT
 
 
-class Settings(_Event, frozen=True, tag="settings"):
-    """The options that a job gave. None leaves the choice to the agent."""
+def _job_option_fields() -> list[tuple[str, Any, None]]:
+    """The options that belong to a job, each with the bounds of its type."""
+    bounded: dict[object, Any] = {float: _Duration, int: _Limit, PathT: _Path}
+    hints = get_type_hints(OptionTable)
+    types = {name: get_args(hints[name])[0] for name, option in OPTIONS.items() if option.of_job}
+    return [(name, bounded.get(kind, kind) | None, None) for name, kind in types.items()]
 
-    run: str | None = None
-    stuck_after: _Duration | None = None
-    linger: _Duration | None = None
-    token_file: _Path | None = None
-    tls_cert_file: _Path | None = None
-    nccl_entries: str | None = None
-    entry_reads: str | None = None
-    incident_dir: _Path | None = None
-    incident_every: _Duration | None = None
-    incident_keep: _Limit | None = None
-    incident_bytes: _Limit | None = None
-    targets_dir: _Path | None = None
+
+if TYPE_CHECKING:  # mypy gets the types from the table, and so also sees the agent's own options
+    _JobOptions = OptionTable[str]
+else:
+    _JobOptions = msgspec.defstruct("_JobOptions", _job_option_fields(), frozen=True)
+
+
+class Settings(_JobOptions, _Event, frozen=True, tag="settings"):
+    """The options that a job gave. None leaves the choice to the agent."""
 
     def over(self, fallback: Settings) -> Settings:
         given = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
@@ -88,7 +90,7 @@ class DumpFile(_Event, frozen=True, tag="dump_file"):
     path: _Path | None
 
 
-class Recorder(_Event, frozen=True, tag="recorder"):
+class RecorderInfo(_Event, frozen=True, tag="recorder"):
     """Where a backend's operations are recorded. The kinds:
 
     ``hook``
@@ -116,7 +118,7 @@ class Backend(msgspec.Struct, frozen=True):
 
 
 class Group(_Event, frozen=True, tag="group"):
-    """A process group. Names return after re-initialisation, and serials do not.
+    """A process group. Its name may be reused after re-initialisation, but its serial is not.
 
     No entry of this group is older than the wall-clock time ``since_ns``.
     """
@@ -150,10 +152,10 @@ class Destroyed(_Event, frozen=True, tag="destroyed"):
 
 
 class Continued(_Event, frozen=True, tag="continued"):
-    """The file ends here. The sequel begins by saying again all that still holds."""
+    """The journal was rotated. The next file starts by repeating the events that still apply."""
 
 
-class Farewell(_Event, frozen=True, tag="farewell"):
+class Shutdown(_Event, frozen=True, tag="farewell"):
     """Python is shutting down. ``error`` is the class of the exception that nothing caught."""
 
     at: Instant
@@ -163,7 +165,7 @@ class Farewell(_Event, frozen=True, tag="farewell"):
     frames: tuple[tuple[str, str, Int64 | None], ...] = ()
     """Where it was raised: function, file and line, innermost first."""
     status: Int64 | None = None
-    """Stands for the exit status, where the launcher kills even a worker that has finished."""
+    """Replaces the exit status, where the launcher kills even a worker that has finished."""
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):
@@ -178,7 +180,7 @@ class Signalled(_Event, frozen=True, tag="signalled"):
     at: Instant
 
 
-class GaveUp(_Event, frozen=True, tag="gave_up"):
+class WorkersFailed(_Event, frozen=True, tag="gave_up"):
     """torchrun ended because workers failed, rather than on a signal. Statuses are by pid."""
 
     statuses: dict[int, Int64]
@@ -203,14 +205,14 @@ Event = (
     | Torch
     | Gpu
     | DumpFile
-    | Recorder
+    | RecorderInfo
     | Group
     | Destroyed
     | Continued
-    | Farewell
+    | Shutdown
     | StopRequested
     | Signalled
-    | GaveUp
+    | WorkersFailed
     | Finished
 )
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
@@ -225,4 +227,4 @@ def read_events(data: bytes) -> tuple[list[Event], bytes]:
             events.append(_decoder.decode(line))
         except JSON_ERRORS:
             continue
-    return events, rest if len(rest) <= _LONGEST_LINE else b""
+    return events, rest if len(rest) <= _MAX_LINE_BYTES else b""

@@ -17,7 +17,7 @@ Event = dict[str, Any]
 # A rank's devices and helper rows follow it, as processes of their own. Perfetto also takes a
 # row whose number is its process's for a main thread, and moves that process to the top.
 _PIDS_PER_RANK = 100
-_SHORTEST_PENDING_NS = 10**6
+_MIN_PENDING_NS = 10**6
 
 
 class Span(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -63,7 +63,7 @@ def of_collectives(ranks: Mapping[int, Sequence[Span]], *, is_live: bool) -> byt
         for span in sorted(own, key=lambda span: span.start_ns):
             end = max(span.end_ns or 0, span.start_ns)
             if span.is_pending:
-                end = max(until, span.start_ns + _SHORTEST_PENDING_NS)
+                end = max(until, span.start_ns + _MIN_PENDING_NS)
             # The spans of one row have to nest, so those that overlap get another.
             lanes = busy_until[span.group]
             lane = next((i for i, at in enumerate(lanes) if at <= span.start_ns), len(lanes))
@@ -73,13 +73,10 @@ def of_collectives(ranks: Mapping[int, Sequence[Span]], *, is_live: bool) -> byt
                 row = {"pid": pid, "tid": len(rows), "args": {"name": span.group}}
                 events.append({"ph": "M", "name": "thread_name", **row})
             has_length = span.is_pending or span.end_ns is not None
+            kind = {"ph": "X", "dur": (end - span.start_ns) / 1e3} if has_length else {"ph": "i"}
             events.append(
                 {
-                    **(
-                        {"ph": "X", "dur": (end - span.start_ns) / 1e3}
-                        if has_length
-                        else {"ph": "i"}
-                    ),
+                    **kind,
                     "name": span.name + " (pending)" * span.is_pending,
                     "cat": "collective",
                     "pid": pid,
@@ -108,7 +105,7 @@ def of_profiles(profiles: Mapping[int, bytes], errors: Mapping[int, str]) -> byt
 
 
 def _moved(rank: int, profile: _Profile, origin: int) -> Iterator[Event]:
-    """Hosts reuse process ids, and each rank numbers its arrows from 1."""
+    """Renumber a rank's pids and flow ids, which would collide with those of other ranks."""
     events, shift = profile.trace_events, (profile.base_time_nanoseconds - origin) / 1e3
     labels = {e["pid"]: e["args"]["labels"] for e in events if e.get("name") == "process_labels"}
     used = dict.fromkeys(e["pid"] for e in events if e["ph"] != "M" and type(e.get("pid")) is int)
@@ -124,16 +121,8 @@ def _moved(rank: int, profile: _Profile, origin: int) -> Iterator[Event]:
 
 
 def _process(pid: int, name: str) -> list[Event]:
-    return [
-        {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}},
-        {
-            "ph": "M",
-            "name": "process_sort_index",
-            "pid": pid,
-            "tid": 0,
-            "args": {"sort_index": pid},
-        },
-    ]
+    about = {"process_name": {"name": name}, "process_sort_index": {"sort_index": pid}}
+    return [{"ph": "M", "name": key, "pid": pid, "tid": 0, "args": about[key]} for key in about]
 
 
 def _document(events: list[Event], origin_ns: int, **more: object) -> bytes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rankwatch.diagnosis.job import Job
+from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.diagnosis.waits import Wait, Waits
 from rankwatch.ranks import to_ranges
@@ -49,7 +49,7 @@ def waiters(
     verdict: Verdict, snapshots: Sequence[Snapshot], only: Collection[int] | None = None
 ) -> Iterator[Waiter]:
     """The victims, and every other rank that is in an operation, such as a deadlock's culprits."""
-    job = Job(snapshots, {})
+    job = JobSnapshot(snapshots, {})
     waits, victims = Waits(job), set(verdict.victims)
     describe = functools.cache(_operation)  # Thousands of ranks may share one wait.
     for rank, snapshot in sorted(job.ranks.items()):
@@ -79,7 +79,7 @@ def _operation(wait: Wait) -> Waiter:
     return Waiter(group=name, group_desc=group.desc, op=wait.call.op, seq=wait.seq, awaited=awaited)
 
 
-def _unlisted_operation(job: Job, snapshot: Snapshot) -> Waiter:
+def _unlisted_operation(job: JobSnapshot, snapshot: Snapshot) -> Waiter:
     if snapshot.in_rendezvous:
         return Waiter(op="init_process_group")
     last, end = snapshot.last_call, snapshot.end

@@ -23,7 +23,7 @@ from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.view import Reading
 from rankwatch.records import RecordError, replies
 from rankwatch.records.dump import Dump, read_dump
-from rankwatch.records.journal import Group, Recorder
+from rankwatch.records.journal import Group, RecorderInfo
 from rankwatch.records.snapshot import Track
 from rankwatch.records.tracks import Recording, reduce
 
@@ -254,7 +254,7 @@ class Sampler:
 
     async def _beat(self) -> None:
         pacing = self._status_pacing
-        words = ["closely"] * self.meters.needs_more_looks + ["costly"] * pacing.is_costly
+        words = ["closely"] * self.meters.needs_more_samples + ["costly"] * pacing.is_costly
         for backend, known in self.ledgers.items():
             server_can = self._status_handler(known) is not None
             if not pacing.is_due_by_probe(known, self._clock(), server_can=server_can):
@@ -297,7 +297,7 @@ class Sampler:
             listed = await self.server.handlers() if torch.has_server else b"[]"
             self.handlers, self._listed_at = replies.read_handlers(listed), self._clock()
             if self._torchcomms_handler() and torchcomms.BACKEND not in self.ledgers:
-                self._profile.apply(Recorder(torchcomms.BACKEND, torchcomms.KIND, on=True))
+                self._profile.apply(RecorderInfo(torchcomms.BACKEND, torchcomms.KIND, on=True))
                 self.ledgers[torchcomms.BACKEND] = ledger = torchcomms.PolledLedger(self._clock())
                 self._pacing[torchcomms.BACKEND] = torchcomms.PolledPacing(ledger, self._clock())
         source = next(filter(self._is_due, _HANDLERS), None)

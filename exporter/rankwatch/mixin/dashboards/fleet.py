@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared
-from rankwatch.mixin.dashboards.shared import AGO, PLACE, highest, milliseconds, of_fleet
+from rankwatch.mixin.dashboards.shared import AGO, highest, milliseconds, of_fleet
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
 
-_MOST_JOBS = 500
-_MOST_HOSTS = 50
-_MOST_BLAMES = 100
-# A bad host shows over days, whatever range suits the jobs.
+_MAX_JOBS = 500
+_MAX_HOSTS = 50
+_MAX_BLAMES = 100
+# A bad host shows only over days, so these panels ignore the dashboard's time range.
 _HISTORY = {"timeFrom": "7d"}
 _HOST = "cluster, host"
 _COUNTED = {
@@ -28,6 +28,7 @@ _COUNTED = {
 
 
 def dashboard() -> Json:
+    of_states = "Over all jobs. Each rank that is not running holds a device that does no work."
     return panels.dashboard(
         links.FLEET,
         "rankwatch / Fleet",
@@ -37,7 +38,7 @@ def dashboard() -> Json:
             (4, [_count(status, about) for status, about in _COUNTED.items()]),
             (12, [_jobs()]),
             (10, [_hosts() | _HISTORY, _blames() | _HISTORY]),
-            (8, [_jobs_over_time(), _ranks_over_time()]),
+            (8, [_jobs_over_time(), shared.ranks_by_state(of_fleet, of_states)]),
         ],
         since="3h",
     )
@@ -50,13 +51,13 @@ def _count(status: Status, about: str) -> Json:
 
 
 def _jobs() -> Json:
-    rows = f"topk({_MOST_JOBS}, {shared.status(of_fleet)})"
+    rows = f"topk({_MAX_JOBS}, {shared.status(of_fleet)})"
     ranks = f"max by ({JOB}) (last_over_time({of_fleet(records.RANKS)}[$__range]))"
     stuck = of_fleet(records.STATES, 'state="stuck"')
     lost = f"max by ({JOB}) ({of_fleet(summaries.SLOWNESS)})"
     return panels.table(
         "Jobs",
-        f"Up to {_MOST_JOBS} jobs of this time range, the most urgent first. One that has ended "
+        f"Up to {_MAX_JOBS} jobs of this time range, the most urgent first. One that has ended "
         "keeps its last status and verdict.",
         rows,
         [
@@ -67,7 +68,6 @@ def _jobs() -> Json:
             Value("Stuck", f"max by ({JOB}) ({stuck})", width=90),
             Value("Lost to stragglers", lost, "percentunit", 160),
             Value("As of", shared.last_summary(of_fleet), AGO, 150, links.ROWS_JOB_THEN),
-            *PLACE,
         ],
         key=JOB,
         empty=shared.NO_JOB,
@@ -83,7 +83,7 @@ def _began(*matchers: str) -> str:
 
 
 def _hosts() -> Json:
-    rows = f"topk({_MOST_HOSTS}, {_episodes()})"
+    rows = f"topk({_MAX_HOSTS}, {_episodes()})"
     return panels.table(
         "Hosts blamed",
         "How often a rank on each host stopped or slowed a job. An episode counts once however "
@@ -97,8 +97,8 @@ def _hosts() -> Json:
             Value("As culprit", _episodes('role="culprit"')),
             Value("As straggler", _episodes('role="straggler"')),
             Value("Latest began", milliseconds(highest(_began(), _HOST)), AGO, 150),
-            Label("Cluster", "cluster", 110),
         ],
+        scope=panels.SCOPE_COLUMNS[1:],
         key=_HOST,
         empty="No host has been blamed",
     )
@@ -106,7 +106,7 @@ def _hosts() -> Json:
 
 def _blames() -> Json:
     seen = highest(of_fleet(summaries.BLAME), f"{JOB}, rank, host, node, cause")
-    rows = milliseconds(f"topk({_MOST_BLAMES}, {seen})")
+    rows = milliseconds(f"topk({_MAX_BLAMES}, {seen})")
     return panels.table(
         "Latest blames",
         "Each rank that was named a culprit or a straggler. The time leads to the job as it was.",
@@ -118,7 +118,6 @@ def _blames() -> Json:
             Label("Cause", "cause", 110),
             Label("Rank", "rank", 80),
             Label("Job", "run"),
-            *PLACE,
         ],
         empty="No rank has been blamed",
     )
@@ -139,14 +138,4 @@ def _jobs_over_time() -> Json:
         ],
         "none",
         stacked=dict(going.values()),
-    )
-
-
-def _ranks_over_time() -> Json:
-    return panels.series(
-        "Ranks by state",
-        "Over all jobs. Each rank that is not running holds a device that does no work.",
-        [Query(f"sum by (state) ({of_fleet(records.STATES)})", "{{state}}")],
-        "none",
-        stacked=shared.STATE_COLOURS,
     )

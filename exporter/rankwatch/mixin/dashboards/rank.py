@@ -5,13 +5,13 @@ from __future__ import annotations
 from rankwatch import catalogue
 from rankwatch.mixin import panels
 from rankwatch.mixin.dashboards import links, shared
-from rankwatch.mixin.dashboards.shared import PLACE, of_job, of_rank, over_range, pinned
+from rankwatch.mixin.dashboards.shared import of_job, of_rank, over_range, pinned
 from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.settings import Settings
 from rankwatch.mixin.summaries import labelled
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 _GROUP, _COUNTER = f"{JOB}, group", f"{JOB}, counter"
 _INFO = of_rank(catalogue.WORKER_INFO)
 _STATE = shared.state_code(of_rank, catalogue.WORKER_STATE, "== 1")
@@ -71,7 +71,6 @@ def _identity(settings: Settings) -> Json:
             Label("Attempt", "attempt", 100),
             Label("torch", "torch_version", 130),
             Label("GPU", "gpu_uuid"),
-            *PLACE,
         ],
         empty="This rank has not reported in this time range",
     )
@@ -121,7 +120,6 @@ def _phases() -> Json:
             Label("Phase", "phase"),
             Label("Source", "source"),
             Value("Time left", f"min by ({key}) ({of_rank(catalogue.PHASE_REMAINING)})", "s"),
-            *PLACE,
         ],
         key=key,
         empty="In no phase",
@@ -146,7 +144,6 @@ def _groups() -> Json:
             Value("In flight", now(catalogue.IN_FLIGHT)),
             Value("Oldest", oldest, "s"),
             Value("Timeout", now(catalogue.TIMEOUT), "s"),
-            *PLACE,
         ],
         key=_GROUP,
         empty="The rank is in no group, or is not reporting",
@@ -155,17 +152,17 @@ def _groups() -> Json:
 
 def _rates(counter: catalogue.Metric, by: str) -> str:
     rate = f"max by ({by}) (rate({of_rank(counter)}[$__rate_interval]))"
-    return pinned(rate, _MOST_LINES, by, over_range("increase", of_rank(counter)))
+    return pinned(rate, _MAX_LINES, by, over_range("increase", of_rank(counter)))
 
 
 def _group_graphs() -> list[Json]:
     oldest = of_rank(catalogue.OLDEST)
-    merit = over_range("max_over_time", oldest)
-    ages = pinned(f"max by ({_GROUP}) ({oldest})", _MOST_LINES, _GROUP, merit)
+    score = over_range("max_over_time", oldest)
+    ages = pinned(f"max by ({_GROUP}) ({oldest})", _MAX_LINES, _GROUP, score)
     return [
         panels.series(
             "Oldest operation in flight",
-            f"In the {_MOST_LINES} groups with the longest waits.",
+            f"In the {_MAX_LINES} groups with the longest waits.",
             [Query(ages, "group {{group}}")],
             "s",
         ),
@@ -177,7 +174,7 @@ def _group_graphs() -> list[Json]:
         ),
         panels.series(
             "Operations completed",
-            f"Per second, in the {_MOST_LINES} busiest groups.",
+            f"Per second, in the {_MAX_LINES} busiest groups.",
             [Query(_rates(catalogue.COMPLETED, _GROUP), "group {{group}}")],
             "ops",
         ),
@@ -196,7 +193,6 @@ def _counters() -> Json:
             Value("In progress", active, width=120),
             Value("Begun in this range", calls, "short", 170),
             Value("Longest", f"max by ({_COUNTER}) ({of_rank(catalogue.WAIT_MAX)})", "s", 100),
-            *PLACE,
         ],
         key=_COUNTER,
         empty=_NO_COUNTERS,
@@ -206,7 +202,7 @@ def _counters() -> Json:
 def _counter_graph() -> Json:
     return panels.series(
         "Time in wait counters",
-        f"The share of time in the {_MOST_LINES} costliest. A wait counts only once it has ended.",
+        f"The share of time in the {_MAX_LINES} costliest. A wait counts only once it has ended.",
         [Query(_rates(catalogue.WAIT_SECONDS, _COUNTER), "{{counter}}")],
         "percentunit",
         empty=_NO_COUNTERS,
@@ -214,7 +210,7 @@ def _counter_graph() -> Json:
 
 
 def _gpu(title: str, field: str, unit: str, about: str) -> Json:
-    """The variable spares reading every GPU's history. The join follows a rank that moves."""
+    """``$gpu`` avoids reading every GPU's history, and the join follows a rank that moves."""
     held = labelled(
         of_rank(catalogue.WORKER_INFO, 'gpu_uuid!=""'), "UUID", "$1", "gpu_uuid", "(.*)"
     )

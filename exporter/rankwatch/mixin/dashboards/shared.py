@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rankwatch import catalogue
 from rankwatch.catalogue import State
-from rankwatch.mixin import panels, summaries
+from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links
-from rankwatch.mixin.panels import Json, Label, Value
+from rankwatch.mixin.panels import Json, Label, Query, Value
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
 
@@ -29,7 +29,7 @@ of_fleet = Scope(f'{of_cluster.matchers}, namespace=~"$namespace"')
 of_job = Scope(f"{of_fleet.matchers}, run=~`${{run:regex}}`")
 of_rank = Scope(f'{of_job.matchers}, rank="$rank"')
 
-# One series for each agent and job, so these are quick where there are many ranks.
+# This metric has one series for each agent and job, so the variables load quickly in large jobs.
 CLUSTER = panels.variable("cluster", str(catalogue.STUCK_AFTER), optional=True)
 NAMESPACE = panels.variable("namespace", of_cluster(catalogue.STUCK_AFTER), optional=True)
 RUN = panels.variable("run", of_fleet(catalogue.STUCK_AFTER))
@@ -59,8 +59,6 @@ _STATUS_COLOURS = {
 }
 STATUS_NAMES = {int(s): (s.name.lower(), colour) for s, colour in _STATUS_COLOURS.items()}
 
-# A column is left out where no row has its label.
-PLACE = [Label("Namespace", "namespace", 120), Label("Cluster", "cluster", 110)]
 NO_JOB = "No job in this time range, or rankwatch's recording rules are not loaded"
 AGO = "dateTimeFromNow"
 AGENT_ACCESS = "Stacks and traces need the agent's token as the password, or a tunnel to its host."
@@ -83,12 +81,12 @@ def milliseconds(seconds: str) -> str:
     return f"round(1000 * {seconds})"
 
 
-def pinned(expr: str, count: int, by: str, merit: str) -> str:
-    """Only the ``count`` series with the most ``merit``, a function over the whole time range.
+def pinned(expr: str, count: int, by: str, score: str) -> str:
+    """Only the ``count`` series with the most ``score``, a function over the whole time range.
 
     A bare topk would choose anew at each step, and so draw hundreds of broken lines.
     """
-    return f"{expr} and on ({by}) topk({count}, max by ({by}) ({merit}))"
+    return f"{expr} and on ({by}) topk({count}, max by ({by}) ({score}))"
 
 
 def over_range(function: str, selector: str) -> str:
@@ -96,7 +94,7 @@ def over_range(function: str, selector: str) -> str:
 
 
 def status(scope: Scope) -> str:
-    """Of every job in the time range. One that is gone and has no ending on record is lost."""
+    """The status of every job in the time range. One that vanished without an ending is lost."""
     last = f"last_over_time({scope(summaries.STATUS)}[$__range])"
     return f"""max by ({JOB}) (
         {scope(summaries.STATUS)} or {last} == {Status.FINISHED:d} or {last} == {Status.FAILED:d}
@@ -107,6 +105,11 @@ def status(scope: Scope) -> str:
 def last_summary(scope: Scope) -> str:
     said = highest(scope(summaries.SUMMARY), f"{JOB}, summary")
     return milliseconds(f"topk by ({JOB}) (1, {said})")
+
+
+def ranks_by_state(scope: Scope, about: str) -> Json:
+    query = Query(f"sum by (state) ({scope(records.STATES)})", "{{state}}")
+    return panels.series("Ranks by state", about, [query], "none", stacked=STATE_COLOURS)
 
 
 def verdict() -> Json:
@@ -120,7 +123,6 @@ def verdict() -> Json:
             Label("Verdict", "summary"),
             Value("As of", last_summary(of_job), AGO, 150),
             Label("Job", "run", 180, links.ROWS_JOB),
-            *PLACE,
         ],
         key=JOB,
         empty=NO_JOB,

@@ -23,18 +23,18 @@ _SPAWN_TIMEOUT = 10.0
 _SIDECAR_GRACE = 30.0
 _QUICK_RESTARTS = 10
 _MAX_BACKOFF = 60.0
-# A scheduler stops, and later continues, a job's processes one by one.
-_STOPPED_ALONE = 1.5
-_LONGEST_GAP = 3.0
-# Another user's agent that has crashed gets its port back first.
-_PORT_FREE_FOR = 5.0
+# A scheduler stops and continues a job's processes one by one, so a brief stop means nothing.
+_STOPPED_GRACE = 1.5
+_MAX_CHECK_GAP = 3.0
+# A port that becomes free is left this long, so that another user's crashed agent can retake it.
+_PORT_GRACE = 5.0
 
 
-class Keeper:
-    """Call ``check`` about once a second. Many keepers may look after one agent."""
+class Supervisor:
+    """Call ``check`` about once a second. Many supervisors may look after one agent."""
 
-    def __init__(self, place: runtime.Place, options: Options, *, warn: Warn) -> None:
-        self._place = place
+    def __init__(self, agent_dir: runtime.AgentDir, options: Options, *, warn: Warn) -> None:
+        self._agent_dir = agent_dir
         self._options = options
         self._warn = warn
         self._began = time.monotonic()
@@ -43,53 +43,53 @@ class Keeper:
         self._next_try = 0.0
         self._port_free_since = -math.inf
         self._stopped_since: float | None = None
-        self._looked_at = -math.inf
+        self._checked_at = -math.inf
 
     def check(self) -> None:
-        agent, now = self._place.agent(), time.monotonic()
+        agent, now = self._agent_dir.agent(), time.monotonic()
         if agent.alive:
             # An agent that has only just taken its lock has yet to say how it runs.
             if self._options.tls_cert_file and not agent.tls and agent == self._seen:
-                self._warn("tls", runtime.without_tls(self._place.listen))
+                self._warn("tls", runtime.without_tls(self._agent_dir.listen))
             elif agent.tls and not (self._options.tls_cert_file or agent.standalone):
                 self._warn(
                     "tls",
-                    f"another job's agent on {self._place.listen} speaks only TLS, so this job's "
-                    "other hosts cannot reach it; give this job the same --tls-cert-file, or "
-                    "another port with --listen",
+                    f"another job's agent on {self._agent_dir.listen} speaks only TLS, so this "
+                    "job's other hosts cannot reach it; give this job the same --tls-cert-file, "
+                    "or another port with --listen",
                 )
             self._seen = agent
             self.wake(agent)
             if now > self._next_try + _MAX_BACKOFF:
                 self._tries = 0
         elif not self._options.spawn_agent or (self._seen and self._seen.standalone):
-            # Taking the port would keep the user's service from coming back.
+            # Start no agent: taking the port would keep the user's service from coming back.
             if self._seen or now - self._began > _SIDECAR_GRACE:
                 self._warn(
                     "agent",
-                    f"no agent is running for {self._place.listen}, so nothing is exported; "
-                    f"start it with: rankwatch agent --listen {self._place.listen}",
+                    f"no agent is running for {self._agent_dir.listen}, so nothing is exported; "
+                    f"start it with: rankwatch agent --listen {self._agent_dir.listen}",
                 )
         elif now >= self._next_try and self._may_take_port(now):
             if self._seen and not agent.finished:
                 self._warn(
                     "agent",
                     "the agent stopped and is being started again; if it keeps stopping, "
-                    f"the reason is in {self._place.path / runtime.AGENT_LOG}",
+                    f"the reason is in {self._agent_dir.path / runtime.AGENT_LOG}",
                 )
             self._tries += 1
             self._next_try = now + min(2 ** min(self._tries - _QUICK_RESTARTS, 8), _MAX_BACKOFF)
             self._spawn()
 
     def wake(self, agent: runtime.AgentState) -> None:
-        """Continue an agent that was stopped while its jobs run on. A sidecar is its owner's."""
+        """Continue an agent that was stopped while its jobs run on, unless it is a sidecar."""
         now = time.monotonic()
-        we_were_stopped, self._looked_at = now - self._looked_at > _LONGEST_GAP, now
+        we_were_stopped, self._checked_at = now - self._checked_at > _MAX_CHECK_GAP, now
         if agent.standalone or not agent.pid or not _is_stopped(agent.pid) or self._is_suspended():
             self._stopped_since = None
         elif self._stopped_since is None or we_were_stopped:
             self._stopped_since = now
-        elif now - self._stopped_since >= _STOPPED_ALONE:
+        elif now - self._stopped_since >= _STOPPED_GRACE:
             self._stopped_since = None
             with contextlib.suppress(OSError):
                 os.kill(agent.pid, signal.SIGCONT)
@@ -100,10 +100,10 @@ class Keeper:
                 )
 
     def _is_suspended(self) -> bool:
-        """An agent that ran on its own would report all these workers as frozen."""
+        """Whether all workers are stopped too. A running agent would report them as frozen."""
         with contextlib.suppress(OSError):
-            workers = list(self._place.path.glob("worker-*"))
-            # A worker that asks is running. It must not open its own journal, which drops the lock.
+            workers = list(self._agent_dir.path.glob("worker-*"))
+            # If we are a worker, one is running. Opening our own journal would also drop its lock.
             if not any(path.name.startswith(f"worker-{os.getpid()}-") for path in workers):
                 pids = list(filter(None, map(runtime.journal_holder, workers)))
                 return bool(pids) and all(map(_is_stopped, pids))
@@ -111,9 +111,9 @@ class Keeper:
 
     def _may_take_port(self, now: float) -> bool:
         try:
-            runtime.bind(self._place.listen).close()
+            runtime.bind(self._agent_dir.listen).close()
         except runtime.SetupError as error:
-            if self._place.agent().alive:  # another rank's agent was quicker
+            if self._agent_dir.agent().alive:  # another rank's agent was quicker
                 return False
             if self._seen:  # a killed agent loses its lock a moment before its port
                 self._seen = None
@@ -126,12 +126,12 @@ class Keeper:
             )
             return False
         self._port_free_since = min(self._port_free_since, now)
-        return now - self._port_free_since >= _PORT_FREE_FOR
+        return now - self._port_free_since >= _PORT_GRACE
 
     def _spawn(self) -> None:
         try:
             subprocess.run(
-                [sys.executable, "-m", "rankwatch.agent", str(self._place.path)],
+                [sys.executable, "-m", "rankwatch.agent", str(self._agent_dir.path)],
                 # The agent may outlive the job, so it gets none of the job's terminal or pipes.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -148,14 +148,14 @@ class Keeper:
             self._warn(
                 "agent",
                 f"the agent did not start ({error}); to see why, run: "
-                f"rankwatch agent --listen {self._place.listen}",
+                f"rankwatch agent --listen {self._agent_dir.listen}",
             )
         else:
             self._seen = runtime.AgentState(alive=True)
 
 
 def _is_stopped(pid: int) -> bool:
-    """By a signal. A debugger's stop is another letter."""
+    """Whether a signal stopped the process. A debugger's stop has another state letter."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[:1] == [b"T"]
@@ -164,7 +164,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _agent_environment(options: Options) -> dict[str, str]:
-    """The job's variables without its options but TLS: the next job may share this agent."""
+    """Of the job's options only those of TLS are passed on, as other jobs may share the agent."""
     environ = dict(os.environ)
     path = [os.path.abspath(entry) for entry in environment.user_python_path(environ)]
     kept = {name: value for name, value in environ.items() if not name.startswith("RANKWATCH_")}

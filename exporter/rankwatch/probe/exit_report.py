@@ -1,25 +1,18 @@
-"""What a worker that ends on an exception leaves behind."""
+"""Describing the exception on which a worker ends."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rankwatch import runtime
 from rankwatch.probe.secrets import hide
 
-if TYPE_CHECKING:
-    from rankwatch.probe.groups import GroupWatch
-
-_MOST_TEXT = 16_000
-_MOST_FRAMES = 100
+_MAX_TEXT = 16_000
+_MAX_FRAMES = 100
 
 
 def fatal_error() -> BaseException | None:
-    """``mp.spawn`` catches a rank's exception and exits, which may still be under way."""
+    """The exception that ends the process. ``mp.spawn`` hides it behind a ``SystemExit``."""
     leaving = sys.exc_info()[1]
     if isinstance(leaving, SystemExit):
         leaving = leaving.__context__ if leaving.code else None
@@ -36,15 +29,9 @@ def describe(error: BaseException | None) -> dict[str, object]:
     return {
         "error": type(error).__name__,
         "lost_peer": _is_communication_error(error),
-        "traceback": hide("".join(traceback.format_exception(error)))[-_MOST_TEXT:],
-        "frames": frames[::-1][:_MOST_FRAMES],
+        "traceback": hide("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
+        "frames": frames[::-1][:_MAX_FRAMES],
     }
-
-
-def save_traces(groups: GroupWatch, directory: Path) -> None:
-    with contextlib.suppress(Exception):  # torch may be in any state by now
-        for backend, data in groups.read_on_the_way_down():
-            (directory / f"{runtime.LAST_TRACE}{backend}").write_bytes(data)
 
 
 def _is_communication_error(error: BaseException | None) -> bool:

@@ -7,19 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from rankwatch.catalogue import (
-    CURRENT_STATE,
-    IN_FLIGHT,
-    LAST_PROGRESS,
-    LIVE_WORKERS,
-    OLDEST,
-    RUN_LIVE_WORKERS,
-    STUCK_AFTER,
-    WORKER_HEALTHY,
-    WORKER_STATE,
-    WORKER_UNHEALTHY,
-    Metric,
-)
+from rankwatch import catalogue
 from rankwatch.mixin.rules import ALERTS
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
@@ -32,11 +20,11 @@ Series = dict[tuple[str, frozenset[tuple[str, str]]], dict[int, float]]
 
 
 @dataclass
-class Story:
+class Scenario:
     """Times are seconds. A series is scraped from ``start`` up to ``stop``, then goes stale.
 
-    Scrapes and evaluations come every ``step``, which divides a minute. Things happen on the
-    minute, so that a story can be told at any such step.
+    Scrapes and evaluations come every ``step``, which divides a minute. Events happen on the
+    minute, so that a scenario holds at any such step.
     """
 
     name: str
@@ -46,7 +34,12 @@ class Story:
     checks: dict[int, tuple[Labels, ...]] = field(default_factory=dict)
 
     def put(
-        self, metric: Metric, labels: Labels, value: Value, start: int = 0, stop: int = END
+        self,
+        metric: catalogue.Metric,
+        labels: Labels,
+        value: Value,
+        start: int = 0,
+        stop: int = END,
     ) -> None:
         samples = self.series.setdefault((metric.name, frozenset(labels.items())), {})
         for t in range(start, stop, self.step):
@@ -57,21 +50,21 @@ class Story:
         """Exactly these alerts are firing, at the first evaluation from then on."""
         self.checks[self._next_evaluation(at)] = firing
 
-    def turns(self, at: int, *firing: Labels) -> None:
-        """The same, and one evaluation earlier nothing has changed yet."""
+    def expect_change(self, at: int, *firing: Labels) -> None:
+        """Like ``expect``, and also checks that nothing had changed one evaluation earlier."""
         earlier = self.checks[max(self.checks)] if self.checks else ()
         self.checks.setdefault(self._next_evaluation(at) - self.step, earlier)
         self.expect(at, *firing)
 
     def trim(self) -> None:
-        """What is scraped after the last check only takes time."""
+        """Drop the samples after the last check, which would only slow promtool down."""
         last = max(self.checks)
         for name, samples in self.series.items():
             self.series[name] = {at: value for at, value in samples.items() if at <= last}
 
     def as_test(self) -> dict[str, object]:
         inputs = [
-            {"series": _selector(name, dict(labels)), "values": _spell(samples, self.step)}
+            {"series": _selector(name, dict(labels)), "values": _values(samples, self.step)}
             for (name, labels), samples in (self.series | self._implied()).items()
             if samples
         ]
@@ -94,14 +87,14 @@ class Story:
         """What an agent exports along with its workers' states."""
         implied: Series = defaultdict(dict)
         for (name, labels), samples in self.series.items():
-            if name != WORKER_STATE.name:
+            if name != catalogue.WORKER_STATE.name:
                 continue
             of_job = frozenset(pair for pair in labels if pair[0] not in ("rank", "state"))
-            live = implied[RUN_LIVE_WORKERS.name, of_job]
+            live = implied[catalogue.RUN_LIVE_WORKERS.name, of_job]
             state = dict(labels)["state"]
-            healthy = implied[WORKER_HEALTHY.name, labels - {("state", state)}]
+            healthy = implied[catalogue.WORKER_HEALTHY.name, labels - {("state", state)}]
             for at in (at for at, value in samples.items() if value):
-                implied[CURRENT_STATE.name, labels][at] = 1
+                implied[catalogue.CURRENT_STATE.name, labels][at] = 1
                 healthy[at] = state not in ("gil", "frozen", "failed")
                 live[at] = live.get(at, 0) + (state not in ("exited", "failed"))
         return implied
@@ -110,49 +103,51 @@ class Story:
         return at + -at % self.step
 
 
-class Job:
-    """Two ranks behind one agent, healthy unless a story says otherwise."""
+class ScrapedJob:
+    """Two ranks behind one agent, healthy unless a scenario says otherwise."""
 
-    def __init__(self, story: Story, stop: int = END, threshold: int = 120, **labels: str) -> None:
+    def __init__(
+        self, scenario: Scenario, stop: int = END, threshold: int = 120, **labels: str
+    ) -> None:
         self.labels = {"run": "llm", **labels}
         self.agent = {"instance": "node:29310"}
-        self._story, self._stop = story, stop
+        self._scenario, self._stop = scenario, stop
         target = {**self.agent, **labels}
-        story.put(LIVE_WORKERS, target, 2, stop=stop)
-        self.put(STUCK_AFTER, threshold)
+        scenario.put(catalogue.LIVE_WORKERS, target, 2, stop=stop)
+        self.put(catalogue.STUCK_AFTER, threshold)
         for rank in "01":
-            self.put(WORKER_STATE, 1, rank=rank, state="running")
-            self.put(LAST_PROGRESS, 0, rank=rank)
-            self.put(OLDEST, 0, rank=rank, group="0")
-            self.put(IN_FLIGHT, 0, rank=rank, group="0")
+            self.put(catalogue.WORKER_STATE, 1, rank=rank, state="running")
+            self.put(catalogue.LAST_PROGRESS, 0, rank=rank)
+            self.put(catalogue.OLDEST, 0, rank=rank, group="0")
+            self.put(catalogue.IN_FLIGHT, 0, rank=rank, group="0")
 
     def put(
         self,
-        metric: Metric,
+        metric: catalogue.Metric,
         value: Value,
         start: int = 0,
         stop: int | None = None,
         **labels: str,
     ) -> None:
         everything = {**self.agent, **self.labels, **labels}
-        self._story.put(metric, everything, value, start, stop or self._stop)
+        self._scenario.put(metric, everything, value, start, stop or self._stop)
 
     def waits(self, rank: str, start: int, stop: int | None = None, group: str = "0") -> None:
-        self.put(IN_FLIGHT, 1, start, stop, rank=rank, group=group)
-        self.put(OLDEST, None, start, stop, rank=rank, group=group)
-        self.put(LAST_PROGRESS, None, start, stop, rank=rank)
+        self.put(catalogue.IN_FLIGHT, 1, start, stop, rank=rank, group=group)
+        self.put(catalogue.OLDEST, None, start, stop, rank=rank, group=group)
+        self.put(catalogue.LAST_PROGRESS, None, start, stop, rank=rank)
 
     def becomes(
         self, rank: str, state: str, start: int, stop: int | None = None, reason: str = ""
     ) -> None:
-        self.put(WORKER_STATE, 0, rank=rank, state=state)
-        self.put(WORKER_STATE, 1, start, stop, rank=rank, state=state)
-        self.put(WORKER_STATE, 0, start, stop, rank=rank, state="running")
+        self.put(catalogue.WORKER_STATE, 0, rank=rank, state=state)
+        self.put(catalogue.WORKER_STATE, 1, start, stop, rank=rank, state=state)
+        self.put(catalogue.WORKER_STATE, 0, start, stop, rank=rank, state="running")
         if reason:
-            self.put(WORKER_UNHEALTHY, None, start, stop, rank=rank, reason=reason)
+            self.put(catalogue.WORKER_UNHEALTHY, None, start, stop, rank=rank, reason=reason)
 
     def alert(self, name: str, severity: str = "critical", **labels: str) -> Labels:
-        settings = self._story.settings
+        settings = self._scenario.settings
         (rule,) = (alert for alert in ALERTS if (alert.name, alert.severity) == (name, severity))
         ours = {"alertname": name, "severity": rule.severity_under(settings)}
         return {**ours, **settings.labels, **self.labels, **labels}
@@ -163,20 +158,17 @@ def _selector(name: str, labels: Labels) -> str:
     return name + "{" + ", ".join(pairs) + "}"
 
 
-def _spell(samples: dict[int, float], step: int) -> str:
+def _values(samples: dict[int, float], step: int) -> str:
     """promtool's notation, with runs of equal steps folded."""
     words: list[str] = []
     run: list[float] = []
     for t in range(0, max(samples) + 2 * step, step):
-        value = samples.get(t)
-        if run and (value is None or (len(run) > 1 and value - run[-1] != run[1] - run[0])):
-            words.append(_fold(run))
+        if (value := samples.get(t)) is None:
+            words += [_fold(run), "stale"] if run else ["_"]
             run = []
-            if value is None:
-                words.append("stale")
-                continue
-        if value is None:
-            words.append("_")
+        elif len(run) > 1 and value - run[-1] != run[1] - run[0]:
+            words.append(_fold(run))
+            run = [value]
         else:
             run.append(value)
     return " ".join(words)
