@@ -68,6 +68,9 @@ class Metric:
         return self.name
 
 
+Sample = tuple[Metric, tuple[str, ...], float]
+"""A metric, the values of its labels, and its value. A worker's leave out ``run`` and ``rank``."""
+
 METRICS: list[Metric] = []
 
 
@@ -247,10 +250,12 @@ GROUP_INFO = _metric(
     "run rank group desc backend size",
     "Always 1, for each live group that the rank is a member of.",
 )
+MAX_CULPRITS = 16
 CULPRIT = _metric(
     "torch_job_culprit_info",
     "run rank host cause group op site",
-    "1 for each rank that the verdict names, up to 16. One agent of the job exports it.",
+    f"1 for each rank that the verdict names, up to {MAX_CULPRITS}. "
+    "One agent of the job exports it.",
 )
 SUSPECT = _metric(
     "torch_job_suspect_info",

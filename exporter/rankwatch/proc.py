@@ -1,46 +1,45 @@
-"""Watching, from outside, a process that is not our child."""
+"""Everything that rankwatch reads from /proc. The probe uses it too, so it needs no library."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import ipaddress
 import os
+import resource
 import struct
 from collections import defaultdict
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 _PF_EXITING = 0x4
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15
 _PIDFD_INFO_EXIT = 0x8
 _PIDFD_INFO = struct.Struct("Q52xi")
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """``state`` is the main thread's letter in ps. ``status`` is set once the process is ending."""
-
-    state: str
-    status: int | None
+# Positions in /proc/PID/stat, counted from after the command's name.
+_STATE, _PARENT, _FLAGS, _EXIT_CODE = 0, 1, 6, 49
 
 
 class Process:
-    """Bound to one process through descriptors, so that a reused pid cannot mislead it."""
+    """Watches a process that is not our child. Descriptors guard it against a reused pid."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._directory = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+        self.state: str | None = None
+        """The main thread's letter in ps, at the latest ``look``. None once it was collected."""
+        self.status: int | None = None
+        """Its exit status, if that look found it ending. Negative for a signal."""
         self.pidfd: int | None = None
+        self._directory: int | None = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
         with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
             self.pidfd = os.pidfd_open(pid)
 
-    def look(self) -> Sighting | None:
-        """None once the parent has collected the process."""
-        fields = self._read("stat").rpartition(b")")[2].split()
-        if len(fields) < 50:
-            return None
-        ending = fields[0] in (b"Z", b"X") or int(fields[6]) & _PF_EXITING
-        return Sighting(fields[0].decode(), _exit_code(int(fields[49])) if ending else None)
+    def look(self) -> None:
+        fields = _stat_fields(self._read("stat"))
+        self.state = self.status = None
+        if len(fields) > _EXIT_CODE:
+            self.state = fields[_STATE].decode()
+            if self.state in "ZX" or int(fields[_FLAGS]) & _PF_EXITING:
+                self.status = _exit_code(int(fields[_EXIT_CODE]))
 
     def context_switches(self) -> bytes:
         """A value that changes whenever the main thread has run."""
@@ -57,34 +56,113 @@ class Process:
         mask, status = _PIDFD_INFO.unpack(answer)
         return _exit_code(status) if mask & _PIDFD_INFO_EXIT else None
 
+    def path_to(self, name: str) -> str:
+        """A file as the process sees it, since it may have other mounts or another directory."""
+        return f"/proc/{self.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}"
+
     def close(self) -> None:
-        os.close(self._directory)
-        if self.pidfd is not None:
-            os.close(self.pidfd)
+        for fd in (self._directory, self.pidfd):
+            if fd is not None:
+                os.close(fd)
+        self._directory = self.pidfd = None
 
     def _read(self, name: str) -> bytes:
-        try:
-            fd = os.open(name, os.O_RDONLY, dir_fd=self._directory)
-            try:
-                return os.read(fd, 65536)
-            finally:
-                os.close(fd)
-        except OSError:
-            return b""
+        return b"" if self._directory is None else _read(name, self._directory)
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal, and not by a debugger."""
+    return _stat_fields(_read(f"/proc/{pid}/stat"))[:1] == [b"T"]
+
+
+def ancestors(pid: int) -> list[int]:
+    """Nearest first."""
+    found: list[int] = []
+    while (pid := _parent(pid)) > 0 and pid not in found:
+        found.append(pid)
+    return found
 
 
 def descendants(ancestor: int) -> list[int]:
     children = defaultdict(list)
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            parent = (path / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            children[int(parent)].append(int(path.name))
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        children[_parent(int(name))].append(int(name))
     found = list(children[ancestor])
     for pid in found:
         found += children[pid]
     return found
 
 
+def is_pending(pid: int, signal: int) -> bool:
+    """Whether the signal has been sent to the process, which blocks it."""
+    mask = _value(f"/proc/{pid}/status", b"ShdPnd:")
+    return bool(int(mask or b"0", 16) & 1 << (signal - 1))
+
+
+class Memory(NamedTuple):
+    virtual: int
+    resident: int
+
+
+def own_memory() -> Memory:
+    """In bytes. Raises ``ValueError`` where there is no /proc."""
+    virtual, resident, *_ = (
+        int(n) * resource.getpagesize() for n in _read("/proc/self/statm").split()
+    )
+    return Memory(virtual, resident)
+
+
+def oom_kills() -> int | None:
+    count = _value("/proc/vmstat", b"oom_kill")
+    return int(count) if count else None
+
+
+def ptrace_scope() -> str:
+    return _read("/proc/sys/kernel/yama/ptrace_scope").decode().strip()
+
+
+def network_identity() -> list[str]:
+    """Values that differ between machines, and between network namespaces of one machine."""
+    boot = _read("/proc/sys/kernel/random/boot_id").decode()
+    with contextlib.suppress(OSError):
+        return [boot, os.readlink("/proc/self/ns/net")] if boot else []
+    return []
+
+
+def routed_interfaces() -> list[str]:
+    """The default route's interface comes first, and Docker's come last."""
+    rows = [line.split() for line in _read("/proc/net/route").decode().splitlines()[1:]]
+    rows.sort(key=lambda row: (row[7] != "00000000", row[0].startswith("docker"), int(row[6])))
+    return [row[0] for row in rows]
+
+
+def ipv6_addresses() -> list[str]:
+    lines = _read("/proc/net/if_inet6").splitlines()
+    return [str(ipaddress.IPv6Address(int(line.split()[0], 16))) for line in lines]
+
+
+def _parent(pid: int) -> int:
+    fields = _stat_fields(_read(f"/proc/{pid}/stat"))
+    return int(fields[_PARENT]) if len(fields) > _PARENT else -1
+
+
+def _stat_fields(stat: bytes) -> list[bytes]:
+    return stat.rpartition(b")")[2].split()
+
+
+def _value(path: str, key: bytes) -> bytes:
+    """The word that follows ``key`` at the start of a line."""
+    return b"".join(_read(path).partition(b"\n" + key)[2].split(None, 1)[:1])
+
+
+def _read(path: str, directory: int | None = None) -> bytes:
+    """Empty if it cannot be read, as when its process has gone."""
+    try:
+        with open(os.open(path, os.O_RDONLY, dir_fd=directory), "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
 def _exit_code(wait_status: int) -> int:
-    """As ``subprocess`` gives it: negative for a signal."""
     return -(wait_status & 0x7F) or wait_status >> 8 & 0xFF

@@ -107,7 +107,7 @@ def test_a_flooded_host_still_answers_and_is_not_blamed(site, other_site):
         for line in COSTLY * 20:
             send(site, request(line)).close()
         assert site.get("/metrics").status == 200
-        assert agent.num_fds() < descriptors + connections.MOST + 64
+        assert agent.num_fds() < descriptors + connections.MAX_CONNECTIONS + 64
         with flood(site, COSTLY, 25, TOKEN) as seen:
             until(lambda: seen[429, True] > 100 and seen[200, False] > 20)
             ranks[1].begin("dist.barrier()")
@@ -160,7 +160,7 @@ def test_clients_that_never_read_or_never_finish_hold_little(site):
 
 @pytest.mark.parametrize("read", [0.01, 0.2, 1.0])
 def test_back_to_back_reads_get_a_quarter_of_the_time(read):
-    rest, now, reading, first_wait = admission.Rest(burst=3), 0.0, 0.0, None
+    rest, now, reading, first_wait = admission.ReadThrottle(burst=3), 0.0, 0.0, None
     while now < 1000:
         if rest.left(now) and first_wait is None:
             first_wait = now

@@ -12,8 +12,8 @@ import pytest
 from rankwatch import options, runtime
 from rankwatch.agent.evidence import traces
 from rankwatch.agent.host import Host
+from rankwatch.agent.recorders import requests
 from rankwatch.agent.scheduling import Clock
-from rankwatch.agent.workers import sampler
 from rankwatch.records import trace
 from rankwatch.records.dump import read_dump
 from rankwatch.records.journal import Settings
@@ -63,7 +63,7 @@ def workers_of(host, ranks):
 
     def readable():
         found = list(host.runs.get("llm", {}).values())
-        return {w.member.hello.pid: w for w in found if w.sampler.handlers and w.sampler.ledgers}
+        return {w.info.hello.pid: w for w in found if w.client.server.handlers and w.recorders()}
 
     becomes(lambda: readable().keys(), {rank.pid for rank in ranks})
     return weakref.WeakSet(readable().values())
@@ -82,7 +82,7 @@ def test_the_traces_of_a_host_are_not_all_parsed_at_once(site, host, on_loop, mo
         weakref.finalize(dump, held.discard, token)
         return dump
 
-    monkeypatch.setattr(sampler, "read_dump", counting)
+    monkeypatch.setattr(requests, "read_dump", counting)
     site.run([*torchrun(4), PUPPET], *OPTIONS)
     ranks = site.ranks(4)
     together(ranks, FILL_THE_RING)

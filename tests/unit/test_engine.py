@@ -7,7 +7,7 @@ import pytest
 
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis.engine import diagnose
-from rankwatch.diagnosis.patience import Patience
+from rankwatch.diagnosis.stuck import Debouncer
 from rankwatch.records import frames
 from rankwatch.records.dump import read_dump
 from rankwatch.records.replies import Frame, Thread
@@ -196,26 +196,26 @@ def test_a_rank_that_left_after_its_share_of_a_gather_is_not_dead():
     left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
     job = [*gathering, left, *live([IDLE[1]])]
     assert blame(*job) == {1: "absent"}
-    assert judged(Patience(), job, 9).status == "healthy"
+    assert judged(Debouncer(), job, 9).status == "healthy"
 
 
 def test_a_mismatch_pages_early_only_once_the_majority_is_settled():
     odd = live([rank(3, FIRST, waiting("broadcast"))])
     unread = live(IDLE[:2], blind=True)
-    assert judged(Patience(), [*unread, *live([STUCK[2]]), *odd], 0).culprits == ()
-    assert [c.rank for c in judged(Patience(), [*live(STUCK[:3]), *odd], 0).culprits] == [3]
+    assert judged(Debouncer(), [*unread, *live([STUCK[2]]), *odd], 0).culprits == ()
+    assert [c.rank for c in judged(Debouncer(), [*live(STUCK[:3]), *odd], 0).culprits] == [3]
 
 
 def test_a_culprit_that_shows_for_a_moment_is_not_steady():
-    patience = Patience()
+    debouncer = Debouncer()
     for culprit, now, is_steady in [(2, 0, False), (2, 2, True), (1, 3, False)]:
-        judged(patience, but(live(STUCK, waited=1), *live([IDLE[culprit]])), now)
-        assert patience.is_steady(now) == is_steady
+        judged(debouncer, but(live(STUCK, waited=1), *live([IDLE[culprit]])), now)
+        assert debouncer.is_steady(now) == is_steady
 
 
 def test_a_dead_rank_does_not_hurry_the_verdict_on_a_slow_one():
     left = rank(2, state=State.EXITED, end=End("exited with status 0"), blind=True)
-    assert judged(Patience(), but(live(STUCK), left, *live([IDLE[1]])), 0).culprits == ()
+    assert judged(Debouncer(), but(live(STUCK), left, *live([IDLE[1]])), 0).culprits == ()
 
 
 def test_a_victim_that_holds_its_gil_is_still_a_victim():
@@ -245,14 +245,14 @@ def test_an_abort_blames_the_mismatch_or_nobody():
     assert "rank 1 went first, killed by SIGABRT; the cause is unknown" in unknown.summary
 
 
-def judged(patience, snapshots, now):
-    return patience.judge(diagnose(snapshots), snapshots, now)
+def judged(debouncer, snapshots, now):
+    return debouncer.judge(diagnose(snapshots), snapshots, now)
 
 
 def test_below_the_threshold_an_absent_rank_is_only_a_suspect():
-    short = judged(Patience(), but(live(STUCK, waited=0.9), *live([IDLE[2]], waited=5)), 0)
+    short = judged(Debouncer(), but(live(STUCK, waited=0.9), *live([IDLE[2]], waited=5)), 0)
     assert (short.status, short.culprits, short.suspects[0].rank) == ("healthy", (), 2)
-    assert judged(Patience(), but(live(STUCK, waited=1), *live([IDLE[2]])), 0).status == "stuck"
+    assert judged(Debouncer(), but(live(STUCK, waited=1), *live([IDLE[2]])), 0).status == "stuck"
 
 
 @pytest.mark.parametrize(
@@ -260,8 +260,8 @@ def test_below_the_threshold_an_absent_rank_is_only_a_suspect():
 )
 def test_a_deadlock_needs_two_diagnoses_and_ranks_that_cannot_move(blocked, at_last):
     cycle = live(but(STUCK, rank(1, FIRST, waiting(seq=1, group="1"))), blocked=blocked)
-    patience = Patience()
-    assert [judged(patience, cycle, now).status for now in (0, 2.9, 3)] == ["healthy"] * 2 + [
+    debouncer = Debouncer()
+    assert [judged(debouncer, cycle, now).status for now in (0, 2.9, 3)] == ["healthy"] * 2 + [
         at_last
     ]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import pickle
 import tempfile
@@ -14,8 +15,11 @@ from prometheus_client import generate_latest
 
 from rankwatch import runtime
 from rankwatch.agent import logs
-from rankwatch.agent.evidence import questions, snapshots, traces
-from rankwatch.agent.metrics.exposition import Page
+from rankwatch.agent.evidence import questions, traces
+from rankwatch.agent.metrics.exposition import Exposition
+from rankwatch.agent.sources.backend_health import BackendHealth
+from rankwatch.agent.sources.poller import Poller
+from rankwatch.agent.sources.wait_counters import WaitCounters
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.journal_reader import JournalReader
 from rankwatch.agent.workers.worker import Worker
@@ -77,7 +81,7 @@ WORKER = {
 }
 
 
-class Pretender:
+class FakeWorker:
     """A worker's files and its two sockets, which tell ``told``, passed through ``damage``."""
 
     def __init__(self, directory, told, damage):
@@ -110,47 +114,49 @@ class Pretender:
         writer.close()
 
 
-async def follow(pretender):
+async def follow(fake):
     """All that an agent does with a worker, once. Returns its metrics."""
-    directory = pretender.directory
-    pretender.write("journal", runtime.JOURNAL)
-    pretender.write("phases", runtime.PHASES)
+    directory = fake.directory
+    fake.write("journal", runtime.JOURNAL)
+    fake.write("phases", runtime.PHASES)
     try:
-        member = JournalReader(directory)
+        reader = JournalReader(directory)
     except RecordError:
         return b""
-    member.is_alive = lambda: True  # a process cannot see its own lock
-    worker = Worker(member, None, journal.Settings(), time.monotonic)
-    sampler = worker.sampler
+    reader.is_alive = lambda: True  # a process cannot see its own lock
+    worker = Worker(reader, None, journal.Settings(), Poller((), time.monotonic), time.monotonic)
 
     async def read_trace():
         packed = await traces.take_packed(worker)
         assert pickle.loads(trace.to_pickle(packed))
         timeline.of_collectives({0: timeline.spans(read_dump(trace.to_json(packed)))}, is_live=True)
 
+    polled = map(worker.source, (WaitCounters, BackendHealth))
+    sources = [functools.partial(worker.read_source, source) for source in polled]
+
     async def show():
         worker.poll()
-        snapshot = snapshots.from_memory(worker)
+        snapshot = worker.snapshot()
         details = await questions._details(worker)
         assert msgspec.msgpack.encode([snapshot, details, engine.diagnose([snapshot])])
-        return generate_latest(Page([worker.view()], {}))
+        return generate_latest(Exposition([worker.view()]))
 
     async with (
-        await asyncio.start_unix_server(pretender.probe, directory / runtime.PROBE_SOCKET),
-        await asyncio.start_unix_server(pretender.server, directory / runtime.TORCH_SOCKET),
+        await asyncio.start_unix_server(fake.probe, directory / runtime.PROBE_SOCKET),
+        await asyncio.start_unix_server(fake.server, directory / runtime.TORCH_SOCKET),
     ):
         try:
             worker.poll()
-            for step in [sampler._poll_server, sampler._poll_server, read_trace, sampler._beat]:
-                sampler.probe._hang_up()  # the pretender answers once on each connection
+            for step in [worker._take_handlers, *sources, read_trace, worker._take_heartbeat]:
+                worker.client.probe._hang_up()  # the fake answers once on each connection
                 with contextlib.suppress(Unavailable, RecordError):
                     await step()
             page = await show()
-            pretender.write("ending", runtime.JOURNAL)
+            fake.write("ending", runtime.JOURNAL)
             await show()
         finally:
-            await sampler.stop()
-            member.close()
+            await worker.stop()
+            reader.close()
     return page
 
 
@@ -159,7 +165,7 @@ def metrics_of(told, damage=lambda name, data: data):
         warnings = []
         patch.setattr(logs, "warn_once", lambda message, *_: warnings.append(message))
         with capped():
-            page = asyncio.run(follow(Pretender(Path(directory), told, damage)))
+            page = asyncio.run(follow(FakeWorker(Path(directory), told, damage)))
     assert all(message.startswith("cannot read ") for message in warnings), warnings
     return page.decode()
 

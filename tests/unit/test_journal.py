@@ -16,13 +16,15 @@ def test_it_stays_small_and_every_reader_knows_the_live_groups(tmp_path):
         cleanup.callback(journal.close)
 
         def reader():
-            member = cleanup.enter_context(contextlib.closing(JournalReader(journal.directory)))
-            profile = WorkerInfo(member.hello, Settings())
+            journal_reader = cleanup.enter_context(
+                contextlib.closing(JournalReader(journal.directory))
+            )
+            info = WorkerInfo(journal_reader.hello, Settings())
 
             def catch_up():
-                for event in member.poll():
-                    profile.apply(event)
-                return profile
+                for event in journal_reader.poll():
+                    info.apply(event)
+                return info
 
             return catch_up
 
@@ -40,7 +42,7 @@ def test_it_stays_small_and_every_reader_knows_the_live_groups(tmp_path):
             if serial == 4000:
                 journal.write("identity", run="llm", rank=7, joined=True)
         assert sum(path.stat().st_size for path in journal.directory.iterdir()) < 640_000
-        for profile in (keeping_up(), lagging(), reader()()):
-            assert (list(profile.groups), profile.rank) == (["0", "19999"], 7)
-            assert "19998" in profile.destroyed
-            assert len(profile.destroyed) <= 2000
+        for info in (keeping_up(), lagging(), reader()()):
+            assert (list(info.groups), info.rank) == (["0", "19999"], 7)
+            assert "19998" in info.destroyed
+            assert len(info.destroyed) <= 2000

@@ -10,11 +10,11 @@ import pytest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from rankwatch import catalogue
-from rankwatch.agent.otel.exporter import Exporter
-from rankwatch.agent.otel.incident_trace import IncidentTrace, Waiter, waiters
-from rankwatch.agent.otel.sender import Sender
-from rankwatch.agent.otel.settings import Settings
-from rankwatch.agent.otel.trace_queue import MAX_TRACES, MAX_WAITERS, TraceQueue
+from rankwatch.agent.sinks.otlp.exporter import Exporter
+from rankwatch.agent.sinks.otlp.incident_trace import IncidentTrace, Waiter, waiters
+from rankwatch.agent.sinks.otlp.sender import Sender
+from rankwatch.agent.sinks.otlp.settings import Settings
+from rankwatch.agent.sinks.otlp.trace_queue import MAX_TRACES, MAX_WAITERS, TraceQueue
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.diagnosis.verdict import Status, Verdict

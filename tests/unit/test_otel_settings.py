@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from rankwatch.agent.otel.sender import Sender
-from rankwatch.agent.otel.settings import Settings
+from rankwatch.agent.sinks.otlp.sender import Sender
+from rankwatch.agent.sinks.otlp.settings import Settings
 from rankwatch.options import Address
 from tests.harness.collector import Collector, GrpcCollector
 

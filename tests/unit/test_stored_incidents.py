@@ -1,5 +1,6 @@
 """Incidents on disk. Those under tests/data/incidents must open in every later release."""
 
+import asyncio
 import errno
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 
 import pytest
 
+from rankwatch import proc
 from rankwatch.agent.sinks.incidents import storage
 from rankwatch.agent.sources.oom_kills import OomKills
 from rankwatch.cli.diagnose import from_files
@@ -85,7 +87,7 @@ def test_the_oldest_go_when_the_bytes_run_out(tmp_path):
         folders.append(storage.Folder(tmp_path, "llm", "stuck", 1000))
         manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "stuck", "created": "{index}"}}'
         folders[-1].write("incident.json", manifest.encode().ljust(400))
-    storage.prune(tmp_path, folders[-1].path, most=10, most_bytes=1000)
+    storage.prune(folders[-1].path, max_count=10, max_bytes=1000)
     assert set(tmp_path.iterdir()) == {folder.path for folder in folders[2:]}
 
 
@@ -96,7 +98,7 @@ def test_a_periodic_incident_never_evicts_one_about_a_fault(tmp_path):
     for trigger, folder in folders.items():
         manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "{trigger}", "created": ""}}'
         folder.write("incident.json", manifest.encode())
-    storage.prune(tmp_path, folders["periodic"].path, most=1, most_bytes=1000)
+    storage.prune(folders["periodic"].path, max_count=1, max_bytes=1000)
     assert list(tmp_path.iterdir()) == [folders["stuck"].path]
 
 
@@ -106,17 +108,19 @@ def test_incidents_that_are_asked_for_evict_each_other_before_one_about_a_fault(
         folders.append(storage.Folder(tmp_path, "llm", trigger, 1000))
         told = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(index)}
         folders[-1].write("incident.json", json.dumps(told).encode())
-        storage.prune(tmp_path, folders[-1].path, most=2, most_bytes=1000)
+        storage.prune(folders[-1].path, max_count=2, max_bytes=1000)
     assert set(tmp_path.iterdir()) == {folders[0].path, folders[-1].path}
 
 
-def test_a_kill_is_put_down_to_memory_only_when_the_kernels_count_rises_with_it(tmp_path):
-    now, vmstat = [0.0], tmp_path / "vmstat"
-    vmstat.write_text("pgfault 1\noom_kill 5\n")
-    killer = OomKills(lambda: now[0], vmstat)
-    killer.look()
-    assert not killer.just_struck()
-    vmstat.write_text("pgfault 1\noom_kill 6\n")
-    assert killer.just_struck()
+def test_a_kill_is_put_down_to_memory_only_when_the_kernels_count_rises_with_it(monkeypatch):
+    now, vmstat = [0.0], [b"pgfault 1\noom_kill 5\n"]
+    monkeypatch.setattr(proc, "_read", lambda path: vmstat[0])
+    kills = OomKills(lambda: now[0])
+    asyncio.run(kills.read())
+    assert not kills.just_happened()
+    vmstat[0] = b"pgfault 1\noom_kill 6\n"
+    assert kills.just_happened()
+    asyncio.run(kills.read())
+    assert kills.just_happened()
     now[0] = 60
-    assert not killer.just_struck()
+    assert not kills.just_happened()

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankwatch.agent.metrics.collectors import waits
+from rankwatch.agent.metrics import job_metrics
 from rankwatch.agent.recorders.activity import Activity, combine
-from rankwatch.agent.workers.view import GroupView
+from rankwatch.agent.workers.view import GroupView, Progress
 from rankwatch.catalogue import HOST_TIME_LEFT
 from rankwatch.records.journal import Backend, Group
 
@@ -16,7 +16,8 @@ GROUP = Group(1, "0", ((0, 2, 1),), (Backend("gloo", 600), Backend("nccl", 600))
 def worker(**ages):
     parts = {name: Activity(int(age > 0), oldest=age) for name, age in ages.items()}
     view = GroupView(GROUP, combine(parts), 120)
-    return SimpleNamespace(run="llm", exported_groups=[view], last_progress=0.1)
+    info, progress = SimpleNamespace(run="llm"), Progress(120, last_progress=0.1)
+    return SimpleNamespace(info=info, exported_groups=[view], progress=progress)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def worker(**ages):
     ],
 )
 def test_the_time_left_names_the_backend_that_runs_out_of_it(workers, backend):
-    found = [rest for metric, *rest in waits.collect(workers) if metric is HOST_TIME_LEFT]
+    found = [rest for metric, *rest in job_metrics.waits(workers) if metric is HOST_TIME_LEFT]
     assert found == [[("llm", "0", backend), 100]]
 
 

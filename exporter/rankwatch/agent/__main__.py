@@ -31,24 +31,24 @@ def main() -> int:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _log_to(directory / runtime.AGENT_LOG)
-    options, problems = resolve({}, os.environ)  # the keeper passes on only those of TLS
+    options, problems = resolve({}, os.environ)  # the job passes on only its TLS options
     if problems:
         log.write("error", problems[0].message)
         return 1
     try:
         place = runtime.AgentDir(directory, parse_address(directory.name))
-        claim = AgentLock(place, standalone=False, tls=options.tls_cert_file is not None)
+        lock = AgentLock(place, standalone=False, tls=options.tls_cert_file is not None)
     except AlreadyRunning:
-        claim = None
+        lock = None
     except runtime.SetupError as error:
         log.write("error", str(error))
         return 1
     with contextlib.suppress(BrokenPipeError):
         os.write(tell_ready, b".")
-    if claim:
+    if lock:
         from rankwatch.agent.serve import serve
 
-        serve(claim, options)
+        serve(lock, options)
     return 0
 
 

@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 
 def configure() -> None:
-    # A large job's diagnosis makes millions of objects, and no cycles worth collecting that often.
+    # A large job's diagnosis makes millions of objects, so the default would collect far too often.
     gc.freeze()
     gc.set_threshold(20_000)
     # glibc would keep a heap for each thread, and in them the megabytes of every trace once read.
@@ -25,13 +25,13 @@ def configure() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 512 << 10)
 
 
-async def in_turn(work: Callable[..., _T], *arguments: object) -> _T:
+async def one_at_a_time(work: Callable[..., _T], *arguments: object) -> _T:
     """For work on one whole dump, which must not wait for a disk or a worker.
 
-    Python keeps every arena in which one object survives, so the most dumps that were ever parsed
-    at once set the agent's size for good. Under the GIL, more at once would be no quicker.
+    Python keeps every arena in which one object survives, so parsing several dumps at once would
+    raise the agent's memory for good. Under the GIL it would be no quicker either.
     """
-    # With a thread of its own instead, results would pile up while the loop is busy with one.
+    # A lock rather than one dedicated thread, whose results would pile up behind a busy loop.
     async with _turn(asyncio.get_running_loop()):
         return await asyncio.to_thread(work, *arguments)
 
@@ -42,7 +42,7 @@ def _turn(_: asyncio.AbstractEventLoop) -> asyncio.Lock:
 
 
 def release_soon() -> None:
-    """Workers have gone or been replaced. They are cycles, and would wait long to be collected."""
+    """Collect workers that have gone. They hold reference cycles, which Python collects rarely."""
     asyncio.get_running_loop().call_later(1, _release)  # once their cancelled tasks have ended
 
 

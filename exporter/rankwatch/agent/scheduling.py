@@ -1,12 +1,14 @@
-"""The agent's sense of time."""
+"""The agent's clock, and its background tasks."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
-_LONGEST_GAP = 2.0
+_T = TypeVar("_T")
+_MAX_GAP = 2.0
 
 
 class Clock:
@@ -23,12 +25,52 @@ class Clock:
 
     def __call__(self) -> float:
         now = self._monotonic()
-        if now - self._last > _LONGEST_GAP:
+        if now - self._last > _MAX_GAP:
             self._missed += now - self._last
         self._last = now
         return now - self._missed
 
 
 async def next_tick(interval: float) -> None:
-    """Until the next multiple of it, so that all loops wake together. Waking is the costly part."""
+    """Sleep until a multiple of ``interval``. Waking is costly, so all loops wake together."""
     await asyncio.sleep(interval - time.monotonic() % interval)
+
+
+class Tasks:
+    """Tasks that are stopped together. An exception in one is passed to ``warn``."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
+        self._running.add(task)
+        task.add_done_callback(self._finish)
+        return task
+
+    def repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
+        async def loop() -> None:
+            while True:
+                try:
+                    await step()
+                except Exception as error:
+                    self._warn(f"{step.__qualname__} failed: {error!r}")
+                await next_tick(interval)
+
+        self.start(loop())
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def wait(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _finish(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._warn(f"{task.get_name()} failed: {error!r}")

@@ -15,7 +15,6 @@ import rankwatch
 from rankwatch.agent import logs, memory
 from rankwatch.agent.host import Host
 from rankwatch.agent.lock import AgentLock
-from rankwatch.agent.otel import pusher
 from rankwatch.agent.scheduling import Clock
 from rankwatch.agent.transport.certificates import Certificates
 from rankwatch.agent.web import registry_socket
@@ -28,8 +27,8 @@ from rankwatch.records.journal import Settings
 _THREADS = 80
 
 
-def serve(claim: AgentLock, options: Options) -> None:
-    """Until a signal or, for an agent that a job started, until the last job has gone."""
+def serve(lock: AgentLock, options: Options) -> None:
+    """Serve until a signal or, for an agent that a job started, until the last job has gone."""
     logs.configure()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     memory.configure()
@@ -38,38 +37,35 @@ def serve(claim: AgentLock, options: Options) -> None:
         certificates = Certificates(
             options.tls_cert_file, options.tls_key_file, options.tls_ca_file
         )
-    asyncio.run(_serve(claim, Settings(**options.of_job()), certificates))
+    asyncio.run(_serve(lock, Settings(**options.of_job()), certificates))
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Or any client could fill the disk with complaints about its requests."""
+    """Bad requests are not logged, or any client could fill the disk with them."""
     error = record.exc_info and record.exc_info[1]
     return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
-async def _serve(claim: AgentLock, defaults: Settings, certificates: Certificates | None) -> None:
+async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates | None) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    host = Host(claim.place, defaults, Clock(), certificates)
-    otlp = host.outlet = pusher.start(host, claim.place.listen)
-    host.refresh()  # an empty first page would look like the end of the job
-    following = asyncio.create_task(host.follow(until_empty=not claim.standalone))
+    host = Host(lock.place, defaults, Clock(), certificates)
+    host.refresh()  # an empty first scrape would look like the end of the job
+    following = asyncio.create_task(host.follow(until_empty=not lock.standalone))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, following.cancel)
     runner = web.AppRunner(make_app(host), access_log=None, shutdown_timeout=0.2)
     await runner.setup()
     assert runner.server
-    accepting = asyncio.create_task(Connections(runner.server, certificates).serve(claim.socket))
-    where = f"{claim.place.listen}{' with TLS' if certificates else ''}"
+    accepting = asyncio.create_task(Connections(runner.server, certificates).serve(lock.socket))
+    where = f"{lock.place.listen}{' with TLS' if certificates else ''}"
     logs.info(f"agent {rankwatch.__version__} listening on {where}", defaults.run)
     try:
-        async with registry_socket.serving(host, claim.place):
+        async with registry_socket.serving(host, lock.place):
             with contextlib.suppress(asyncio.CancelledError):
                 await following
-                claim.finish()
+                lock.finish()
     finally:
-        await host.targets.close()  # first: a scheduler's SIGKILL may follow soon
-        if otlp:
-            await otlp.close()
+        await host.prepare_to_leave()
         accepting.cancel()
         await runner.cleanup()
         await host.close()

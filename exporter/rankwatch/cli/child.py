@@ -17,6 +17,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from rankwatch import proc
+
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
 _FORWARDED = STOP_SIGNALS | {
     signal.SIGUSR1,
@@ -90,12 +92,7 @@ class _GroupSignalDetector:
         if self._process is None:
             return False
         time.sleep(_GROUP_SIGNAL_DELAY)  # a scheduler signals its processes one by one
-        try:
-            with open(f"/proc/{self._process.pid}/status") as status:
-                pending = next(int(x.split()[1], 16) for x in status if x.startswith("ShdPnd"))
-        except (OSError, StopIteration):
-            return False
-        if not pending & 1 << (number - 1):
+        if not proc.is_pending(self._process.pid, number):
             return False
         self._process.communicate()  # the signal stays pending in it for good, so replace it
         self._process = self._start()

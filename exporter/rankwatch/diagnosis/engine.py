@@ -1,4 +1,4 @@
-"""The diagnosis. It takes every wait for a hang; ``patience`` decides whether it is one yet."""
+"""The diagnosis. It takes every wait for a hang; ``stuck`` decides whether it is one yet."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from rankwatch.catalogue import Reason, State
-from rankwatch.diagnosis import mismatch, wording
+from rankwatch.diagnosis import mismatch, stuck, wording
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -168,7 +168,8 @@ class _Case:
             return self._verdict(Status.UNKNOWN, f"what {spoken(blind)} did cannot be seen")
         if not job.is_live and not any(s.last_call or s.tracks for s in living):
             return self._verdict(Status.UNKNOWN, "the dumps hold nothing: was the recorder on?")
-        if job.is_live and all(s.waited >= 1 and s.joined for s in living) and not job.no_data:
+        is_still = all(stuck.is_stuck(s.waited) and s.joined for s in living)
+        if job.is_live and is_still and not job.no_data:
             return self._idle(living)
         rest = f"; there is no data from {spoken(job.no_data)}" if job.no_data else ""
         calm = self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")

@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from rankwatch import proc
 from rankwatch.dumps import Unusable
 
 _BASE_SECONDS, _SECONDS_PER_MB = 20.0, 5.0
@@ -18,8 +19,8 @@ _BASE_BYTES, _BYTES_PER_BYTE = 1 << 30, 100
 def memory(more: int) -> Iterator[None]:
     """Taking over ``more`` bytes raises ``MemoryError``, where the system can enforce that."""
     before = resource.getrlimit(resource.RLIMIT_AS)
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as statm:
-        limit = int(statm.read().split()[0]) * resource.getpagesize() + more
+    with contextlib.suppress(OSError, ValueError):
+        limit = proc.own_memory().virtual + more
         if before[0] == resource.RLIM_INFINITY or limit < before[0]:
             resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
     try:

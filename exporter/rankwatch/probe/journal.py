@@ -21,7 +21,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.options import Options
 
 FORMAT = 1
@@ -156,7 +156,7 @@ def _line(event: str, fields: dict[str, object]) -> bytes:
 def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
     """The journals of this process's ancestors, by name: the latest event of each kind."""
     found = {}
-    for pid in ancestors_of(os.getpid()):
+    for pid in proc.ancestors(os.getpid()):
         for directory in agent_dir.path.glob(f"[!.]*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
                 latest: dict[str, Any] = {}
@@ -166,15 +166,3 @@ def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
                         latest[event["event"]] = event
                 found[directory.name] = latest
     return found
-
-
-def ancestors_of(pid: int) -> list[int]:
-    pids: list[int] = []
-    with contextlib.suppress(OSError):
-        while True:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                pid = int(file.read().rpartition(b")")[2].split()[1])
-            if pid <= 0 or pid in pids:
-                break
-            pids.append(pid)
-    return pids

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+from rankwatch import proc
 from rankwatch.probe import service
 
 _MAX_SECONDS = 600.0
@@ -63,8 +64,8 @@ class _Run:
             self.done.set()
 
     def _record(self, seconds: float) -> None:
-        deadline, limit = time.monotonic() + seconds, _resident_bytes() + _MAX_GROWTH
-        while (left := deadline - time.monotonic()) > 0 and _resident_bytes() < limit:
+        deadline, limit = time.monotonic() + seconds, proc.own_memory().resident + _MAX_GROWTH
+        while (left := deadline - time.monotonic()) > 0 and proc.own_memory().resident < limit:
             if self._cancelled.wait(min(left, 0.1)):
                 return
 
@@ -129,11 +130,6 @@ def note_users_profiler(*, is_on: bool) -> None:
         _users_is_on = is_on
         if is_on:
             cancel("the script started its own profiler")
-
-
-def _resident_bytes() -> int:
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * mmap.PAGESIZE
 
 
 def _before_fork() -> None:

@@ -19,6 +19,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
+from rankwatch import proc
+
 Reply = tuple[dict[str, object], dict[str, bytes]]
 
 _MAX_REQUEST = 1024
@@ -130,8 +132,8 @@ def python_stacks() -> bytes:
 
 def _let_peer_read_stacks(connection: socket.socket) -> None:
     """Under Yama's default, only an ancestor or a process named here may run py-spy on us."""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
+    with contextlib.suppress(OSError):
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid = struct.unpack("3i", credentials)[0]
-        if scope.read().strip() == "1" and pid > 0:
+        if proc.ptrace_scope() == "1" and pid > 0:
             ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.options import TLS_OPTIONS, Options, variable
 from rankwatch.probe import environment
 
@@ -85,7 +85,12 @@ class Supervisor:
         """Continue an agent that was stopped while its jobs run on, unless it is a sidecar."""
         now = time.monotonic()
         we_were_stopped, self._checked_at = now - self._checked_at > _MAX_CHECK_GAP, now
-        if agent.standalone or not agent.pid or not _is_stopped(agent.pid) or self._is_suspended():
+        if (
+            agent.standalone
+            or not agent.pid
+            or not proc.is_stopped(agent.pid)
+            or self._is_suspended()
+        ):
             self._stopped_since = None
         elif self._stopped_since is None or we_were_stopped:
             self._stopped_since = now
@@ -106,7 +111,7 @@ class Supervisor:
             # If we are a worker, one is running. Opening our own journal would also drop its lock.
             if not any(path.name.startswith(f"worker-{os.getpid()}-") for path in workers):
                 pids = list(filter(None, map(runtime.journal_holder, workers)))
-                return bool(pids) and all(map(_is_stopped, pids))
+                return bool(pids) and all(map(proc.is_stopped, pids))
         return False
 
     def _may_take_port(self, now: float) -> bool:
@@ -152,15 +157,6 @@ class Supervisor:
             )
         else:
             self._seen = runtime.AgentState(alive=True)
-
-
-def _is_stopped(pid: int) -> bool:
-    """Whether a signal stopped the process. A debugger's stop has another state letter."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[:1] == [b"T"]
-    except OSError:
-        return False
 
 
 def _agent_environment(options: Options) -> dict[str, str]:

@@ -13,8 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rankwatch import runtime
-from rankwatch.probe import journal
+from rankwatch import proc, runtime
 
 _MAX_DELAY = 4.0
 
@@ -23,7 +22,7 @@ def capture(agent_dir: runtime.AgentDir, run_id: str, expired: Mapping[int, Iter
     requests = []
     for pid, timers in expired.items():
         # The timer may be a DataLoader worker's, and the job may have chosen another port.
-        pids = [int(pid), *journal.ancestors_of(int(pid))]
+        pids = [int(pid), *proc.ancestors(int(pid))]
         found = (path for p in pids for path in agent_dir.path.parent.glob(f"*/worker-{p}-*"))
         directory = next(found, None)
         if directory and runtime.AgentDir(directory.parent, agent_dir.listen).agent().alive:

@@ -76,11 +76,6 @@ class Entry(msgspec.Struct, gc=False):
     def desc(self) -> str:
         return self.process_group[1] if len(self.process_group) > 1 else ""
 
-    @property
-    def is_finished(self) -> bool:
-        """Older Gloo only ever sets ``retired``; the older NCCL backend sets ``state`` first."""
-        return self.retired or self.state == "completed"
-
 
 class _Config(msgspec.Struct):
     desc: Name = ""
@@ -112,16 +107,6 @@ class Dump:
     """What it holds beside its entries, which as dictionaries would be several times its size."""
     source: bytes = field(repr=False, default=b"")
     """What it was read from, for ``records.trace`` to pass on unharmed."""
-
-    def operations(self) -> list[Entry]:
-        """One entry per operation, oldest first.
-
-        The members of a coalesced batch may never be retired. The entry that closes the batch
-        comes last, and speaks for all of them.
-        """
-        groups = by_group(self.entries).values()
-        lasts = (batch[-1] for own in groups for batch in numbered_alike(self.entries, own))
-        return [self.entries[index] for index in sorted(lasts)]
 
 
 def by_group(entries: Sequence[Entry]) -> dict[tuple[str, int], list[int]]:

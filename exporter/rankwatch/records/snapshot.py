@@ -142,6 +142,10 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     has_incident: bool = False
     """Whether an incident has already been saved for its current problem."""
 
+    @property
+    def has_failed(self) -> bool:
+        return self.end is not None and self.end.reason is not None
+
 
 _NIL = msgspec.Raw(msgspec.msgpack.encode(None))
 

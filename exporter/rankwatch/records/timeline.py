@@ -33,7 +33,8 @@ class Span(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
 def spans(dump: Dump) -> list[Span]:
     found = []
-    for entry, is_finished in tracks.operations(dump):
+    entries = ((entry, op.is_finished) for op in tracks.operations(dump) for entry in op.entries)
+    for entry, is_finished in entries:
         call = tracks.call_of(entry)
         details: dict[str, str | int] = {
             "seq": entry.p2p_seq_id if entry.is_p2p else entry.collective_seq_id,

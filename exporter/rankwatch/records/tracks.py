@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwatch.records.bounds import MAX_NAME_LENGTH
 from rankwatch.records.dump import Config, Dump, Entry, Status, by_group, numbered_alike
@@ -18,6 +18,13 @@ from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
 _P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?", re.DOTALL)
 _UNLISTED = Config("", ())
 _MOST_STACKS = 16
+
+
+class Operation(NamedTuple):
+    """A coalesced batch is one operation with several entries."""
+
+    entries: list[Entry]
+    is_finished: bool
 
 
 @dataclass(frozen=True)
@@ -72,16 +79,16 @@ def reduce(
     return Recording(tracks, LastCall(last.group, seq, call_of(last)), last.time_created_ns, is_cut)
 
 
-def operations(dump: Dump) -> Iterator[tuple[Entry, bool]]:
-    """Each operation with whether it has finished. A batch's closing entry is no operation."""
-    finished = _finished(dump, dump.entries)
-    reader = _Reader(dump.entries, finished)
-    for indices in by_group(dump.entries).values():
-        if _is_torchcomms(dump.entries[indices[0]], dump):
-            yield from ((dump.entries[index], dump.entries[index].retired) for index in indices)
+def operations(dump: Dump) -> Iterator[Operation]:
+    """Group by group, oldest first. "Finished" means the same here as in ``reduce``."""
+    entries = dump.entries
+    reader = _Reader(entries, _finished(dump, entries))
+    for indices in by_group(entries).values():
+        if _is_torchcomms(entries[indices[0]], dump):
+            yield from (Operation([entries[index]], entries[index].retired) for index in indices)
         else:
             for members, is_finished in reader.batches(indices):
-                yield from ((dump.entries[index], is_finished) for index in members)
+                yield Operation([entries[index] for index in members], is_finished)
 
 
 def op_of(entry: Entry) -> str:

@@ -18,7 +18,7 @@ from rankwatch.agent.transport.exchange import exchange
 from rankwatch.options import Address
 
 _T = TypeVar("_T")
-_MOST_CONNECTIONS = 4096
+_MAX_CONNECTIONS = 4096
 _STARTED_AT_ONCE = 32
 
 
@@ -35,7 +35,7 @@ class Caller:
     ) -> None:
         """Make the calls until ``over`` is set or the time is up, a few in each turn of the loop.
 
-        So the agent goes on answering scrapes, and a call's patience is not spent in a queue.
+        So the agent goes on answering scrapes, and a call's timeout is not spent in a queue.
         """
         running: set[asyncio.Future[None]] = set()
 
@@ -60,7 +60,7 @@ class Caller:
                 task.cancel()
 
     async def call(
-        self, to: Address, path: str, key: str, body: object, reply: type[_T], patience: float
+        self, to: Address, path: str, key: str, body: object, reply: type[_T], timeout: float
     ) -> _T:
         loop = asyncio.get_running_loop()
         context = self._certificates.client if self._certificates else None
@@ -68,13 +68,13 @@ class Caller:
         headers = {"Host": str(to), "Authorization": f"Bearer {key}"}
         try:
             asking = exchange(connect, "POST", path, headers, msgspec.msgpack.encode(body))
-            status, data = await asyncio.wait_for(asking, patience)
+            status, data = await asyncio.wait_for(asking, timeout)
             if status != 200:
                 text = data[:200].decode(errors="replace").strip()
                 raise Unavailable(f"answered {status}: {text}")
             return msgspec.msgpack.decode(data, type=reply)
         except asyncio.TimeoutError:
-            raise Unavailable(f"gave no answer within {patience:g} s") from None
+            raise Unavailable(f"gave no answer within {timeout:g} s") from None
         except ssl.SSLCertVerificationError as error:
             fix = "give every host a --tls-ca-file that covers the others"
             raise Unavailable(f"is not trusted ({error.verify_message}); {fix}") from None
@@ -87,8 +87,8 @@ class Caller:
 
 
 def _connection_budget() -> int:
-    """Half of our descriptors. The soft limit is often 1024, for the sake of ``select``."""
+    """Half of our descriptors. The soft limit is often only 1024, so it is raised first."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = max(soft, min(hard, 2 * _MOST_CONNECTIONS))
+    allowed = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return min(allowed // 2, _MOST_CONNECTIONS)
+    return min(allowed // 2, _MAX_CONNECTIONS)

@@ -7,12 +7,12 @@ import contextlib
 import functools
 import hmac
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from rankwatch.agent import logs
 from rankwatch.agent.cluster.caller import Caller
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.evidence.gather import Answers, Question
@@ -25,8 +25,9 @@ from rankwatch.records.journal import Settings
 _T = TypeVar("_T")
 
 DEADLINE = 2.7
-# What a peer keeps back, so that its partial answer arrives before the asker gives up.
-_TRAVEL = 0.4
+_CALL_TIMEOUT = 1.2
+# A peer gets this much less time, so that its partial answer arrives before the asker gives up.
+_TRANSIT_TIME = 0.4
 # Calls are made one after another, so a large job gets longer.
 _TIME_PER_HOST = {"http": 0.002, "https": 0.008}
 
@@ -42,26 +43,20 @@ class RawAnswers(msgspec.Struct):
     errors: dict[int, str]
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What all of an agent's jobs share."""
-
-    listen: Address
-    clock: Callable[[], float]
-    caller: Caller
-
-
 class JobClient:
-    def __init__(self, run: str, surroundings: Surroundings) -> None:
+    def __init__(
+        self, run: str, listen: Address, caller: Caller, clock: Callable[[], float]
+    ) -> None:
         self.run = run
-        self.clock = surroundings.clock
+        self.clock = clock
         self.workers: dict[int, Worker] = {}
-        self.roster = Roster(surroundings.listen, self.clock)
-        self._caller = surroundings.caller
+        """Those on this host."""
+        self.roster = Roster(listen, clock)
+        self._caller = caller
 
     @property
     def world_size(self) -> int | None:
-        identities = [worker.profile.identity for worker in self.workers.values()]
+        identities = [worker.info.identity for worker in self.workers.values()]
         return max((found.world_size or 0 for found in identities if found), default=0) or None
 
     @property
@@ -71,19 +66,20 @@ class JobClient:
 
     @property
     def token_files(self) -> set[str]:
-        found = (worker.profile.settings.token_file for worker in self.workers.values())
+        found = (worker.info.settings.token_file for worker in self.workers.values())
         return {path for path in found if path}
 
     @property
     def settings(self) -> Settings:
-        return self.workers[min(self.workers)].profile.settings
+        return self.workers[min(self.workers)].info.settings
 
     @property
     def incident_dir(self) -> Path:
         return Path(self.settings.incident_dir or default_incident_dir())
 
     def key(self) -> str | None:
-        """What the job's agents show each other. With a token, reading the store is not enough."""
+        """The job's agents prove themselves with this. It depends on the token, if there is one,
+        so that reading the secret from the store is not enough."""
         try:
             tokens = sorted({read_token(Path(path)) for path in self.token_files})
         except ValueError:
@@ -93,27 +89,51 @@ class JobClient:
             secret and hmac.new("\n".join(tokens).encode(), secret.encode(), "sha256").hexdigest()
         )
 
+    @property
+    def user_sources(self) -> list[str]:
+        return sorted({name for worker in self.workers.values() for name in worker.user_sources})
+
+    def warn(self, message: str) -> None:
+        logs.warn_once(message, self.run)
+
+    def notify(self, level: str, message: str) -> bool:
+        """Write a line into the job's own log. That needs a launcher on this host."""
+        launcher = next((w.launcher for w in self.workers.values() if w.launcher), None)
+        if launcher:
+            launcher.notify(level, message, self.run)
+        return launcher is not None
+
     def has_rank(self, rank: int) -> bool:
         return rank in self.workers or rank < (self.world_size or 0)
 
     async def call(
-        self, peer: Peer, verb: str, body: object, reply: type[_T], patience: float, key: str = ""
+        self,
+        peer: Peer,
+        verb: str,
+        body: object,
+        reply: type[_T],
+        timeout: float = _CALL_TIMEOUT,
+        key: str = "",
     ) -> _T:
         address = self.roster.address(peer)
         try:
             key = key or self.key() or ""
-            return await self._caller.call(address, f"/peer/{verb}", key, body, reply, patience)
+            return await self._caller.call(address, f"/peer/{verb}", key, body, reply, timeout)
         except Unavailable as error:
             url = f"{self._caller.scheme}://{address}"
             raise Unavailable(f"the agent on {peer.hostname} at {url} {error}") from None
 
-    async def call_first(
-        self, peers: Sequence[Peer], verb: str, body: object, reply: type[_T], patience: float
+    async def call_leader(self, verb: str, body: object, reply: type[_T]) -> _T | None:
+        """None if no agent ahead of this one answers, which makes this one the leader."""
+        return await self._call_first(self.roster.predecessors, verb, body, reply, _CALL_TIMEOUT)
+
+    async def _call_first(
+        self, peers: Sequence[Peer], verb: str, body: object, reply: type[_T], timeout: float
     ) -> _T | None:
         """The reply of the first in the list that gives one. They are tried a few at a time."""
         start, size = 0, 3
         while batch := peers[start : start + size]:
-            calls = [asyncio.create_task(self.call(p, verb, body, reply, patience)) for p in batch]
+            calls = [asyncio.create_task(self.call(p, verb, body, reply, timeout)) for p in batch]
             try:
                 for call in calls:
                     with contextlib.suppress(Unavailable):
@@ -136,7 +156,7 @@ class JobClient:
         ranks: Collection[int] | None = None,
         deadline: float = DEADLINE,
     ) -> Answers[_T]:
-        """Every rank asked for is among the answers or among the errors."""
+        """Every rank that is asked for ends up among the answers or among the errors."""
         wanted = set(range(self.world_size or 0)).union(self.workers) if ranks is None else ranks
         elsewhere = set(wanted).difference(self.workers)
         here, answers = await asyncio.gather(
@@ -158,7 +178,7 @@ class JobClient:
             return answers
         began = asyncio.get_running_loop().time()
         if not self.roster.is_seed and not ranks <= self.roster.hosts.keys():
-            asking = self.call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
+            asking = self._call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
             with contextlib.suppress(asyncio.TimeoutError):
                 everyone = await asyncio.wait_for(asking, deadline / 2)
                 self.roster.learn(everyone or ())
@@ -169,7 +189,7 @@ class JobClient:
         over = asyncio.Event()
 
         async def ask_one(peer: Peer, own: set[int]) -> None:
-            ask = Ask(question.name, to_ranges(own) if narrow else None, left - _TRAVEL)
+            ask = Ask(question.name, to_ranges(own) if narrow else None, left - _TRANSIT_TIME)
             try:
                 raw = await self.call(peer, "ask", ask, RawAnswers, left, key)
                 answers.found |= {n: question.decode(v) for n, v in raw.found.items() if n in ranks}
@@ -177,12 +197,12 @@ class JobClient:
             except (Unavailable, msgspec.MsgspecError) as error:
                 answers.errors |= {n: str(error) for n in own if n not in answers.errors}
             del unanswered[peer.id]
-            # So a host that an elastic job has dropped delays nothing.
+            # Stop once all ranks have answered: an elastic job may have dropped a listed host.
             if not unanswered or len(answers.found) == len(ranks):
                 over.set()
 
         if unanswered:
-            limit = left + _TRAVEL + len(unanswered) * _TIME_PER_HOST[self._caller.scheme]
+            limit = left + _TRANSIT_TIME + len(unanswered) * _TIME_PER_HOST[self._caller.scheme]
             calls = (functools.partial(ask_one, *share) for share in list(unanswered.values()))
             await self._caller.fan_out(calls, over, limit)
         for peer, own in unanswered.values():
@@ -194,4 +214,4 @@ class JobClient:
 def _abandon(tasks: Sequence[asyncio.Task[object]]) -> None:
     for task in tasks:
         if not task.cancel() and not task.cancelled():
-            task.exception()  # which marks it as seen
+            task.exception()  # or asyncio would log it

@@ -9,14 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-import os
 import secrets
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.agent.cluster import store
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Address, is_loopback
@@ -25,8 +24,8 @@ from rankwatch.ranks import Spans, from_spans, to_spans
 PREFIX = b"/rankwatch/"
 SEEDS = 32
 
-_PATIENCE = 3.0
-_LONGEST_WAIT = 8.0
+_TIMEOUT = 3.0
+_MAX_WAIT = 8.0
 
 
 class Peer(msgspec.Struct, frozen=True, gc=False):
@@ -40,7 +39,7 @@ class Peer(msgspec.Struct, frozen=True, gc=False):
     spans: Spans
 
 
-class _Memory(msgspec.Struct):
+class _SavedRoster(msgspec.Struct):
     secret: str
     store_host: str
     peers: list[Peer]
@@ -86,27 +85,27 @@ class Roster:
         if address is None or len(workers) == world_size:
             return
         if self.secret is None:
-            self._recall(workers)
-        joined = sum(worker.profile.has_joined for worker in workers.values())
-        if joined != self._joined:  # the rendezvous is over, so the late hosts have come too
+            self._load(workers)
+        joined = sum(worker.has_joined for worker in workers.values())
+        if joined != self._joined:  # the rendezvous is over, so any late host has registered by now
             self._joined, self._wait, self._next_try = joined, 0.0, 0.0
-        local = address, {worker.member.name for worker in workers.values()}
+        local = address, {worker.journal.name for worker in workers.values()}
         is_whole = not self.is_seed or len(self.hosts) >= (world_size or 0)
         has_ended = all(worker.has_ended for worker in workers.values())
         if (is_whole and local == self._registered) or has_ended or self._clock() < self._next_try:
             return
         known = dict(self._peers)
         try:
-            await asyncio.wait_for(self._meet(address, workers, local), _PATIENCE)
+            await asyncio.wait_for(self._register(address, workers, local), _TIMEOUT)
             self.problem = None
         except (store.StoreError, asyncio.TimeoutError) as error:
             why = str(error) or "no answer"
             self.problem = f"cannot reach the job's store at {Address(*address)} ({why})"
-        self._wait = 0.25 if self._peers != known else min(1.25 * self._wait + 0.1, _LONGEST_WAIT)
+        self._wait = 0.25 if self._peers != known else min(1.25 * self._wait + 0.1, _MAX_WAIT)
         self._next_try = self._clock() + self._wait
-        self._remember(workers)
+        self._save(workers)
 
-    async def _meet(
+    async def _register(
         self, address: tuple[str, int], workers: Mapping[int, Worker], local: object
     ) -> None:
         async with store.connect(*address) as client:
@@ -132,30 +131,30 @@ class Roster:
         host = self._listen.host
         if host in ("", "0.0.0.0", "::"):  # the address that the job's network knows us by
             host = "" if is_loopback(local_address) else local_address
-        hostname = next(iter(workers.values())).profile.hello.host
+        hostname = next(iter(workers.values())).info.hello.host
         return Peer(
             self.own_id, index, host, self._listen.port, hostname, to_spans(sorted(workers))
         )
 
-    def _remember(self, workers: Mapping[int, Worker]) -> None:
-        """For an agent that starts again after the store has gone."""
+    def _save(self, workers: Mapping[int, Worker]) -> None:
+        """Save the roster for an agent that starts again after the store has gone."""
         if self.secret:
-            data = msgspec.json.encode(_Memory(self.secret, self._store_host, self.everyone))
+            data = msgspec.json.encode(_SavedRoster(self.secret, self._store_host, self.everyone))
             with contextlib.suppress(OSError):
-                (workers[min(workers)].member.directory / runtime.ROSTER).write_bytes(data)
+                (workers[min(workers)].journal.directory / runtime.ROSTER).write_bytes(data)
 
-    def _recall(self, workers: Mapping[int, Worker]) -> None:
+    def _load(self, workers: Mapping[int, Worker]) -> None:
         for worker in workers.values():
             with contextlib.suppress(OSError, msgspec.MsgspecError):
-                data = (worker.member.directory / runtime.ROSTER).read_bytes()
-                memory = msgspec.json.decode(data, type=_Memory)
-                self.secret, self._store_host = memory.secret, memory.store_host
-                self.learn(memory.peers)
+                data = (worker.journal.directory / runtime.ROSTER).read_bytes()
+                saved = msgspec.json.decode(data, type=_SavedRoster)
+                self.secret, self._store_host = saved.secret, saved.store_host
+                self.learn(saved.peers)
                 return
 
 
 def store_address(workers: Mapping[int, Worker]) -> tuple[str, int] | None:
-    identities = (worker.profile.identity for _, worker in sorted(workers.items()))
+    identities = (worker.info.identity for _, worker in sorted(workers.items()))
     return next((found.store for found in identities if found and found.store), None)
 
 
@@ -167,7 +166,5 @@ def _read_lines(lines: bytes) -> Iterator[Peer]:
 
 def _agent_id(listen: Address) -> str:
     """The same after the agent restarts, and different on hosts that share a name."""
-    parts = [socket.gethostname(), str(listen)]
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        parts += [boot.read(), os.readlink("/proc/self/ns/net")]
+    parts = [socket.gethostname(), str(listen), *proc.network_identity()]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -75,8 +75,9 @@ async def connect(host: str, port: int) -> AsyncIterator[Store]:
     except (OSError, UnicodeError) as error:
         raise StoreError(str(error)) from None
     try:
+        # A connection to a free local port can end up connected to itself, and block that port.
         if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
-            raise StoreError("nothing listens there")  # and we must not sit on its port
+            raise StoreError("nothing listens there")
         writer.write(struct.pack("=BI", _VALIDATE, _MAGIC))
         yield Store(reader, writer)
     except (OSError, EOFError):

@@ -11,7 +11,7 @@ from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.options import Address
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 _SHOWN = 100
 
 
@@ -35,9 +35,9 @@ async def list_keys(job: JobClient, prefix: str, offset: int, limit: int) -> Key
     if address is None:
         raise Unavailable("the job has no TCPStore, or has not reached its rendezvous")
     try:
-        return await asyncio.wait_for(_read(job, address, prefix, offset, limit), _PATIENCE)
+        return await asyncio.wait_for(_read(job, address, prefix, offset, limit), _TIMEOUT)
     except (store.StoreError, asyncio.TimeoutError) as error:
-        why = str(error) or f"no answer within {_PATIENCE:g} s"
+        why = str(error) or f"no answer within {_TIMEOUT:g} s"
         raise Unavailable(f"the store at {Address(*address)} is gone ({why})") from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -20,6 +21,13 @@ _T = TypeVar("_T")
 class Answers(Generic[_T]):
     found: dict[int, _T] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+
+
+def by_reason(errors: Mapping[int, str]) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
+    for rank, why in errors.items():
+        ranks[why].append(rank)
+    return ranks
 
 
 class Question(Generic[_T]):

@@ -10,33 +10,33 @@ import zlib
 from pathlib import Path
 
 from rankwatch import runtime
-from rankwatch.agent.evidence import stacks
+from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import frames
 from rankwatch.records.snapshot import Site
 
-LONGEST = 30.0
-MOST_RANKS = 8
-SAVING_TAKES_AT_MOST = 30.0
+MAX_SECONDS = 30.0
+MAX_RANKS = 8
+SAVE_TIMEOUT = 30.0
 
-_LARGEST = 256 << 20
-_ANSWERS_WITHIN = 2.0
+_MAX_BYTES = 256 << 20
+_PING_TIMEOUT = 2.0
 # py-spy's own duration leaves out its start, which on a busy host would make the answer too late.
 _SAMPLE_FOR = 1.8
-_FEWEST_SAMPLES = 50
+_MIN_SAMPLES = 50
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
 
 async def profile(seconds: float, worker: Worker) -> bytes:
     """torch's own JSON, packed with zlib."""
     worker.require_running()
-    probe, path = worker.sampler.probe, worker.member.directory / runtime.PROFILE
+    probe, path = worker.client.probe, worker.client.directory / runtime.PROFILE
     try:
-        if worker.sampler.probe_is_late:
+        if worker.client.probe_is_late:
             raise asyncio.TimeoutError
-        # A request to begin is never taken back, so make sure first that it is read at once.
-        await asyncio.wait_for(probe.ask("ping"), _ANSWERS_WITHIN)
+        # A request cannot be taken back, and one that waited would start the profiler much later.
+        await asyncio.wait_for(probe.ask("ping"), _PING_TIMEOUT)
     except asyncio.TimeoutError:
         raise Unavailable(
             "a thread holds its GIL, so the profiler cannot start; see /stacks"
@@ -51,8 +51,8 @@ async def profile(seconds: float, worker: Worker) -> bytes:
 
 def _take_away(path: Path) -> bytes:
     try:
-        if path.stat().st_size > _LARGEST:
-            raise Unavailable(f"its profile is over {_LARGEST >> 20} MB; ask for fewer seconds")
+        if path.stat().st_size > _MAX_BYTES:
+            raise Unavailable(f"its profile is over {_MAX_BYTES >> 20} MB; ask for fewer seconds")
         return zlib.compress(path.read_bytes(), 1)
     except OSError as error:
         raise Unavailable(f"its profile was not saved ({error.strerror})") from None
@@ -63,13 +63,13 @@ def _take_away(path: Path) -> bytes:
 async def time_spent(worker: Worker) -> list[tuple[Site, float]]:
     """The main thread's share of the time at each line of user code, without pausing it."""
     worker.require_running()
-    if worker.member.process is None:
+    if worker.client.process is None:
         raise Unavailable("the agent cannot see its process")
     with tempfile.NamedTemporaryFile("r", errors="replace") as output:
         arguments = ["record", "--nonblocking", "--idle", "--threads", "--full-filenames"]
         arguments += ["--format=raw", "--duration=2", "--rate=97", f"--output={output.name}"]
-        arguments += [f"--pid={worker.member.process.pid}"]
-        await stacks.run_py_spy(arguments, 5.0, stop_after=_SAMPLE_FOR)
+        arguments += [f"--pid={worker.client.process.pid}"]
+        await py_spy.run(arguments, 5.0, stop_after=_SAMPLE_FOR)
         lines = output.read().splitlines()
     counts: collections.Counter[Site | None] = collections.Counter()
     for line in lines:
@@ -79,6 +79,6 @@ async def time_spent(worker: Worker) -> list[tuple[Site, float]]:
             found = filter(None, map(_FRAME.fullmatch, reversed(outermost_first)))
             site = frames.user_site((m[1], m[2], int(m[3]) if m[3] else None) for m in found)
             counts[site and Site(site.function, site.file, site.line)] += int(count)
-    if counts.total() < _FEWEST_SAMPLES:
+    if counts.total() < _MIN_SAMPLES:
         raise Unavailable("py-spy took too few samples")
     return [(site, count / counts.total()) for site, count in counts.most_common(50) if site]

@@ -1,18 +1,20 @@
-"""Everything that can be asked of each rank of a job."""
+"""Everything that can be asked of each rank of a job. The names are part of the wire format."""
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import msgspec
 
-from rankwatch.agent.evidence import profiles, snapshots, stacks, traces
+from rankwatch.agent.evidence import profiles, stacks, traces
 from rankwatch.agent.evidence.gather import Question
+from rankwatch.agent.sources.stacks import StackSource
+from rankwatch.agent.sources.wait_counters import WaitCounters
 from rankwatch.agent.transport.channels import Unavailable
-from rankwatch.agent.workers.sampler import WAIT_COUNTERS as _COUNTERS_SOURCE
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import Reason, State
 from rankwatch.options import SOURCE_NAME
@@ -21,7 +23,7 @@ from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Site, Snapshot, read_snapshot
 
 _T = TypeVar("_T")
-_SOURCE_PATIENCE = 2.0
+_READ_TIMEOUT = 2.0
 _BY_NAME: dict[str, Question[Any]] = {}
 
 
@@ -36,56 +38,69 @@ class Health(msgspec.Struct, frozen=True):
 
 
 def health_of(worker: Worker) -> Health:
-    view = worker.view()
-    found = view.condition
-    return Health(
-        view.run,
-        view.rank,
-        view.host,
-        found.state,
-        found.is_healthy,
-        found.reason,
-        found.detail or None,
-    )
+    info, found = worker.info, worker.view().condition
+    who = info.run, info.rank, info.hello.host
+    return Health(*who, found.state, found.is_healthy, found.reason, found.detail or None)
 
 
 async def _health(worker: Worker) -> Health:
     return health_of(worker)
 
 
+async def _cached_snapshot(worker: Worker) -> Snapshot:
+    return worker.snapshot()
+
+
+async def _snapshot_with_stack(worker: Worker) -> Snapshot:
+    if worker.view().progress.is_quiet and worker.source(StackSource).is_stale:
+        await _attempt(stacks.take(worker))
+    return worker.snapshot()
+
+
+async def _fresh_snapshot(worker: Worker) -> Snapshot:
+    await _attempt(stacks.take(worker), traces.take(worker))
+    return worker.snapshot(history=None)
+
+
+async def _attempt(*reads: Awaitable[object]) -> None:
+    """The worker keeps what they find. A snapshot goes without those that fail or are late."""
+    await asyncio.wait([asyncio.gather(*reads, return_exceptions=True)], timeout=_READ_TIMEOUT)
+
+
 async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
     worker.require_running()
-    reading = worker.sampler.readings().get(_COUNTERS_SOURCE)
-    if reading is None:
+    counters = worker.source(WaitCounters)
+    if counters.is_supported() is None:
         raise Unavailable("it has not loaded torch yet")
-    if not reading.supported:
+    if not counters.is_supported():
         raise Unavailable("this torch does not publish its wait counters; that came in 2.10")
-    return await worker.sampler.read_wait_counters()
+    await worker.read_source(counters)
+    return dict(sorted(counters.counters.items()))
 
 
 async def _details(worker: Worker) -> WorkerDetails:
-    profile = worker.profile
+    info = worker.info
     return WorkerDetails(
-        host=profile.hello.host,
-        pid=profile.hello.pid,
-        attempt=profile.hello.attempt,
-        torch=profile.torch.version if profile.torch else None,
-        python=profile.hello.python,
-        rankwatch=profile.hello.rankwatch,
+        host=info.hello.host,
+        pid=info.hello.pid,
+        attempt=info.hello.attempt,
+        torch=info.torch.version if info.torch else None,
+        python=info.hello.python,
+        rankwatch=info.hello.rankwatch,
         state=worker.view().condition.state,
-        end=snapshots.end_of(worker),
-        exception=profile.farewell.traceback if profile.farewell else None,
-        history=tuple(worker.history),
+        end=worker.end(),
+        exception=info.farewell.traceback if info.farewell else None,
+        history=worker.history(),
     )
 
 
-async def _source(name: str, worker: Worker) -> Any:
+async def _user_source(name: str, worker: Worker) -> Any:
     worker.require_running()
-    if worker.sampler.probe_is_late:
+    if worker.client.probe_is_late:
         raise Unavailable("Python cannot run in the worker")
-    give_up_at, request = worker.clock() + _SOURCE_PATIENCE, "source"
+    give_up_at, request = worker.clock() + _READ_TIMEOUT, "source"
     while worker.clock() < give_up_at:
-        _, parts = await worker.sampler.probe.ask(f"{request} {name}")
+        _, parts = await worker.client.probe.ask(f"{request} {name}")
         if "value" in parts:
             try:
                 return msgspec.msgpack.decode(
@@ -94,17 +109,17 @@ async def _source(name: str, worker: Worker) -> Any:
             except (msgspec.MsgspecError, OverflowError, RecursionError) as error:
                 raise Unavailable(f"what it returned cannot be passed on: {error}") from None
         request = "source-again"
-    raise Unavailable(f"it did not return within {_SOURCE_PATIENCE:g} s")
+    raise Unavailable(f"it did not return within {_READ_TIMEOUT:g} s")
 
 
 @functools.lru_cache(maxsize=256)
-def source(name: str) -> Question[Any]:
-    return Question(f"source {name}", object, functools.partial(_source, name))
+def user_source(name: str) -> Question[Any]:
+    return Question(f"source {name}", object, functools.partial(_user_source, name))
 
 
 @functools.lru_cache(maxsize=16)
 def profile(milliseconds: int) -> Question[bytes]:
-    read = functools.partial(profiles.profile, min(milliseconds / 1000, profiles.LONGEST))
+    read = functools.partial(profiles.profile, min(milliseconds / 1000, profiles.MAX_SECONDS))
     return Question(f"profile {milliseconds}", bytes, read)
 
 
@@ -116,7 +131,11 @@ def by_name(name: str) -> Question[Any] | None:
     kind, _, rest = name.partition(" ")
     if kind == "profile" and re.fullmatch("[0-9]{1,6}", rest):
         return profile(int(rest))
-    return source(rest) if kind == "source" and SOURCE_NAME.fullmatch(rest) else _BY_NAME.get(name)
+    return (
+        user_source(rest)
+        if kind == "source" and SOURCE_NAME.fullmatch(rest)
+        else _BY_NAME.get(name)
+    )
 
 
 def _known(
@@ -138,9 +157,12 @@ HEALTH = _known("health", Health, _health)
 DETAILS = _known("details", WorkerDetails, _details)
 WAIT_COUNTERS = _known("wait-counters", dict[str, WaitCounter], _wait_counters)
 TIME_SPENT = _known("time-spent", list[tuple[Site, float]], profiles.time_spent)
-GLANCE = _known("glance", Snapshot, snapshots.glance, read_snapshot)
-SNAPSHOT = _known("snapshot", Snapshot, snapshots.with_stack, read_snapshot)
-THOROUGH_SNAPSHOT = _known("thorough-snapshot", Snapshot, snapshots.thorough, read_snapshot)
+CACHED_SNAPSHOT = _known("glance", Snapshot, _cached_snapshot, read_snapshot)
+"""From what the agent has already read, so it costs the worker nothing."""
+SNAPSHOT = _known("snapshot", Snapshot, _snapshot_with_stack, read_snapshot)
+"""The same, with the stack of a quiet worker."""
+FRESH_SNAPSHOT = _known("thorough-snapshot", Snapshot, _fresh_snapshot, read_snapshot)
+"""Reads the worker's trace and stacks first. It is only for a person's request."""
 TRACE = _trace(traces.Depth.BEST, asked=True)
 INCIDENT_TRACES = {
     asked: (_trace(traces.Depth.PLAIN, asked=asked), _trace(traces.Depth.FRAMES, asked=asked))
@@ -152,5 +174,5 @@ for _native, _below in [(True, False), (False, True), (True, True)]:
     _known(
         "stacks" + "-native" * _native + "-subprocesses" * _below,
         Stacks,
-        functools.partial(stacks.take_more, native=_native, subprocesses=_below),
+        functools.partial(stacks.take, native=_native, subprocesses=_below),
     )

@@ -1,4 +1,4 @@
-"""Taking a worker's whole trace, by the best way that is open."""
+"""Taking a worker's whole trace, in the best way that works."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from enum import Enum, auto
 from pathlib import Path
 
 from rankwatch.agent import memory
-from rankwatch.agent.recorders import torchcomms
-from rankwatch.agent.recorders.in_flight import InFlightTracker
+from rankwatch.agent.recorders.base import Recorder
+from rankwatch.agent.recorders.requests import Read
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.dump import Dump, read_dump
 from rankwatch.records.trace import Part, Trace
 
-_PROBE_PATIENCE = 1.1
-_FILE_PATIENCE = 0.8
+_PROBE_TIMEOUT = 1.1
+_FILE_TIMEOUT = 0.8
+_IS_OFF = "the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000"
 
 
 class Depth(Enum):
@@ -30,93 +31,70 @@ class Depth(Enum):
 
 
 async def take_packed(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True) -> bytes:
-    return await memory.in_turn((await take(worker, depth, asked=asked)).pack)
-
-
-async def rescue(worker: Worker) -> None:
-    """Another rank has died, so the launcher is about to end this one."""
-    for backend, ledger in list(worker.sampler.ledgers.items()):
-        if ledger.kind == "device" and worker.profile.settings.nccl_entries == "off":
-            continue
-        with contextlib.suppress(Unavailable, RecordError):
-            worker.remains.rescued[backend] = await _through_server(worker, ledger)
+    return await memory.one_at_a_time((await take(worker, depth, asked=asked)).pack)
 
 
 async def take(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True) -> Trace:
-    profile, parts, missing = worker.profile, [], {}
-    groups = {**profile.destroyed, **profile.groups}
-    if worker.has_ended and (left := await memory.in_turn(worker.remains.parts)):
-        return Trace(profile.run, profile.rank, tuple(left.values()), groups, {})
+    info, parts = worker.info, []
+    view = worker.outcome.last_view if worker.outcome else worker.view()
+    groups = info.destroyed | {found.group.name: found.group for found in view.progress.groups}
+    if worker.has_ended and (saved := await memory.one_at_a_time(worker.saved_traces)):
+        return Trace(info.run, info.rank, tuple(saved), groups, {})
     worker.require_running()
-    version = profile.torch.version if profile.torch else ""
-    for backend, recorder in list(profile.recorders.items()):
+    version = info.torch.version if info.torch else ""
+    missing = {name: f"torch {version} does not record {name}" for name in info.unrecorded}
+    missing |= dict.fromkeys(info.switched_off, _IS_OFF)
+    for recorder in worker.recorders():
         try:
-            if recorder.kind == "none":
-                raise Unavailable(f"torch {version} does not record {backend}")
-            if not recorder.on:
-                raise Unavailable("the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
-            ledger = worker.sampler.ledgers[backend]
-            if ledger.kind == "device" and not (asked or _may_read_device(worker)):
-                raise Unavailable(f"{backend}'s entries are read unasked only from a stalled rank")
-            parts.append(await _take_part(worker, ledger, depth))
+            # A rank with nothing in flight may be capturing a CUDA graph, which a read can break.
+            is_stalled = recorder.may_read_unasked and worker.view().progress.is_waiting
+            if recorder.calls_device and not (asked or is_stalled):
+                name = recorder.backend
+                raise Unavailable(f"{name}'s entries are read unasked only from a stalled rank")
+            parts.append(await _take_part(worker, recorder, depth))
         except (Unavailable, RecordError) as error:
-            missing[backend] = str(error)
+            missing[recorder.backend] = str(error)
     if not parts:
         raise Unavailable("; ".join(missing.values()) or "it has no process group yet")
     if depth is Depth.FRAMES and not any(part.frames for part in parts):
         raise Unavailable("its frames cannot be read")
-    return Trace(profile.run, profile.rank, tuple(parts), groups, missing)
+    return Trace(info.run, info.rank, tuple(parts), groups, missing)
 
 
-def _may_read_device(worker: Worker) -> bool:
-    """A rank with nothing in flight may be capturing a CUDA graph."""
-    return worker.profile.settings.nccl_entries != "off" and worker.view().is_waiting
-
-
-async def _take_part(worker: Worker, ledger: InFlightTracker, depth: Depth) -> Part:
-    sampler, backend = worker.sampler, ledger.backend
-    has_fallback = sampler.server_handler(ledger) is not None
+async def _take_part(worker: Worker, recorder: Recorder, depth: Depth) -> Part:
     plain = None
-    if has_fallback and (depth is Depth.PLAIN or ledger.kind == torchcomms.KIND):
-        return await _through_server(worker, ledger)
-    frames = depth is not Depth.PLAIN
-    if ledger.kind == "device" and has_fallback:
-        # If the device's driver hangs, let it hang a C++ thread and not one that holds the GIL.
-        plain = await _through_server(worker, ledger)
-    if not sampler.probe_is_late:
-        with contextlib.suppress(asyncio.TimeoutError, Unavailable):
-            patience = _PROBE_PATIENCE if has_fallback else 2 * _PROBE_PATIENCE
-            dump = await asyncio.wait_for(
-                sampler.read_through_probe(ledger, frames=frames), patience
-            )
-            return Part.of(backend, dump, frames=frames)
+    if recorder.handler and (depth is Depth.PLAIN or not recorder.probe_can_read):
+        return await worker.read_trace(recorder.trace_request())
+    if recorder.handler and recorder.calls_device:
+        # If the GPU's driver hangs, let it hang a C++ thread and not one that holds the GIL.
+        plain = await worker.read_trace(recorder.trace_request())
+    with contextlib.suppress(asyncio.TimeoutError, Unavailable):
+        reading = worker.read_trace(recorder.probe_request(frames=depth is not Depth.PLAIN))
+        return await asyncio.wait_for(reading, _PROBE_TIMEOUT * (1 if recorder.handler else 2))
     if depth is Depth.FRAMES:
         raise Unavailable("Python cannot run in the worker")
-    if ledger.kind == "hook" and (whole := await _through_dump_file(worker, backend)):
-        return Part.of(backend, whole, frames=False)
-    return plain or await _through_server(worker, ledger)
-
-
-async def _through_server(worker: Worker, ledger: InFlightTracker) -> Part:
-    dump = await worker.sampler.read_through_server(ledger)
-    return Part.of(ledger.backend, dump, frames=False, complete=ledger.kind != "hook")
+    request = recorder.trace_request()
+    if request.gives is Read.UNFINISHED and (
+        dump := await _through_dump_file(worker, request.backend)
+    ):
+        return Part.of(recorder.backend, dump, frames=False)
+    return plain or await worker.read_trace(request)
 
 
 async def _through_dump_file(worker: Worker, backend: str) -> Dump | None:
-    """Without the GIL, a hooked recorder gives up its finished entries only into torch's file."""
-    process, name = worker.member.process, worker.profile.dump_file
-    if not process or not name or "fr_dump_file" not in (worker.sampler.handlers or ()):
+    """Some recorders give their finished entries without the GIL only into torch's dump file."""
+    client, name = worker.client, worker.info.dump_file
+    if not client.process or not name or "fr_dump_file" not in (client.server.handlers or ()):
         return None
-    # Through /proc, because the worker may have other mounts and another working directory.
-    path = Path(f"/proc/{process.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}")
-    async with worker.sampler.dump_file_in_use:
+    path = Path(client.process.path_to(name))
+    async with client.dump_file_in_use:
         # A file that is there is the dump of an earlier timeout, which is the user's evidence.
         # It may be on a network file system that hangs, so it is touched only from threads.
         if await asyncio.to_thread(os.path.lexists, path):
             return None
         with contextlib.suppress(OSError, Unavailable):
-            await worker.sampler.server.call("fr_dump_file", backend=backend)
-            deadline = asyncio.get_running_loop().time() + _FILE_PATIENCE
+            await client.server.call("fr_dump_file", {"backend": backend})
+            deadline = asyncio.get_running_loop().time() + _FILE_TIMEOUT
             while asyncio.get_running_loop().time() < deadline:
                 await asyncio.sleep(0.05)
                 with contextlib.suppress(FileNotFoundError, RecordError):  # not yet written

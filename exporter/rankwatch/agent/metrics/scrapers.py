@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 _FORGET_AFTER = 300.0
-_MOST = 256
+_MAX_SCRAPERS = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Scrapers:
         times = self._times.pop(scraper, None) or deque(maxlen=2)
         times.append(now)
         self._times[scraper] = times
-        if len(self._times) > _MOST:
+        if len(self._times) > _MAX_SCRAPERS:
             del self._times[next(iter(self._times))]
 
     def is_monitored(self, now: float) -> bool:

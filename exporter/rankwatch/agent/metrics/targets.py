@@ -24,7 +24,7 @@ from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.transport import addresses
-from rankwatch.agent.workers.journal_reader import Launcher
+from rankwatch.agent.workers.launcher import Launcher
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Address
 from rankwatch.records.journal import Settings
@@ -33,13 +33,13 @@ _RENEW_EVERY = 15.0
 _ABANDONED_AFTER = 3600.0
 _SWEEP_EVERY = 600.0
 # A thousand agents that each looked at every file would flood the file server.
-_MOST_SWEPT = 32
+_MAX_SWEPT = 32
 _REMOVAL_TAKES = 2.0
 _OURS = re.compile(r"rankwatch-.*-\d+-[0-9a-f]{12}\.json(\.\w+\.draft)?")
 
 
 class Targets:
-    """Runs on the event loop, and touches no file."""
+    """The listings that jobs ask for. This runs on the event loop, so it touches no file."""
 
     def __init__(
         self, listen: Address, defaults: Settings, scrapers: Scrapers, clock: Callable[[], float]
@@ -53,11 +53,12 @@ class Targets:
 
     def update(self, launchers: Collection[Launcher], workers: Collection[Worker]) -> None:
         jobs = [launcher.settings for launcher in launchers if launcher.is_running]
-        jobs += [worker.profile.settings for worker in workers]
+        jobs += [worker.info.settings for worker in workers]
         named = {self._own, *(settings.targets_dir for settings in jobs)}
         for directory, listing in list(self.listings.items()):
             listing.is_named = directory in named
-            # Its Prometheus has seen the host's other jobs too, and would take them for lost.
+            # A listing stays while any job runs here: its Prometheus has seen those jobs too,
+            # and would take them for lost.
             if not listing.is_named and not jobs:
                 listing.withdraw()
             if listing.is_over:
@@ -141,8 +142,9 @@ class Listing:
 def file_name(hostname: str, address: Address, directory: Path) -> str:
     """The same after a restart, so that an agent takes over the file of the one before it.
 
-    Hosts may share a name. In a sticky directory one user cannot replace another's file. And two
-    paths that lead to one directory are withdrawn apart.
+    It depends on the address because hosts may share a name, on the user because in a sticky
+    directory nobody can replace another's file, and on the path because two paths to one directory
+    are withdrawn separately.
     """
     key = repr((hostname, str(address), os.getuid(), str(directory)))
     readable = re.sub(r"[^A-Za-z0-9.-]", "_", hostname)
@@ -153,7 +155,7 @@ def file_name(hostname: str, address: Address, directory: Path) -> str:
 
 def _write(path: Path, text: str) -> None:
     runtime.make_public_directory(path.parent)
-    # Prometheus's `*.json` matches hidden files too, so it is the ending that hides the draft.
+    # Prometheus's `*.json` matches hidden files too, so the draft needs another suffix.
     fd, draft = tempfile.mkstemp(".draft", f"{path.name}.", path.parent)
     try:
         with open(fd, "w") as file:
@@ -176,11 +178,11 @@ def _renew(path: Path) -> bool:
 
 
 def _sweep(own: Path) -> None:
-    """Remove what killed agents left. Our own file tells the time as the file server has it."""
+    """Remove what killed agents left. Ages go by our own file, so by the file server's clock."""
     with contextlib.suppress(OSError):
         now = own.stat().st_mtime
         others = [path for path in own.parent.iterdir() if _OURS.fullmatch(path.name)]
-        for path in random.sample(others, min(len(others), _MOST_SWEPT)):
+        for path in random.sample(others, min(len(others), _MAX_SWEPT)):
             with contextlib.suppress(OSError):
                 if now - path.lstat().st_mtime > _ABANDONED_AFTER:
                     path.unlink()

@@ -1,190 +1,150 @@
-"""When a job's incidents are saved. One hang is one incident, whatever it ends in."""
+"""Opening a job's incidents, and handing them to the sinks. One hang is one incident."""
 
 from __future__ import annotations
 
 import asyncio
-import collections
-import contextlib
-import shlex
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from rankwatch.agent import logs
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
-from rankwatch.agent.sinks.incidents.capture import Capture
+from rankwatch.agent.monitor import policy
+from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.workers.worker import Worker
-from rankwatch.catalogue import State
-from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.diagnosis.verdict import Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
 Diagnosis = tuple[Verdict, list[Snapshot]]
-Witness = Callable[[JobClient, Capture, Diagnosis], Awaitable[None]]
 
 # A restarted agent needs a moment to see that a hang is still there.
 _WARM_UP = 10.0
-_MOST_WHOLE = 4
+# In a hang every host's timers expire. Only this many agents then save the whole job.
+_MAX_WHOLE_JOB_SAVERS = 4
+
+
+@dataclass(eq=False)
+class Incident:
+    """Something that is worth acting on. The sink that saves it fills in the last four fields."""
+
+    job: JobClient
+    trigger: str
+    """One of stuck, death, backend, overdue, timer, periodic and request."""
+    diagnosing: asyncio.Future[Diagnosis]
+    only_here: bool = False
+    """Whether it is about this host's ranks alone, because every host has one like it."""
+    follows: Incident | None = None
+    """The open incident in whose hang this death or timer happened."""
+    path: Path | None = None
+    problem: str | None = None
+    opened: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once ``path`` is known, or it is certain that there will be none."""
+    local_part_saved: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once this host's traces and Python stacks are saved, or cannot be."""
+
+    async def diagnosis(self) -> Diagnosis:
+        """The verdict and its snapshots. For some triggers they are still being gathered."""
+        return await asyncio.shield(self.diagnosing)
+
+
+Act = Callable[[Incident], Coroutine[Any, Any, None]]
 
 
 class IncidentTrigger:
     def __init__(
-        self, job: JobClient, diagnose: Callable[[Question[Snapshot]], Awaitable[Diagnosis]]
+        self,
+        job: JobClient,
+        diagnose: Callable[[Question[Snapshot]], Coroutine[Any, Any, Diagnosis]],
+        act: Act,
     ) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
-        self.problem: str | None = None
-        self.witness: Witness | None = None
-        """Hears of each incident as soon as it has a verdict, also if it cannot be saved."""
-        self._job = job
-        self._diagnose = diagnose
+        self._job, self._diagnose, self._act = job, diagnose, act
         self._began = self._last_periodic = job.clock()
-        self._current: Capture | None = None
+        self._open: Incident | None = None
         self._has_endings = False
-        self._requested: asyncio.Task[Capture] | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._requested: asyncio.Task[Incident] | None = None
+        self._tasks = Tasks(job.warn)
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
 
     def consider(self, verdict: Verdict, snapshots: list[Snapshot]) -> None:
-        """The leader calls this with each verdict."""
-        trigger = _trigger(verdict, snapshots)
+        """The leader calls this with each steady verdict."""
+        trigger = policy.incident_trigger(verdict, snapshots)
         if trigger is None:
             if verdict.status is Status.HEALTHY and not verdict.suspects:
-                self.calm()
+                self.all_clear()
             return
-        if self._current is None and not any(snapshot.has_incident for snapshot in snapshots):
-            self._has_endings = trigger == "death"
-            self._current = self._launch(trigger, asyncio.sleep(0, (verdict, snapshots)))
-        self.cover()
-        if trigger == "death" and self._current and self._current.name and not self._has_endings:
+        known = asyncio.get_running_loop().create_future()
+        known.set_result((verdict, snapshots))
+        if self._open is None and not any(snapshot.has_incident for snapshot in snapshots):
+            self._open, self._has_endings = Incident(self._job, trigger, known), trigger == "death"
+            self._tasks.start(self._act(self._open))
+        elif trigger == "death" and self._open and self._open.path and not self._has_endings:
             self._has_endings = True
-            self._start(self._current.add_endings(verdict))
+            self._tasks.start(self._act(Incident(self._job, trigger, known, follows=self._open)))
+        self.mark_workers()
 
-    def cover(self) -> None:
-        """This trouble has its incident, here or on another host."""
+    def mark_workers(self, *, has_incident: bool = True) -> None:
+        """The mark travels in their snapshots, so that a new leader opens no second incident."""
         for worker in self._job.workers.values():
-            worker.deadlines.cover(True)
+            worker.set_has_incident(has_incident)
 
-    def calm(self) -> None:
-        workers = self._job.workers.values()
-        is_sure = self._current or self._job.clock() - self._began > _WARM_UP
-        if is_sure and not self.is_busy and not any(worker.deadlines.doom for worker in workers):
-            self._current = None
-            for worker in workers:
-                worker.deadlines.cover(False)
+    def all_clear(self) -> None:
+        is_sure = self._open or self._job.clock() - self._began > _WARM_UP
+        if is_sure and not self.is_busy and not any(map(_is_doomed, self._job.workers.values())):
+            self._open = None
+            self.mark_workers(has_incident=False)
 
-    def start_afresh(self) -> None:
-        self._current = None
+    def note_restart(self) -> None:
+        self._open = None
 
     async def step(self) -> None:
-        """What needs no verdict first: a timer that has expired here, and the clock."""
+        """Open the incidents that need no verdict first: periodic ones, and those of timers."""
         job = self._job
-        if waiting := [worker for worker in job.workers.values() if worker.deadlines.is_waiting]:
-            capture = self._capture_timers(waiting)
-            await capture.local_part_is_saved.wait()
-            for worker in waiting:
-                worker.deadlines.release()
+        if expired := [worker for worker in job.workers.values() if worker.is_holding_kill]:
+            incident = self._for_timers(expired)
+            self._tasks.start(self._act(incident))
+            await incident.local_part_saved.wait()
+            for worker in expired:
+                worker.release_kill()
         every, is_first = job.settings.incident_every, 0 in job.workers
         is_running = not all(worker.has_ended for worker in job.workers.values())
         if every and is_first and is_running and job.clock() - self._last_periodic >= every:
             self._last_periodic = job.clock()
             if not self.is_busy:
-                self._launch("periodic", self._diagnose(questions.SNAPSHOT))
+                self._tasks.start(self._act(self._new("periodic", questions.SNAPSHOT)))
 
-    def _capture_timers(self, waiting: Sequence[Worker]) -> Capture:
-        """In a hang every host's timers expire, and each must not save the whole job again."""
-        if self._current and self._current.name:
-            self._current.local_part_is_saved.clear()
-            self._start(self._current.add_timers())
-            return self._current
-        is_large = len(self._job.roster.predecessors) >= _MOST_WHOLE
-        only_here = is_large or any(worker.deadlines.is_covered for worker in waiting)
-        capture = Capture(self._job, "timer", only_here=only_here)
-        self._start(self._save(capture, "timer", self._diagnose(questions.SNAPSHOT)))
-        if any(worker.deadlines.doom for worker in waiting):
-            self._current, self._has_endings = capture, False
-            self.cover()
-        return capture
-
-    async def on_request(self) -> Capture:
+    async def on_request(self) -> Incident:
         """Requests that overlap share one incident."""
+
+        async def act() -> Incident:
+            await self._act(incident := self._new("request", questions.FRESH_SNAPSHOT))
+            return incident
+
         if self._requested is None or self._requested.done():
-            capture = Capture(self._job, "request", asked=True)
-            diagnosis = self._diagnose(questions.THOROUGH_SNAPSHOT)
-            self._requested = self._start(self._save(capture, "request", diagnosis))
+            self._requested = self._tasks.start(act())
         return await asyncio.shield(self._requested)
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
-    def _launch(self, trigger: str, diagnosis: Awaitable[Diagnosis]) -> Capture:
-        capture = Capture(self._job, trigger)
-        self._start(self._save(capture, trigger, diagnosis))
-        return capture
+    def _for_timers(self, expired: list[Worker]) -> Incident:
+        if self._open and self._open.path:
+            return Incident(self._job, "timer", self._open.diagnosing, follows=self._open)
+        incident = self._new("timer", questions.SNAPSHOT)
+        is_far_down = len(self._job.roster.predecessors) >= _MAX_WHOLE_JOB_SAVERS
+        incident.only_here = is_far_down or any(worker.has_incident for worker in expired)
+        if any(map(_is_doomed, expired)):
+            self._open, self._has_endings = incident, False
+            self.mark_workers()
+        return incident
 
-    async def _save(
-        self, capture: Capture, trigger: str, diagnosis: Awaitable[Diagnosis]
-    ) -> Capture:
-        if self.witness:
-            judging = asyncio.ensure_future(diagnosis)
-            self._start(self._show(self.witness, capture, judging))
-            diagnosis = asyncio.shield(judging)
-        await capture.run(diagnosis)
-        if capture.name:
-            self.counts[trigger] += 1
-            self._tell(
-                "info",
-                f"saved an incident; see: rankwatch diagnose {shlex.quote(str(capture.path))}",
-                trigger,
-            )
-        if capture.problem and capture.problem != self.problem:
-            self._tell("warning", capture.problem, "")
-        self.problem = capture.problem
-        return capture
-
-    async def _show(
-        self, witness: Witness, capture: Capture, judging: Awaitable[Diagnosis]
-    ) -> None:
-        diagnosis = await judging
-        await capture.opened.wait()
-        await witness(self._job, capture, diagnosis)
-
-    def _tell(self, level: str, message: str, trigger: str) -> None:
-        """In the agent's log and, through its launcher, in the job's."""
-        (logs.info if level == "info" else logs.warn_once)(message, self._job.run)
-        launcher = next((w.launcher for w in self._job.workers.values() if w.launcher), None)
-        if launcher and trigger not in ("periodic", "request"):
-            with contextlib.suppress(OSError):
-                launcher.notify(level, message, self._job.run)
-
-    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._finish)
-        return task
-
-    def _finish(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            logs.warn_once(f"saving an incident failed: {error!r}", self._job.run)
+    def _new(self, trigger: str, question: Question[Snapshot]) -> Incident:
+        return Incident(self._job, trigger, self._tasks.start(self._diagnose(question)))
 
 
-def _trigger(verdict: Verdict, snapshots: Sequence[Snapshot]) -> str | None:
-    """A rank that merely does not answer is none, until others have waited for it too long."""
-    if any(snapshot.end and snapshot.end.reason for snapshot in snapshots):
-        return "death"
-    if any(snapshot.state is State.FAILED for snapshot in snapshots):
-        return "backend"
-    if any(snapshot.overdue for snapshot in snapshots):
-        return "overdue"
-    if verdict.status is Status.HEALTHY or verdict.cause is Cause.IDLE:
-        return None
-    if verdict.culprits and all(culprit.phase for culprit in verdict.culprits):
-        return None
-    if verdict.cause is Cause.DEAD:
-        return "death"
-    is_due = any(s.state is State.STUCK or (s.in_rendezvous and s.waited >= 1) for s in snapshots)
-    return "stuck" if is_due or verdict.cannot_heal or verdict.cause is Cause.INIT else None
+def _is_doomed(worker: Worker) -> bool:
+    return worker.expiry is not None and worker.expiry.kills

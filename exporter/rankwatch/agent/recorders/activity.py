@@ -18,12 +18,12 @@ class Activity:
     """Of the oldest operation, where the group has several."""
 
     def stalled(self, without_progress: float | None) -> float:
-        """A receive posted early is old too, but its rank makes progress."""
+        """How long it has held the rank up. A receive posted early is old, but holds nothing up."""
         return min(self.oldest, without_progress or 0.0)
 
 
 def combine(parts: Mapping[str, Activity | None]) -> Activity | None:
-    """By backend: a group such as ``cpu:gloo,cuda:nccl`` has a share in two recorders."""
+    """``parts`` are by backend, since a group such as ``cpu:gloo,cuda:nccl`` has two recorders."""
     if len(parts) <= 1:
         return next(iter(parts.values()), None)
     known = {backend: part for backend, part in parts.items() if part}

@@ -1,355 +1,378 @@
-"""What is in flight in one of a worker's recorders.
+"""What is in flight in one of a worker's recorders. The metrics and the snapshots both read this.
 
-Status is cheap and read all the time, but gives only estimates: sends and receives advance it,
-and operations finish out of order. Entries are exact and dear. So a group's count comes from its
-entries for as long as its status has not moved since they were read, and from status otherwise.
+The status is cheap and read all the time, but gives only estimates: sends and receives advance it,
+and operations finish out of order. Entries are exact, but costly. So a group's count comes from its
+entries for as long as its status has not moved since they were read, and from the status otherwise.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
 
 from rankwatch.agent.recorders.activity import Activity
-from rankwatch.records.dump import Dump, Entry, Status
+from rankwatch.records.dump import Dump, Entry
 from rankwatch.records.journal import Group
+from rankwatch.records.snapshot import Track
+from rankwatch.records.tracks import Operation, Recording, reduce
 
-# A device's launch queue is about a thousand deep. A wider gap in the older NCCL backend's
-# status means that one number counts collectives and the other counts sends and receives.
-_PLAUSIBLE_BACKLOG = 2000
-# An operation ages only this long past the last read that could have shown it finished.
-_UNSEEN_AGEING = 4.0
-# Status lists every group that the process ever used.
-_SPARE_LINES = 1000
-_CLOCKS_AGREE = 1.0
-_READ_TAKES_AT_MOST = 60.0
+# An operation stops ageing this long after the last read that could have shown it finished.
+_MAX_UNCONFIRMED = 4.0
+# The status lists every group that the process ever used. This many dead ones are remembered.
+_SPARE_IDS = 1000
+_CLOCK_TOLERANCE = 1.0
+_MAX_READ_TIME = 60.0
+
+
+class Counts(NamedTuple):
+    """A group's status, counted from 0. ``backlog`` is the estimate of what is in flight."""
+
+    enqueued: int = 0
+    completed: int = 0
+    backlog: int = 0
+
+
+class GroupEntries(NamedTuple):
+    """``overwritten`` counts the unfinished operations that have already left the ring."""
+
+    newest: Entry
+    unfinished: Sequence[Entry]
+    overwritten: int
 
 
 @dataclass(frozen=True)
-class _Operation:
+class Ring:
+    """One read of entries, with ``counts`` and ``groups`` by ``pg_id``."""
+
+    dump: Dump
+    operations: Sequence[Operation]
+    counts: Mapping[int, Counts]
+    groups: Mapping[int, GroupEntries]
+    is_whole: bool
+    """False if it lists only the unfinished entries."""
+    has_frames: bool
+
+
+@dataclass(frozen=True)
+class _Pending:
     started: float
+    created_ns: int = 0
     timeout: float | None = None
     is_p2p: bool = False
 
+    def has_timed_out(self, progress_at: float) -> bool:
+        """A collective that timed out stays unfinished, even if the script carries on.
+
+        A receive is different: its timeout starts only when the script waits for it.
+        """
+        return not self.is_p2p and progress_at > self.started + (self.timeout or math.inf)
+
 
 @dataclass
-class _Line:
-    """One ``pg_id``. Counts start from 0, whatever the recorder's own numbering."""
+class _GroupState:
+    """One ``pg_id``. ``pending`` is None while the status is newer than the entries."""
 
     changed_at: float
-    enqueued: int = 0
-    completed: int = 0
-    most_completed: int = 0
+    counts: Counts = field(default_factory=Counts)
+    max_completed: int = 0
     waiting_since: float | None = None
     name: str | None = None
-    latest_ns: int = 0
-    examined: bool = False
-    pending: list[_Operation] | None = None
+    newest_ns: int = 0
+    was_looked_up: bool = False
+    pending: list[_Pending] | None = None
     starts: dict[int, float] = field(default_factory=dict)
 
     @property
+    def is_level(self) -> bool:
+        return self.counts.enqueued == self.counts.completed
+
+    @property
     def looks_busy(self) -> bool:
-        return self.enqueued != self.completed if self.pending is None else bool(self.pending)
+        return not self.is_level if self.pending is None else bool(self.pending)
 
 
 class InFlightTracker:
-    def __init__(self, backend: str, kind: str, now: float) -> None:
-        self.backend = backend
-        self.kind = kind
-        self.changed_at = now
-        self.progress_at = now
+    def __init__(self, backend: str, now: float) -> None:
+        self.changed_at = self.progress_at = now
+        self.groups_changed_at = -math.inf
         self.confirmed_at: float | None = None
-        self.status_cost = self.rest = 0.0
-        """For a costly status: the worker's time for a read, and how long it may go unread."""
-        self._lines: dict[int, _Line] = {}
+        """When the status was last read."""
+        self.status_interval = 0.0
+        """How long a large status may go unread. 0 for one that comes with every heartbeat."""
+        self.recording = Recording({})
+        """The latest entries, reduced to what a snapshot needs. A dump is too large to keep."""
+        self._backend = backend
+        self._states: dict[int, _GroupState] = {}
         self._groups: Mapping[str, Group] = {}
-        self._reused: frozenset[str] = frozenset()
-        self._links: dict[str, int] = {}
-        self._unnamed: list[_Line] = []
-        self._retired_ids: set[int] = set()
+        self._renewed_since: Mapping[str, int] = {}
+        self._ids: dict[str, int] = {}
+        self._unnamed: list[_GroupState] = []
+        self._dead_ids: set[int] = set()
         self._forgotten_up_to = -1
-        self._wall_ahead: float | None = None
-        """Of our own clock, at the last read of entries."""
+        self._recorded: tuple[object, Mapping[str, Group]] = None, {}
+        self._has_frames = False
+        self._wall_clock_ahead: float | None = None
         self._entries_read_at = -math.inf
-        self._undated: float | None = None
+        self._first_read_at: float | None = None
 
-    def observe_groups(self, groups: Mapping[str, Group], reused: frozenset[str]) -> None:
-        """``groups`` are the live ones by name, and ``reused`` those whose name was used before."""
-        for name, pg_id in self._links.items():
-            if groups.get(name) != self._groups[name]:
-                self._retired_ids.add(pg_id)
+    # What it is told
+
+    def observe_groups(
+        self, groups: Mapping[str, Group], renewed_since: Mapping[str, int], now: float
+    ) -> None:
+        """``renewed_since`` has, for each name that was used before, when its new group began."""
+        for name, pg_id in self._ids.items():
+            if not _is_same(groups.get(name), self._groups[name]):
+                self._dead_ids.add(pg_id)
         self._groups = {
             name: group
             for name, group in groups.items()
-            if any(backend.name == self.backend for backend in group.backends)
+            if any(backend.name == self._backend for backend in group.backends)
         }
-        self._reused = reused
-        self._link()
+        self._renewed_since, self.groups_changed_at = renewed_since, now
+        self._match_ids()
 
     def observe_status(
-        self, status: Mapping[int, Status], now: float, age: float | None = None
+        self, status: Mapping[int, Counts], now: float, age: float | None = None
     ) -> None:
         """``age`` is how long the status has stood still. Only the probe knows that."""
         if self.confirmed_at is None:
-            self._undated = self.progress_at = self.changed_at = now
+            self._first_read_at = self.progress_at = self.changed_at = now
         self.confirmed_at = now
-        known = len(self._lines)
-        for pg_id, counters in status.items():
-            enqueued = self._count(counters.last_enqueued_collective)
-            completed = self._count(counters.last_completed_collective)
-            if (line := self._lines.get(pg_id)) is None:
-                if pg_id <= self._forgotten_up_to and enqueued == completed:
+        known = len(self._states)
+        for pg_id, counts in status.items():
+            if (state := self._states.get(pg_id)) is None:
+                if pg_id <= self._forgotten_up_to and counts.enqueued == counts.completed:
                     continue
-                line = self._lines[pg_id] = _Line(now)
-            if (enqueued, completed) == (line.enqueued, line.completed):
+                state = self._states[pg_id] = _GroupState(now)
+            if counts == state.counts:
                 continue
-            if completed != line.completed:
-                self.progress_at, line.waiting_since = now, None
-            if enqueued != completed and line.waiting_since is None:
-                line.waiting_since = now
-            line.enqueued, line.completed, line.pending = enqueued, completed, None
-            line.most_completed = max(line.most_completed, completed)
-            line.changed_at = self.changed_at = now
+            if counts.completed != state.counts.completed:
+                self.progress_at, state.waiting_since = now, None
+            state.counts, state.pending = counts, None
+            if not state.is_level and state.waiting_since is None:
+                state.waiting_since = now
+            state.max_completed = max(state.max_completed, counts.completed)
+            state.changed_at = self.changed_at = now
         if age is not None:
-            self._date_back(now - age)
-        if len(self._lines) != known:
-            self._link()
-            self._forget()
+            self._backdate(now - age)
+        if len(self._states) != known:
+            self._match_ids()
+            self._forget_dead_ids()
 
-    def observe_entries(self, dump: Dump, now: float, wall_ns: int, *, complete: bool) -> None:
-        """Without ``complete``, the dump lists only unfinished entries."""
-        by_id = defaultdict(list)
-        for entry in dump.operations():
-            by_id[entry.pg_id].append(entry)
-        for pg_id, entries in by_id.items():  # a group that is old, but was not used until now
-            is_live = entries[-1].group in self._groups
-            if is_live and pg_id in dump.status and pg_id <= self._forgotten_up_to:
-                self._lines.setdefault(pg_id, _Line(now, name=entries[-1].group))
-        self.observe_status(dump.status, now)
-        for pg_id in dump.status.keys() & self._lines.keys():
-            line, entries = self._lines[pg_id], by_id[pg_id]
-            line.examined |= complete or bool(entries)
-            if entries:
-                line.name = entries[-1].group
-                line.latest_ns = max(line.latest_ns, entries[-1].time_created_ns)
-            if entries or line.pending is None or line.starts:
-                lost = self._overwritten(line, entries, dump)
-                self._settle(line, entries, lost, now, wall_ns)
-        self._wall_ahead, self._entries_read_at = wall_ns / 1e9 - now, now
-        self._link()
+    def observe_entries(self, ring: Ring, now: float, wall_ns: int) -> None:
+        for pg_id, own in ring.groups.items():  # a group that is old, but was not used until now
+            if own.newest.group in self._groups and pg_id <= self._forgotten_up_to:
+                self._states.setdefault(pg_id, _GroupState(now, name=own.newest.group))
+        self.observe_status(ring.counts, now)
+        for pg_id in ring.counts.keys() & self._states.keys():
+            state, found = self._states[pg_id], ring.groups.get(pg_id)
+            state.was_looked_up |= ring.is_whole or found is not None
+            if found:
+                state.name = found.newest.group
+                state.newest_ns = max(state.newest_ns, found.newest.time_created_ns)
+                self._set_pending(state, found.unfinished, found.overwritten, now, wall_ns)
+            elif state.pending is None or state.starts:
+                self._set_pending(state, (), state.counts.backlog, now, wall_ns)
+        self._wall_clock_ahead, self._entries_read_at = wall_ns / 1e9 - now, now
+        self._match_ids()
+        # A read that shows the same work as the last is kept only if it has more detail.
+        shown = (
+            ring.counts,
+            [op.entries[-1].record_id for op in ring.operations if not op.is_finished],
+        )
+        has_more = ring.has_frames or (ring.is_whole and not self._has_frames)
+        if has_more or (shown, self._groups) != self._recorded:
+            self.recording = reduce(ring.dump, self._renewed_since)
+            self._recorded, self._has_frames = (shown, self._groups), ring.has_frames
+
+    def note_progress(self, at: float) -> None:
+        self.progress_at = max(self.progress_at, at)
+
+    # What it is asked. ``progress_at`` is the rank's latest progress in any of its recorders.
 
     def activity(self, name: str, now: float, progress_at: float) -> Activity | None:
-        """None where it cannot be told. ``progress_at`` is the rank's, over all its recorders."""
+        """None where it cannot be told."""
         if self.confirmed_at is None:
             return None
-        if name not in self._links:
-            if any(line.looks_busy for line in self._unnamed):
+        if name not in self._ids:
+            if any(state.looks_busy for state in self._unnamed):
                 return None
             return Activity(completed=None if self._unnamed else 0)
-        line = self._lines.get(self._links[name])
-        if line is None:
+        if (state := self._state(name)) is None:
             return Activity()
-        seen = min(self.seen(now), self.confirmed_at + _UNSEEN_AGEING)
-        if line.pending is None:
-            age = 0.0 if line.waiting_since is None else seen - line.waiting_since
-            return Activity(self._estimate(line), line.most_completed, age)
-        pending = [op for op in line.pending if not _has_failed(op, progress_at)]
+        seen = min(self.seen_until(now), self.confirmed_at + _MAX_UNCONFIRMED)
+        if state.pending is None:
+            age = 0.0 if state.waiting_since is None else seen - state.waiting_since
+            return Activity(state.counts.backlog, state.max_completed, age)
+        pending = [op for op in state.pending if not op.has_timed_out(progress_at)]
         if not pending:
-            return Activity(0, line.most_completed)
+            return Activity(0, state.max_completed)
         oldest = min(pending, key=lambda op: op.started)
-        return Activity(len(pending), line.most_completed, seen - oldest.started, oldest.timeout)
+        return Activity(len(pending), state.max_completed, seen - oldest.started, oldest.timeout)
 
-    def seen(self, now: float) -> float:
-        """Time stands still during a rest, so that no rank looks quiet for not being read."""
-        return now if self.confirmed_at is None else max(now - self.rest, self.confirmed_at)
+    def track(self, name: str, progress_at: float) -> Track:
+        """The group for a snapshot. It has pending operations only while they are known exactly."""
+        state, track = self._state(name), self.recording.tracks.get(name, Track())
+        if not _is_same(self._recorded[1].get(name), self._groups.get(name)):
+            track = Track()
+        if state is None or state.pending is None:
+            return msgspec.structs.replace(track, entered=None, backlog=0, pending=())
+        timed_out = {op.created_ns for op in state.pending if op.has_timed_out(progress_at)}
+        pending = tuple(op for op in track.pending if op.order not in timed_out)
+        return msgspec.structs.replace(track, pending=pending)
+
+    def seen_until(self, now: float) -> float:
+        """Ages do not grow between two reads of a large status; otherwise a rank that is read
+        rarely would look stalled."""
+        if self.confirmed_at is None:
+            return now
+        return max(now - self.status_interval, self.confirmed_at)
 
     def without_progress(self, now: float) -> float:
-        return self.seen(now) - self.progress_at
-
-    def busy_groups(self) -> set[str]:
-        """By status alone, which is of one moment. A dump's entries are from a later one."""
-        lines = ((name, self._lines.get(pg_id)) for name, pg_id in self._links.items())
-        return {name for name, line in lines if line and line.enqueued > line.completed}
+        return self.seen_until(now) - self.progress_at
 
     def names(self) -> dict[int, str]:
-        return {pg_id: name for name, pg_id in self._links.items()}
+        return {pg_id: name for name, pg_id in self._ids.items()}
 
-    def is_exact(self, name: str) -> bool:
-        """Whether the group's status has stood still since its entries were read."""
-        line = self._lines.get(self._links.get(name, -1))
-        return line is not None and line.pending is not None
+    def busy_groups(self) -> set[str]:
+        """By the status alone, since a dump's entries are from a moment later than its status."""
+        live = self._live().items()
+        return {name for name, state in live if state.counts.enqueued > state.counts.completed}
 
     def enqueued(self, name: str) -> int | None:
-        line = self._lines.get(self._links.get(name, -1))
-        return line.enqueued if line else None
+        return state.counts.enqueued if (state := self._state(name)) else None
 
     @property
     def has_new_ids(self) -> bool:
-        """Status shows a group that only entries can name."""
-        return any(not line.examined for line in self._unnamed)
+        """Whether the status shows a group whose name only the entries can tell."""
+        return any(not state.was_looked_up for state in self._unnamed)
 
     @property
     def has_unlinked_groups(self) -> bool:
-        return not self._groups.keys() <= self._links.keys()
+        return not self._groups.keys() <= self._ids.keys()
 
     @property
     def looks_busy(self) -> bool:
-        """In a live group. One that was destroyed can stay unfinished for good."""
-        return any(self._lines[i].looks_busy for i in self._links.values() if i in self._lines)
+        """Only live groups count, since one that was destroyed can stay unfinished for good."""
+        return any(state.looks_busy for state in self._live().values())
 
     @property
     def has_pending(self) -> bool:
-        return any(line.pending for line in self._current())
+        return any(state.pending for state in (*self._live().values(), *self._unnamed))
 
     def unverified_since(self, *, busy: bool) -> float | None:
-        """When the longest-standing status that entries have not confirmed came about."""
-        return min(
-            (
-                line.changed_at
-                for line in self._current()
-                if line.pending is None and (line.looks_busy or not busy)
-            ),
-            default=None,
-        )
+        """When the oldest change of status happened that the entries have not confirmed."""
+        states = (s for s in (*self._live().values(), *self._unnamed) if s.pending is None)
+        return min((s.changed_at for s in states if s.looks_busy or not busy), default=None)
 
-    def _date_back(self, since: float) -> None:
-        """Once, and only if nothing has moved since our first look, whoever answered that."""
-        first_look, self._undated = self._undated, None
-        if self.progress_at == self.changed_at == first_look and since < self.changed_at:
+    def _state(self, name: str) -> _GroupState | None:
+        return self._states.get(self._ids[name]) if name in self._ids else None
+
+    def _live(self) -> dict[str, _GroupState]:
+        return {name: self._states[i] for name, i in self._ids.items() if i in self._states}
+
+    # Ages
+
+    def _backdate(self, since: float) -> None:
+        """An agent that starts during a hang learns its age, if nothing has moved since."""
+        first_read_at, self._first_read_at = self._first_read_at, None
+        if self.progress_at == self.changed_at == first_read_at and since < self.changed_at:
             self.progress_at = self.changed_at = since
-            for line in self._lines.values():
-                line.changed_at = since
-                if line.waiting_since == first_look:
-                    line.waiting_since = since
+            for state in self._states.values():
+                state.changed_at = since
+                if state.waiting_since == first_read_at:
+                    state.waiting_since = since
 
-    def _current(self) -> list[_Line]:
-        linked = [self._lines[i] for i in self._links.values() if i in self._lines]
-        return linked + self._unnamed
-
-    def _count(self, number: int) -> int:
-        return number + 1 if self.kind == "hook" else max(number, 0)
-
-    def _estimate(self, line: _Line) -> int:
-        backlog = line.enqueued - line.completed
-        if self.kind == "device" and not 0 <= backlog <= _PLAUSIBLE_BACKLOG:
-            return 1
-        return max(backlog, 0)
-
-    def _settle(
-        self, line: _Line, entries: Sequence[Entry], lost: int, now: float, wall_ns: int
+    def _set_pending(
+        self, state: _GroupState, unfinished: Sequence[Entry], lost: int, now: float, wall_ns: int
     ) -> None:
-        unfinished = [entry for entry in entries if not entry.is_finished]
-        since = now if line.waiting_since is None else line.waiting_since
-        # Wall-clock times are converted once, so a later step of that clock changes no age.
+        since = now if state.waiting_since is None else state.waiting_since
+        # Wall-clock times are converted once, so that setting that clock later changes no age.
         starts = {
-            e.record_id: line.starts.get(e.record_id, self._start_of(e, now, wall_ns, since))
+            e.record_id: state.starts.get(e.record_id, self._start_of(e, now, wall_ns, since))
             for e in unfinished
         }
-        if line.pending is not None and line.starts.keys() - starts.keys():
+        if state.pending is not None and state.starts.keys() - starts.keys():
             self.progress_at = now  # a receive can finish without moving the status
         pending = [
-            _Operation(starts[e.record_id], e.timeout_ms / 1000 if e.timeout_ms else None, e.is_p2p)
+            _Pending(starts[e.record_id], e.time_created_ns, _timeout(e), e.is_p2p)
             for e in unfinished
         ]
-        pending += [_Operation(min([since, *starts.values()]))] * lost
-        line.pending, line.starts = pending, starts
-        line.waiting_since = min((op.started for op in pending), default=None)
+        pending += [_Pending(min([since, *starts.values()]))] * lost
+        state.pending, state.starts = pending, starts
+        state.waiting_since = min((op.started for op in pending), default=None)
 
     def _start_of(self, entry: Entry, now: float, wall_ns: int, by_status: float) -> float:
         """If the wall clock was set since the last read, the entry may be from before or after."""
         start = now - (wall_ns - entry.time_created_ns) / 1e9
-        if self._wall_ahead is not None:
-            as_before = entry.time_created_ns / 1e9 - self._wall_ahead
-            if abs(as_before - start) > _CLOCKS_AGREE:
-                start = max((t for t in (start, as_before) if t < now + _CLOCKS_AGREE), default=now)
-        if start < self._entries_read_at - _READ_TAKES_AT_MOST:
-            return by_status  # that read would have had it, so its stamp is from another clock
+        if self._wall_clock_ahead is not None:
+            as_before = entry.time_created_ns / 1e9 - self._wall_clock_ahead
+            if abs(as_before - start) > _CLOCK_TOLERANCE:
+                possible = (at for at in (start, as_before) if at < now + _CLOCK_TOLERANCE)
+                start = max(possible, default=now)
+        if start < self._entries_read_at - _MAX_READ_TIME:
+            return by_status  # the last read would have shown it, so its timestamp is wrong
         return min(start, now)
 
-    def _forget(self) -> None:
-        """Drop the oldest lines that are at rest and belong to no live group that we know of."""
-        excess = len(self._lines) - len(self._groups) - _SPARE_LINES
-        if excess <= 0:
-            return
-        linked = set(self._links.values())
-        at_rest = [
-            pg_id
-            for pg_id, line in self._lines.items()
-            if pg_id not in linked
-            and line.enqueued == line.completed
-            and (pg_id in self._retired_ids or line.name not in self._groups)
-        ]
-        for pg_id in sorted(at_rest)[:excess]:
-            del self._lines[pg_id]
-            self._forgotten_up_to = max(self._forgotten_up_to, pg_id)
-        self._retired_ids &= self._lines.keys()
-        self._link()
+    # Which ``pg_id`` is which live group
 
-    def _overwritten(self, line: _Line, entries: Sequence[Entry], dump: Dump) -> int:
-        """Operations that status calls unfinished, but that the ring has already dropped."""
-        if not entries:
-            return self._estimate(line)
-        if any(entry.is_finished for entry in entries):
-            return 0
-        first = entries[0]
-        if self.kind != "hook" and dump.entries[0].record_id == 0:
-            return 0  # the ring is whole, and a monitored barrier skips numbers
-        if self.kind == "device" and first.p2p_seq_id:
-            return 0  # its status mixes two numberings
-        number = first.collective_seq_id + first.p2p_seq_id
-        # Older Gloo numbers sends and receives too, and never reports them as completed. They
-        # explain a gap better than the ring does, unless the ring ends right at this entry.
-        if self.kind == "gloo" and first.op_id > number:
-            if first.record_id != dump.entries[0].record_id:
-                return 0
-            return max(min(first.op_id - 1 - line.completed, number - 1), 0)
-        return max(number - 1 - line.completed, 0)
-
-    def _link(self) -> None:
-        """Work out which ``pg_id`` is which live group."""
-        told = {
+    def _match_ids(self) -> None:
+        from_probe = {
             name: backend.pg_id
             for name, group in self._groups.items()
             for backend in group.backends
-            if backend.name == self.backend and backend.pg_id is not None
+            if backend.name == self._backend and backend.pg_id is not None
         }
-        links: dict[str, int] = {}
-        unnamed = []
-        for pg_id, line in sorted(self._lines.items()):  # a later id wins a reused name
-            if pg_id in self._retired_ids:
+        from_entries, unnamed = {}, []
+        for pg_id, state in sorted(self._states.items()):  # a later id wins a reused name
+            if pg_id in self._dead_ids:
                 continue
-            if line.name is None:
+            if state.name is None:
                 unnamed.append(pg_id)
-            elif (group := self._groups.get(line.name)) and (
-                line.name not in self._reused or line.latest_ns >= group.since_ns
-            ):
-                links[line.name] = pg_id
-        self._links = {**links, **told}
-        all_told = len(told) == len(self._groups)
-        self._unnamed = [] if all_told else [self._lines[pg_id] for pg_id in unnamed]
-        self._guess_by_order(unnamed)
+            elif state.name in self._groups:
+                is_renewed = state.name in self._renewed_since
+                if not is_renewed or state.newest_ns >= self._renewed_since[state.name]:
+                    from_entries[state.name] = pg_id
+        self._ids = from_entries | from_probe
+        are_all_known = len(from_probe) == len(self._groups)
+        self._unnamed = [] if are_all_known else [self._states[pg_id] for pg_id in unnamed]
+        # A group's entries may have left the ring before we read it. Ids rise in the order in
+        # which groups are made, so it can still be named where only one pairing fits.
+        names = [name for name in self._groups if name not in self._ids]
+        if names and len(names) == len(unnamed) and not self.has_new_ids:
+            guess = self._ids | dict(zip(names, unnamed, strict=True))
+            in_order = [guess[name] for name in self._groups]
+            if in_order == sorted(in_order):
+                self._ids, self._unnamed = guess, []
 
-    def _guess_by_order(self, unnamed: list[int]) -> None:
-        """Name groups whose entries left the ring before we read it, where only one way fits.
-
-        Ids rise in the order in which groups are created.
-        """
-        names = [name for name in self._groups if name not in self._links]
-        if not names or len(names) != len(unnamed) or self.has_new_ids:
+    def _forget_dead_ids(self) -> None:
+        """Drop the oldest that have nothing in flight and belong to no live group."""
+        excess = len(self._states) - len(self._groups) - _SPARE_IDS
+        if excess <= 0:
             return
-        guess = {**self._links, **dict(zip(names, unnamed, strict=True))}
-        in_order = [guess[name] for name in self._groups]
-        if in_order == sorted(in_order):
-            self._links, self._unnamed = guess, []
+        live = set(self._ids.values())
+        spare = [
+            pg_id
+            for pg_id, state in self._states.items()
+            if pg_id not in live
+            and state.is_level
+            and (pg_id in self._dead_ids or state.name not in self._groups)
+        ]
+        for pg_id in sorted(spare)[:excess]:
+            del self._states[pg_id]
+            self._forgotten_up_to = max(self._forgotten_up_to, pg_id)
+        self._dead_ids &= self._states.keys()
+        self._match_ids()
 
 
-def _has_failed(operation: _Operation, progress_at: float) -> bool:
-    """Newer torch never retires a collective that timed out, even if the script carries on.
+def _is_same(one: Group | None, other: Group | None) -> bool:
+    return one is not None and other is not None and one.serial == other.serial
 
-    A receive is different: its timeout starts only when the script waits for it.
-    """
-    if operation.is_p2p or operation.timeout is None:
-        return False
-    return progress_at > operation.started + operation.timeout
+
+def _timeout(entry: Entry) -> float | None:
+    return entry.timeout_ms / 1000 if entry.timeout_ms else None

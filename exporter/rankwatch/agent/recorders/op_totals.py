@@ -6,6 +6,7 @@ import bisect
 import collections
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rankwatch.catalogue import DURATION_BUCKETS
@@ -13,7 +14,7 @@ from rankwatch.diagnosis.operations import kind
 from rankwatch.records import tracks
 from rankwatch.records.dump import Dump, Entry
 
-_MOST_OPS = 12
+_MAX_OPS = 12
 _BYTES = {
     **dict.fromkeys(["Bool", "Byte", "Char"], 1),
     **dict.fromkeys(["Half", "BFloat16", "Short"], 2),
@@ -45,7 +46,7 @@ class OpTotals:
         self._pending: dict[str, set[int]] = {}
         self._newest_ns: dict[str, int] = {}
 
-    def observe(self, backend: str, dump: Dump) -> None:
+    def observe(self, backend: str, dump: Dump, operations: Iterable[tracks.Operation]) -> None:
         self.missed = self.missed or 0
         if not dump.entries:
             return
@@ -58,7 +59,7 @@ class OpTotals:
         oldest = dump.entries[0].record_id
         self.missed += max(oldest - next_id, 0) + sum(record < oldest for record in was_pending)
         pending = set()
-        for entry, is_finished in tracks.operations(dump):
+        for entry, is_finished in ((e, op.is_finished) for op in operations for e in op.entries):
             if entry.record_id >= next_id or entry.record_id in was_pending:
                 if is_finished:
                     self._count(entry)
@@ -69,7 +70,7 @@ class OpTotals:
 
     def _count(self, entry: Entry) -> None:
         op = kind(tracks.op_of(entry))
-        op = op if op in self.ops or len(self.ops) < _MOST_OPS else "other"
+        op = op if op in self.ops or len(self.ops) < _MAX_OPS else "other"
         self.ops[op] += 1
         sizes, dtypes = (
             entry.input_sizes or entry.output_sizes,

@@ -1,98 +1,79 @@
-"""TorchComms' recorder, which has no status: it is polled for its unfinished entries instead.
+"""TorchComms' recorder. It has no status, so it is polled for its unfinished entries instead.
 
-Its groups are not in torch.distributed's registry, so they come from its dumps. Reading it makes
-no call to the device.
+The probe does not know of it: the agent finds it among torch's handlers, and its groups in its
+dumps. Reading it does not query the GPU.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from rankwatch.agent.recorders.activity import Activity
-from rankwatch.agent.recorders.in_flight import InFlightTracker
-from rankwatch.agent.recorders.read_schedule import Read, ReadSchedule
-from rankwatch.agent.workers.info import WorkerInfo
-from rankwatch.records import journal
+from rankwatch.agent.recorders.base import Recorder
+from rankwatch.agent.recorders.in_flight import Counts, GroupEntries, Ring
+from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.records.dump import Dump
+from rankwatch.records.tracks import Operation
 
 BACKEND = "torchcomms"
-KIND = "polled"
-TRACE_HANDLERS = ("torchcomms_fr_trace_json", "torch_comms_fr_trace_json")
-
-_POLL = 2.0
-_LONGEST_BETWEEN_FULL_READS = 60.0
-_UNSEEN_AGEING = 4.0
+HANDLERS = ("torchcomms_fr_trace_json", "torch_comms_fr_trace_json")
+_POLL_EVERY = 2.0
+_MAX_BETWEEN_FULL_READS = 60.0
 
 
-class PolledLedger(InFlightTracker):
-    """Operations that start and finish between two polls show only in a full read."""
+class TorchCommsRecorder(Recorder):
+    has_status = False
+    probe_can_read = False
 
     def __init__(self, now: float) -> None:
-        super().__init__(BACKEND, KIND, now)
-        self.read_in_full_at = -math.inf
-        self._pending: dict[int, tuple[str, float]] = {}
+        super().__init__(BACKEND, now)
+        self._ids: dict[str, int] = {}
         self._finished: tuple[int, int] | None = None
+        self._read_in_full_at = -math.inf
 
-    def observe_groups(self, groups: Mapping[str, journal.Group], reused: frozenset[str]) -> None:
-        pass
+    def handler_names(self) -> Sequence[str]:
+        return HANDLERS
 
-    def observe_entries(self, dump: Dump, now: float, wall_ns: int, *, complete: bool) -> None:
-        pending = {
-            e.record_id: self._pending.get(
-                e.record_id, (e.group, now - max(wall_ns - e.time_created_ns, 0) / 1e9)
-            )
-            for e in dump.entries
-            if not e.retired
+    def server_request(self, read: Read) -> Request | None:
+        if self.handler is None or read is Read.STATUS:
+            return None
+        parameters = {"onlyactive": "true"} if read is Read.UNFINISHED else {}
+        return Request(self.backend, read, self.handler, parameters)
+
+    def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:
+        """An operation that starts and finishes between two polls shows only in a full read."""
+        ring = super().observe_entries(dump, request, now, wall_ns)
+        if ring.is_whole:
+            done = [found.entries[-1] for found in ring.operations if found.is_finished]
+            newest = max(done, key=lambda entry: entry.record_id, default=None)
+            finished = len(done), newest.record_id if newest else -1
+            if newest and finished != self._finished:  # we know only when it began
+                self.in_flight.note_progress(now - max(wall_ns - newest.time_created_ns, 0) / 1e9)
+            self._finished, self._read_in_full_at = finished, now
+        return ring
+
+    def _by_group(
+        self, dump: Dump, operations: Sequence[Operation]
+    ) -> tuple[Mapping[int, Counts], Mapping[int, GroupEntries]]:
+        """Groups get ids of our own, and counts that never move."""
+        by_id = defaultdict(list)
+        for (*_, entry), is_finished in operations:
+            # No real run has shown that it enforces its timeout, so no alert may rest on that.
+            untimed = msgspec.structs.replace(entry, timeout_ms=None)
+            by_id[self._ids.setdefault(entry.group, len(self._ids))].append((untimed, is_finished))
+        groups = {
+            pg_id: GroupEntries(own[-1][0], [entry for entry, is_done in own if not is_done], 0)
+            for pg_id, own in by_id.items()
         }
-        has_moved = bool(self._pending.keys() - pending.keys())
-        if complete:
-            done = [entry for entry in dump.entries if entry.retired]
-            finished = len(done), max((entry.record_id for entry in done), default=-1)
-            if done and finished != self._finished:  # no later than now, no earlier than it began
-                began = now - max(wall_ns - done[-1].time_created_ns, 0) / 1e9
-                self.progress_at = max(self.progress_at, began)
-            self._finished, self.read_in_full_at = finished, now
-        if has_moved:
-            self.progress_at = now
-        if pending.keys() != self._pending.keys():
-            self.changed_at = now
-        self._pending, self.confirmed_at = pending, now
+        return dict.fromkeys(self._ids.values(), Counts()), groups
 
-    def activity(self, name: str, now: float, progress_at: float) -> Activity | None:
-        if self.confirmed_at is None:
+    def next_read(self, now: float, *, probe_is_late: bool) -> Read | None:
+        often_enough = self.policy.threshold / 4
+        if now - self.budget.read_at < min(_POLL_EVERY, often_enough):
             return None
-        starts = [started for group, started in self._pending.values() if group == name]
-        seen = min(now, self.confirmed_at + _UNSEEN_AGEING)
-        return Activity(len(starts), None, seen - min(starts, default=seen))
-
-    def is_exact(self, name: str) -> bool:
-        return self.confirmed_at is not None
-
-
-class PolledPacing(ReadSchedule):
-    def __init__(self, ledger: PolledLedger, now: float) -> None:
-        super().__init__(ledger, now)
-        self._polled = ledger
-
-    def due(
-        self, now: float, *, threshold: float, probe_is_late: bool, device_reads: bool
-    ) -> Read | None:
-        if now - self._read_at < min(_POLL, threshold / 4):
-            return None
-        unseen = now - max(self._polled.read_in_full_at, self._polled.progress_at)
-        is_due = unseen >= min(threshold / 4, _LONGEST_BETWEEN_FULL_READS)
+        unseen = now - max(self._read_in_full_at, self.in_flight.progress_at)
+        is_due = unseen >= min(often_enough, _MAX_BETWEEN_FULL_READS)
         return Read.EVERYTHING if is_due else Read.UNFINISHED
-
-
-def new_groups(dump: Dump, profile: WorkerInfo) -> Iterator[journal.Group]:
-    """One that shares its name with a process group becomes a second backend of that."""
-    ours = journal.Backend(BACKEND)
-    for name, config in dump.config.items():
-        known = profile.groups.get(name)
-        if known is None:
-            yield journal.Group(-1 - len(profile.groups), name, config.spans, (ours,), config.desc)
-        elif ours not in known.backends:
-            yield msgspec.structs.replace(known, backends=(*known.backends, ours))

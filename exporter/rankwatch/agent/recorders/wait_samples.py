@@ -1,24 +1,24 @@
-"""How much of its time a rank waits, from the probe's looks at the recorders' status."""
+"""How much of its time a rank waits, from the probe's samples of the recorders' status."""
 
 from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from rankwatch.diagnosis.stragglers import Load, Window
 
 _WINDOWS = (30.0, 45.0, 180.0)
-_FEWEST_LOOKS = 20
-# Past this without progress it is a hang or a pause, which other alerts are for.
+_MIN_SAMPLES = 20
+# A longer time without progress is a hang or a pause, and other alerts are for those.
 _STALLED = 10.0
 
 
 @dataclass(frozen=True)
 class _Batch:
     at: float
-    looks: float
+    samples: float
     waiting: int
 
 
@@ -31,18 +31,18 @@ class WaitSamples:
         self._since = self._last_at = clock()
 
     def add(
-        self, looks: Sequence[set[str]], held_up: float, groups: Mapping[str, object], quiet: float
+        self, samples: Sequence[set[str]], held_up: float, groups: Collection[str], quiet: float
     ) -> None:
-        """Each look is the groups with something in flight. ``held_up`` more found the GIL held."""
+        """Each sample names the busy groups. Another ``held_up`` were lost to a held GIL."""
         now = self._clock()
         elapsed, self._last_at = now - self._last_at, now
-        total = len(looks) + held_up
-        counts = collections.Counter(name for look in looks for name in look)
-        if looks:
+        total = len(samples) + held_up
+        counts = collections.Counter(name for sample in samples for name in sample)
+        if samples:
             self.seconds = {
                 n: self.seconds.get(n, 0.0) + elapsed * counts[n] / total for n in groups
             }
-            self._batches.append(_Batch(now, total, sum(map(bool, looks))))
+            self._batches.append(_Batch(now, total, sum(map(bool, samples))))
         if quiet > _STALLED or not groups:
             self._batches.clear()
             self._since = now
@@ -50,7 +50,7 @@ class WaitSamples:
             self._batches.popleft()
 
     def load(self) -> Load:
-        """Empty until there are enough looks."""
+        """Empty until there are enough samples."""
         windows = map(self._window, _WINDOWS)
         return tuple(filter(None, itertools.takewhile(bool, windows)))
 
@@ -58,11 +58,11 @@ class WaitSamples:
         now = self._clock()
         if now - self._since < seconds:
             return None
-        looks, waiting = [0.0] * 3, [0] * 3
+        samples, waiting = [0.0] * 3, [0] * 3
         for batch in self._batches:
             if (third := int(3 * (now - batch.at) / seconds)) < 3:
-                looks[third] += batch.looks
+                samples[third] += batch.samples
                 waiting[third] += batch.waiting
-        if min(looks) < _FEWEST_LOOKS:
+        if min(samples) < _MIN_SAMPLES:
             return None
-        return Window(tuple(w / n for w, n in zip(waiting, looks, strict=True)), tuple(looks))
+        return Window(tuple(w / n for w, n in zip(waiting, samples, strict=True)), tuple(samples))

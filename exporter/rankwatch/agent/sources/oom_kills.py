@@ -1,37 +1,31 @@
-"""Noticing the kernel's out-of-memory killer. Its SIGKILL looks like any other."""
+"""The kernel's count of out-of-memory kills. To the victim's parent, one is an ordinary SIGKILL."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import re
-from collections.abc import Callable
-from pathlib import Path
+
+from rankwatch import proc
+from rankwatch.agent.sources.base import HostSource
 
 _SAME_MOMENT = 3.0
 
 
-class OomKills:
-    """The count is the whole host's, so a kill is put down to it only if they coincide."""
+class OomKills(HostSource):
+    name = "oom_kills"
+    interval = 1.0
+    is_reported = False
 
-    def __init__(self, clock: Callable[[], float], vmstat: Path = Path("/proc/vmstat")) -> None:
-        self._clock = clock
-        self._vmstat = vmstat
-        self._count: bytes | None = None
-        self._looked_at = self._struck_at = -math.inf
+    _count: int | None = None
+    _rose_at = -math.inf
 
-    def look(self) -> None:
-        if self._clock() - self._looked_at >= 1:
-            self._read()
+    async def read(self) -> None:
+        if self._has_risen(count := proc.oom_kills()):
+            self._rose_at = self.clock()
+        self._count = count
 
-    def just_struck(self) -> bool:
-        self._read()
-        return self._clock() - self._struck_at < _SAME_MOMENT
+    def just_happened(self) -> bool:
+        """The count is the whole host's, so it explains only a death at the same moment."""
+        return self._has_risen(proc.oom_kills()) or self.clock() - self._rose_at < _SAME_MOMENT
 
-    def _read(self) -> None:
-        self._looked_at = self._clock()
-        with contextlib.suppress(OSError):
-            if found := re.search(rb"^oom_kill (\d+)", self._vmstat.read_bytes(), re.MULTILINE):
-                if self._count not in (None, found[1]):
-                    self._struck_at = self._looked_at
-                self._count = found[1]
+    def _has_risen(self, count: int | None) -> bool:
+        return count is not None and self._count is not None and count > self._count

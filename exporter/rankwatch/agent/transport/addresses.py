@@ -8,9 +8,8 @@ import ipaddress
 import socket
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.options import Address
 
 _SIOCGIFADDR = 0x8915
@@ -24,39 +23,32 @@ def reachable(listen: Address) -> Address:
     """
     if listen.host not in ("", "0.0.0.0", "::"):
         return listen
-    for source in (_named, _routed, _of_ipv6):
+    for source in (_named, _routed, proc.ipv6_addresses):
         with contextlib.suppress(OSError, UnicodeError):
             for host in source():
                 is_served = listen.host != "0.0.0.0" or ":" not in host
-                if is_served and _is_ours_to_offer(host):
+                if is_served and _is_own_and_reachable(host):
                     return Address(host, listen.port)
     return Address("127.0.0.1", listen.port)
 
 
 def _named() -> list[str]:
-    """What the host's name stands for. On Debian that is often 127.0.1.1."""
+    """The addresses of the host's name. On Debian that is often only 127.0.1.1."""
     found = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
     return sorted({str(entry[4][0]) for entry in found}, key=lambda host: (":" in host, host))
 
 
 def _routed() -> Iterator[str]:
-    """The default route's interface first. Compute nodes often have no such route."""
-    rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
-    rows.sort(key=lambda row: (row[7] != "00000000", row[0].startswith("docker"), int(row[6])))
+    """Compute nodes often have no default route, so every routed interface is tried."""
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
-        for interface, *_ in rows:
+        for interface in proc.routed_interfaces():
             with contextlib.suppress(OSError):
                 request = _INTERFACE_REQUEST.pack(interface.encode(), b"")
                 reply = fcntl.ioctl(sock, _SIOCGIFADDR, request)
                 yield socket.inet_ntoa(_INTERFACE_REQUEST.unpack(reply)[1])
 
 
-def _of_ipv6() -> list[str]:
-    lines = Path("/proc/net/if_inet6").read_text().splitlines()
-    return [str(ipaddress.IPv6Address(bytes.fromhex(line.split()[0]))) for line in lines]
-
-
-def _is_ours_to_offer(host: str) -> bool:
+def _is_own_and_reachable(host: str) -> bool:
     address = ipaddress.ip_address(host)
     if address.is_loopback or address.is_link_local or address.is_unspecified:
         return False

@@ -1,8 +1,8 @@
-"""The agent's two lines into a worker: the probe thread, and torch's C++ server.
+"""The agent's two connections to a worker: to the probe thread, and to torch's C++ server.
 
 Each carries one request at a time, and a request is never abandoned: abandoned requests starve
-torch's server and leak descriptors in the worker. A caller that runs out of patience stops
-waiting, and the line stays busy until the worker answers or ends.
+torch's server and leak descriptors in the worker. A caller that times out stops waiting, and
+the channel stays busy until the worker answers or ends.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import contextlib
 import fcntl
 import functools
 import os
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -20,11 +20,11 @@ from urllib.parse import urlencode
 from rankwatch import runtime
 from rankwatch.agent.transport.exchange import exchange
 from rankwatch.records import RecordError
-from rankwatch.records.replies import ProbeHeader, read_probe_header
+from rankwatch.records.replies import ProbeHeader, read_handlers, read_probe_header
 
 _T = TypeVar("_T")
 # A heartbeat lists each Gloo group, and asyncio's 64 KB would hold only a few thousand.
-_LONGEST_HEADER = 4 << 20
+_MAX_HEADER = 4 << 20
 
 
 class Unavailable(Exception):
@@ -33,7 +33,6 @@ class Unavailable(Exception):
 
 class _Channel:
     def __init__(self, directory: Path, clock: Callable[[], float]) -> None:
-        self.answered_at: float | None = None
         self._clock = clock
         self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
         self._turn = asyncio.Lock()
@@ -46,7 +45,7 @@ class _Channel:
         return 0.0 if self._asked_at is None else self._clock() - self._asked_at
 
     def excuse_silence(self, since: float) -> None:
-        """We kept the worker from answering. Any silence before that still counts."""
+        """Do not count the time since then, in which the agent itself had paused the worker."""
         if self._asked_at is not None:
             self._asked_at += self._clock() - max(since, self._asked_at)
 
@@ -72,8 +71,8 @@ class _Channel:
         return request.result()
 
     def _finish(self, request: asyncio.Task[Any]) -> None:
-        if not request.cancelled() and request.exception() is None:
-            self.answered_at = self._clock()
+        if not request.cancelled():
+            request.exception()  # its caller may have gone, and asyncio would then log it
         self._asked_at = self._request = None
         self._turn.release()
 
@@ -97,7 +96,7 @@ class ProbeChannel(_Channel):
         try:
             if not self._streams:
                 path = runtime.socket_path(self._directory, runtime.PROBE_SOCKET)
-                self._streams = await asyncio.open_unix_connection(path, limit=_LONGEST_HEADER)
+                self._streams = await asyncio.open_unix_connection(path, limit=_MAX_HEADER)
             reader, writer = self._streams
             writer.write(f"{request}\n".encode())
             header = read_probe_header(await reader.readline())
@@ -115,13 +114,31 @@ class ProbeChannel(_Channel):
 class ServerChannel(_Channel):
     """Works without the GIL, as long as only handlers that need none are called."""
 
-    async def handlers(self) -> bytes:
-        return await self._send(lambda: self._exchange("GET", "", {}))
+    handlers: frozenset[str] | None = None
+    """None until they have been listed."""
+    is_on_device = False
+    """Whether the request in flight queries the GPU."""
 
-    async def call(self, handler: str, **parameters: str) -> bytes:
-        return await self._send(lambda: self._exchange("POST", handler, parameters))
+    async def list_handlers(self, *, has_server: bool) -> frozenset[str]:
+        listed = await self._send(lambda: self._exchange("GET", "", None)) if has_server else b"[]"
+        self.handlers = read_handlers(listed)
+        return self.handlers
 
-    async def _exchange(self, method: str, handler: str, parameters: dict[str, str]) -> bytes:
+    async def call(
+        self, handler: str, parameters: Mapping[str, str] | None = None, on_device: bool = False
+    ) -> bytes:
+        async def request() -> bytes:
+            self.is_on_device = on_device
+            try:
+                return await self._exchange("POST", handler, parameters)
+            finally:
+                self.is_on_device = False
+
+        return await self._send(request)
+
+    async def _exchange(
+        self, method: str, handler: str, parameters: Mapping[str, str] | None
+    ) -> bytes:
         # An idle connection is not kept: the server would poll it, at the worker's expense.
         path = runtime.socket_path(self._directory, runtime.TORCH_SOCKET)
         connect = functools.partial(asyncio.get_running_loop().create_unix_connection, path=path)

@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable, Mapping
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 Reply = tuple[int, bytes]
 
-_LONGEST_HEAD = 1 << 16
-_LARGEST_BODY = 1 << 29
+_MAX_HEAD = 1 << 16
+_MAX_BODY = 1 << 29
 _STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
 _LENGTH = re.compile(rb"\r\ncontent-length: *([0-9]{1,18})", re.IGNORECASE)
 
@@ -58,8 +58,8 @@ class _Reader(asyncio.Protocol):
             self._read_head()
         if self._status is None:
             return
-        if max(self._length or 0, len(self._received)) > _LARGEST_BODY:
-            self._finish(f"the reply is over {_LARGEST_BODY >> 20} MB")
+        if max(self._length or 0, len(self._received)) > _MAX_BODY:
+            self._finish(f"the reply is over {_MAX_BODY >> 20} MB")
         elif self._length is not None and len(self._received) >= self._length:
             self._finish((self._status, bytes(self._received)[: self._length]))
 
@@ -70,8 +70,8 @@ class _Reader(asyncio.Protocol):
             self._finish("the connection was closed before the reply was whole")
 
     def _read_head(self) -> None:
-        end = self._received.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
-        if end < 0 and len(self._received) < _LONGEST_HEAD:
+        end = self._received.find(b"\r\n\r\n", 0, _MAX_HEAD)
+        if end < 0 and len(self._received) < _MAX_HEAD:
             return
         head = bytes(self._received[: max(end, 0)])
         if not (status := _STATUS.match(head)):

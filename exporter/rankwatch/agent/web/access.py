@@ -73,10 +73,10 @@ def bearer(request: web.Request) -> str:
 
 def _token_files(host: Host, run: str | None) -> set[str]:
     """The agent's own token, and that of the job which the request is about."""
-    # Naming a run that is not here must be no way around the tokens of those that are.
+    # A request for a run that is not here needs the tokens of the runs that are.
     runs = queries.intended_runs(host, run) or list(host.runs)
-    settings = [worker.profile.settings for name in runs for worker in host.runs[name].values()]
-    settings = settings or [launcher.settings for launcher in host.launchers.values()]
+    settings = [worker.info.settings for name in runs for worker in host.runs[name].values()]
+    settings = settings or [launcher.settings for launcher in host.discovery.launchers.values()]
     return {found.token_file for found in [host.defaults, *settings] if found.token_file}
 
 
@@ -93,7 +93,7 @@ def _matches(token_file: str, offered: str) -> bool:
 
 
 def _is_another_user(request: web.Request) -> bool:
-    """One whose own job found the port taken would otherwise get this job's stacks."""
+    """Another user whose own job found the port taken must not get this job's stacks."""
     client, server = request.get_extra_info("peername"), request.get_extra_info("sockname")
     if not client or not server:  # it has hung up
         return True
@@ -101,7 +101,7 @@ def _is_another_user(request: web.Request) -> bool:
 
 
 def _names_this_host(request: web.Request) -> bool:
-    """A web page in a local browser, or a local proxy, also connects from loopback."""
+    """Any site in a local browser, or a local proxy, connects from loopback under another name."""
     try:
         name = urlsplit("//" + request.headers.get("Host", "localhost")).hostname or ""
     except ValueError:

@@ -1,7 +1,7 @@
 """What every request passes: who may ask, how many at once, and how often workers are read.
 
-Each route has one lane for clients with access and another for the rest, so neither takes the
-other's room. The job's own agents use no lane: one that was kept waiting would blame this host.
+Each route has one queue for clients with access and another for the rest, so neither takes the
+other's room. The job's own agents skip the queues: one that was kept waiting would blame this host.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ _READ_WORKERS = {"/", "/diagnosis", "/trace", "/stacks", "/doctor", "/sources/{n
 
 AT_ONCE = 4
 _WAITING = 16
-_PATIENCE = 8.0
+_TIMEOUT = 8.0
 _SHARE = 0.25
-# What a request takes beyond this, it spends waiting for a rank that cannot answer.
-_LONGEST_READ, _LONGEST_NATIVE_READ = 1.0, 3.0
+# A request counts for no more than this, since any further time is spent waiting for a silent rank.
+_MAX_READ, _MAX_NATIVE_READ = 1.0, 3.0
 
 
-class Rest:
+class ReadThrottle:
     """Keeps reads to a share of the time, once ``burst`` seconds of them are used up."""
 
     def __init__(self, burst: float) -> None:
@@ -50,19 +50,19 @@ class Rest:
         self._counted_until = now
 
 
-class _Lane:
+class _Queue:
     def __init__(self) -> None:
-        self._turnstile = asyncio.Lock()
+        self._turn = asyncio.Lock()
         self._places = asyncio.Semaphore(AT_ONCE)
         self._inside = 0
 
     async def take_turn(self) -> None:
         """One request for each turn of the loop, so that no flood makes a turn long."""
-        async with self._turnstile:
+        async with self._turn:
             await asyncio.sleep(0)
 
     @contextlib.contextmanager
-    def queue(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
         if self._inside >= AT_ONCE + _WAITING:
             raise replies.too_many("too many requests for this route are under way")
         self._inside += 1
@@ -74,7 +74,7 @@ class _Lane:
     @contextlib.asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
         try:
-            await asyncio.wait_for(self._places.acquire(), _PATIENCE)
+            await asyncio.wait_for(self._places.acquire(), _TIMEOUT)
         except asyncio.TimeoutError:
             raise replies.too_many("earlier requests for this route are still under way") from None
         try:
@@ -86,8 +86,8 @@ class _Lane:
 class Admission:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._lanes: dict[tuple[str, bool, bool], _Lane] = defaultdict(_Lane)
-        self._reads, self._profiles = Rest(burst=3), Rest(burst=30)
+        self._queues: dict[tuple[str, bool, bool], _Queue] = defaultdict(_Queue)
+        self._reads, self._profiles = ReadThrottle(burst=3), ReadThrottle(burst=30)
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -100,50 +100,50 @@ class Admission:
         # A scrape must not read the token's file, which may be on the file system that hangs.
         asks = route not in _NEVER_REFUSED
         has_access = is_peer or (asks and access.is_allowed(request, self._host, run))
-        lane = self._lanes[route, request.method == "POST", has_access]
+        queue = self._queues[route, request.method == "POST", has_access]
         with connection.answering(has_access=has_access):
             if is_peer:
                 connection.is_admitted = True
                 return await _deliver(request, connection, await handler(request))
-            await lane.take_turn()
+            await queue.take_turn()
             if not has_access and route not in _OPEN:
                 raise access.refusal(request, self._host, run)
             if route in _NEVER_REFUSED:
-                connection.has_access = False  # its reply takes none of their memory
+                connection.has_access = False  # so its reply counts against the open routes' memory
                 connection.owner.make_room_for_reply(has_access=False)
                 return await _deliver(request, connection, await _if_awaited(request, handler))
-            with lane.queue():
-                async with lane.place():
+            with queue.waiting():
+                async with queue.place():
                     if not connection.owner.make_room_for_reply(has_access=has_access):
                         raise replies.too_many("earlier replies are still being read")
                     connection.is_admitted = has_access
                     if has_access:
-                        response = await self._after_rest(route, request, handler)
+                        response = await self._throttled(route, request, handler)
                     else:
                         response = await _if_awaited(request, handler)
             connection.is_admitted = has_access and _size(response) > replies.PIECE
             return await _deliver(request, connection, response)
 
-    async def _after_rest(
+    async def _throttled(
         self, route: str, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
-        """The wait comes before the deadline starts, or a resting rank would pass for silent."""
+        """Wait before the handler's deadline starts, or our delay would make ranks look silent."""
         if route == "/profile":
-            rest, at_most = self._profiles, math.inf
+            throttle, at_most = self._profiles, math.inf
         elif route in _READ_WORKERS or request.method == "POST":
             is_slow = request.method == "POST" or {"native", "subprocesses"} & set(request.query)
-            rest, at_most = self._reads, _LONGEST_NATIVE_READ if is_slow else _LONGEST_READ
+            throttle, at_most = self._reads, _MAX_NATIVE_READ if is_slow else _MAX_READ
         else:
             return await _if_awaited(request, handler)
-        give_up_at = time.monotonic() + _PATIENCE
-        while left := rest.left(began := time.monotonic()):
+        give_up_at = time.monotonic() + _TIMEOUT
+        while left := throttle.left(began := time.monotonic()):
             if began + left > give_up_at:
                 raise replies.too_many("the workers are resting from earlier requests", left)
             await asyncio.sleep(left)
         try:
             return await _if_awaited(request, handler)
         finally:
-            rest.count(began, time.monotonic(), at_most)
+            throttle.count(began, time.monotonic(), at_most)
 
 
 async def _if_awaited(request: web.Request, handler: Handler) -> web.StreamResponse:

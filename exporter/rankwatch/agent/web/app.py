@@ -15,7 +15,7 @@ from rankwatch.agent.web.open_routes import OpenRoutes
 from rankwatch.agent.web.peers import PeerRoutes
 from rankwatch.agent.web.status_page import StatusPage
 
-_LARGEST_REQUEST = 16 << 20
+_MAX_REQUEST = 16 << 20
 
 
 def make_app(host: Host) -> web.Application:
@@ -50,7 +50,7 @@ def make_app(host: Host) -> web.Application:
         return await handler(request)
 
     app = web.Application(
-        middlewares=[Admission(host).admit, explain_refusals], client_max_size=_LARGEST_REQUEST
+        middlewares=[Admission(host).admit, explain_refusals], client_max_size=_MAX_REQUEST
     )
     for path, handler in routes.items():
         app.router.add_get(path, handler)

@@ -15,16 +15,16 @@ from collections.abc import Callable, Iterator
 
 from rankwatch.agent.transport.certificates import Certificates
 
-MOST = 512
+MAX_CONNECTIONS = 512
 _BACKLOG = 4096
 _ACCEPTED_AT_ONCE = 32
-_LONGEST_HEAD = 1 << 16
-_MOST_UNSENT = 32 << 20
-# In seconds: the time that even a full agent leaves a client to speak, and how long any agent
-# waits for a first request, for a later one, and for a reply to be read on.
-_GRACE, _FIRST_REQUEST, _NEXT_REQUEST, _STALL = 0.25, 10.0, 75.0, 30.0
-# In a hang, thousands of agents turn to the first at once, each from its own address.
-_GRACE_ALONE = 1.5
+_MAX_HEAD = 1 << 16
+_MAX_UNSENT = 32 << 20
+# How long the agent waits for a first request, for a later one, and for a client to read on.
+_FIRST_REQUEST, _NEXT_REQUEST, _STALL = 10.0, 75.0, 30.0
+# Even a full agent gives a client this long to speak. One that is alone at its address gets longer,
+# because in a hang thousands of agents call the leader at once.
+_GRACE, _GRACE_ALONE = 0.25, 1.5
 
 
 class Connection(asyncio.Protocol):
@@ -72,7 +72,7 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._head is not None:
             self._head = None if b"\r\n\r\n" in data.lstrip() else self._head + len(data)
-        if (self._head or 0) > _LONGEST_HEAD:
+        if (self._head or 0) > _MAX_HEAD:
             self.drop()
         else:
             self._inner.data_received(data)
@@ -98,7 +98,7 @@ class Connections:
         self.open: set[Connection] = set()
         self._protocol, self._certificates = protocol, certificates
         # Half of the descriptors are for calls to peers, and the workers need some too.
-        self._most = min(MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._max_open = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -112,16 +112,16 @@ class Connections:
         sending = [c for c in self.open if c.unsent and c.has_access == has_access]
         unsent = sum(connection.unsent for connection in sending)
         for connection in sorted(sending, key=lambda c: -c.stalled_for(now)):
-            if unsent > _MOST_UNSENT and (not has_access or connection.stalled_for(now) > 2):
+            if unsent > _MAX_UNSENT and (not has_access or connection.stalled_for(now) > 2):
                 unsent -= connection.unsent
                 connection.drop()
-        return unsent <= _MOST_UNSENT
+        return unsent <= _MAX_UNSENT
 
     async def _accept(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         while True:
             for _ in range(_ACCEPTED_AT_ONCE):
-                while len(self.open) >= self._most and not self._drop_one():  # noqa: ASYNC110
+                while len(self.open) >= self._max_open and not self._drop_one():  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
                 try:
                     sock, address = await loop.sock_accept(listener)

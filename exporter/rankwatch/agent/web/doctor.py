@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rankwatch import runtime
+from rankwatch.agent.cluster.client import DEADLINE, JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.metrics.targets import Listing
-from rankwatch.agent.monitor.job_monitor import JobMonitor
-from rankwatch.agent.workers.sampler import COLLECTIVES
+from rankwatch.agent.sinks.incidents import IncidentSaver
+from rankwatch.agent.workers.view import COLLECTIVES
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Options, is_loopback
 from rankwatch.ranks import spoken
@@ -20,8 +21,9 @@ from rankwatch.records.checks import Check, check_torch
 
 async def examine(host: Host, runs: list[str]) -> list[Check]:
     checks = [_scrapes(host), *map(_of_listing, host.targets.listings.values())]
+    saver = next(sink for sink in host.sinks if isinstance(sink, IncidentSaver))
     for run in runs:
-        checks += await _of_job(host.jobs[run])
+        checks += await _of_job(host.jobs[run].job, saver)
     return checks if runs else [*checks, Check("job", "note", "no worker has reported to it")]
 
 
@@ -49,11 +51,10 @@ def _of_listing(listing: Listing) -> Check:
     return Check("targets", "ok", detail)
 
 
-async def _of_job(found: JobMonitor) -> list[Check]:
-    job = found.job
+async def _of_job(job: JobClient, saver: IncidentSaver) -> list[Check]:
     health, stacks, problem = await asyncio.gather(
         job.ask(questions.HEALTH),
-        job.ask_here(questions.STACKS, None, 2.7),
+        job.ask_here(questions.STACKS, None, DEADLINE),
         asyncio.to_thread(runtime.incident_dir_problem, Options(incident_dir=job.incident_dir)),
     )
     alike: dict[Check, list[int]] = defaultdict(list)
@@ -77,26 +78,22 @@ async def _of_job(found: JobMonitor) -> list[Check]:
     ]
     if not health.errors:
         checks.append(Check("peers", "ok", f"{job.run}: all {len(health.found)} ranks answer"))
-    if problem := problem or found.incidents.problem:
+    if problem := problem or saver.problems.get(job):
         return [*checks, Check.failed("incidents", problem)]
     return [*checks, Check("incidents", "ok", f"{job.run}: saved in {job.incident_dir}")]
 
 
 def _of_worker(worker: Worker) -> Iterator[Check]:
-    profile = worker.profile
-    if profile.torch:
-        yield check_torch(profile.torch.version)
-    for backend, recorder in profile.recorders.items():
-        if recorder.kind == "none":
-            yield Check(
-                "recorder", "problem", f"this torch does not record {backend}", "upgrade torch"
-            )
-        elif not recorder.on:
-            fix = "set TORCH_FR_BUFFER_SIZE=2000 before the job starts"
-            yield Check("recorder", "problem", f"off for {backend}", fix)
-        else:
-            yield Check("recorder", "ok", f"on for {backend}")
-    for source, reading in worker.view().readings.items():
-        is_off = source == COLLECTIVES and not worker.sampler.ledgers
-        if reading.success is False and not is_off:
+    info, recorders = worker.info, worker.recorders()
+    if info.torch:
+        yield check_torch(info.torch.version)
+    for backend in info.unrecorded:
+        yield Check("recorder", "problem", f"this torch does not record {backend}", "upgrade torch")
+    for backend in info.switched_off:
+        fix = "set TORCH_FR_BUFFER_SIZE=2000 before the job starts"
+        yield Check("recorder", "problem", f"off for {backend}", fix)
+    for recorder in recorders:
+        yield Check("recorder", "ok", f"on for {recorder.backend}")
+    for source, status in worker.view().reads.items():
+        if status.success is False and (recorders or source != COLLECTIVES):
             yield Check("collectors", "problem", f"{source} cannot be read", "see the agent's log")

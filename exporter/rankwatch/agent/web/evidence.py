@@ -29,7 +29,7 @@ from rankwatch.records.dump import read_dump
 _T = TypeVar("_T")
 
 # A trace is about a megabyte, and the agent holds them all while it answers.
-_MOST_TRACES = 1024
+_MAX_TRACES = 1024
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class EvidenceRoutes:
         job, query = self._select(request, ["json", "pickle", "tar", "perfetto"])
         if query.format == "pickle" and query.rank is None:
             raise queries.bad("format=pickle is one rank's file: add rank=N, or use format=tar")
-        if len(query.ranks or range(job.world_size or 0)) > _MOST_TRACES:
-            raise queries.bad(f"ask for at most {_MOST_TRACES} traces, such as rank=0-1023")
+        if len(query.ranks or range(job.world_size or 0)) > _MAX_TRACES:
+            raise queries.bad(f"ask for at most {_MAX_TRACES} traces, such as rank=0-1023")
         reply = await _ask(request, job, questions.TRACE, query)
         found, rank = reply.answers.found, query.rank
         if query.format == "tar":
@@ -65,11 +65,15 @@ class EvidenceRoutes:
                 await asyncio.to_thread(_timeline, found), "collectives.json", reply.answers.errors
             )
         if rank is None:
-            encoded = {n: await memory.in_turn(trace.to_json, one) for n, one in found.items()}
+            encoded = {
+                n: await memory.one_at_a_time(trace.to_json, one) for n, one in found.items()
+            }
             return reply.as_json({n: msgspec.Raw(data) for n, data in encoded.items()})
         if query.format == "pickle":
-            return download(await memory.in_turn(trace.to_pickle, found[rank]), f"rank_{rank}")
-        return as_json(msgspec.Raw(await memory.in_turn(trace.to_json, found[rank])))
+            return download(
+                await memory.one_at_a_time(trace.to_pickle, found[rank]), f"rank_{rank}"
+            )
+        return as_json(msgspec.Raw(await memory.one_at_a_time(trace.to_json, found[rank])))
 
     async def stacks(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["text", "json"], ["rank", "native", "subprocesses"])
@@ -91,17 +95,19 @@ class EvidenceRoutes:
         text = request.query.get("seconds", "2")
         if (
             not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?", text)
-            or not 0.01 <= float(text) <= profiles.LONGEST
+            or not 0.01 <= float(text) <= profiles.MAX_SECONDS
         ):
-            raise queries.bad(f"seconds must be from 0.01 to {profiles.LONGEST:g}, not {text!r}")
-        if len(query.ranks or range(job.world_size or 0)) > profiles.MOST_RANKS:
-            raise queries.bad(f"profile at most {profiles.MOST_RANKS} ranks, such as rank=0-3,17")
+            raise queries.bad(
+                f"seconds must be from 0.01 to {profiles.MAX_SECONDS:g}, not {text!r}"
+            )
+        if len(query.ranks or range(job.world_size or 0)) > profiles.MAX_RANKS:
+            raise queries.bad(f"profile at most {profiles.MAX_RANKS} ranks, such as rank=0-3,17")
         if job.run in self._profiling:
             raise too_many("another profile is running", 5)
         self._profiling.add(job.run)
         try:
             question, ranks = questions.profile(round(1000 * float(text))), _wanted(job, query)
-            answers = await job.ask(question, ranks, float(text) + profiles.SAVING_TAKES_AT_MOST)
+            answers = await job.ask(question, ranks, float(text) + profiles.SAVE_TIMEOUT)
             if not answers.found:
                 lines = [
                     f"rank {rank}: no profile: {why}\n" for rank, why in answers.errors.items()
@@ -127,17 +133,17 @@ class EvidenceRoutes:
 
     async def sources(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["json"])
-        known = sorted({name for worker in job.workers.values() for name in worker.sampler.sources})
+        known = job.user_sources
         name = request.match_info.get("name")
         if name is None:
             return as_json({"run": job.run, "sources": known})
-        # Only another host's ranks may have registered it.
+        # A name that is unknown here may still have been registered on another host.
         is_possible = SOURCE_NAME.fullmatch(name) and (name in known or job.roster.others)
         if not is_possible:
             raise queries.not_found(
                 f"there is no source {name!r}; sources: {', '.join(known) or 'none'}"
             )
-        reply = await _ask(request, job, questions.source(name), query)
+        reply = await _ask(request, job, questions.user_source(name), query)
         return reply.as_json(reply.answers.found)
 
     async def doctor(self, request: web.Request) -> web.Response:

@@ -31,14 +31,14 @@ class IncidentRoutes:
         if request.headers.get("Origin", f"//{request.host}").partition("//")[2] != request.host:
             raise web.HTTPForbidden(text="another site's page may not ask for an incident\n")
         found = queries.select(self._host, queries.parse(request, more=()))
-        capture = await found.incidents.on_request()
-        if capture.path is None:
-            raise web.HTTPInsufficientStorage(text=f"{capture.problem}\n")
+        incident = await found.incidents.on_request()
+        if incident.path is None:
+            raise web.HTTPInsufficientStorage(text=f"{incident.problem}\n")
         if "text/html" in request.headers.get("Accept", ""):  # the status page's button
             raise web.HTTPSeeOther(
                 str(request.rel_url.with_path("/", keep_query=True)) + "#incidents"
             )
-        stored = await asyncio.to_thread(storage.look_up, capture.path.parent, capture.path.name)
+        stored = await asyncio.to_thread(storage.look_up, incident.path.parent, incident.path.name)
         return as_json(stored and _describe(stored), 201)
 
     async def download(self, request: web.Request) -> web.StreamResponse:
@@ -74,7 +74,7 @@ def _open(stored: storage.Stored, file: str | None) -> IO[bytes]:
 
 
 async def _send(request: web.Request, file: IO[bytes], name: str) -> web.StreamResponse:
-    """Not by sendfile, which would hide a client that has stopped reading."""
+    """In chunks, since sendfile would hide a client that has stopped reading."""
     response = web.StreamResponse(headers={"Content-Disposition": f'attachment; filename="{name}"'})
     response.content_type = "application/octet-stream"
     response.content_length = file.seek(0, os.SEEK_END)

@@ -7,16 +7,15 @@ import select
 
 import msgspec
 from aiohttp import web
+from prometheus_client.exposition import choose_encoder
 
-from rankwatch.agent.evidence import questions, snapshots
+from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
-from rankwatch.agent.metrics.encoding import encode
-from rankwatch.agent.metrics.exposition import Page
 from rankwatch.agent.metrics.scrapers import Scraper
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.web import access, queries
 from rankwatch.agent.web.replies import as_json
-from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.diagnosis.verdict import Verdict
 
 
 class OpenRoutes:
@@ -38,9 +37,10 @@ class OpenRoutes:
         )
         began = host.clock()
         views = host.views(query.run, query.ranks)
-        # Scraped rank by rank, the job's own series go with the host's lowest.
-        jobs = {v.run: host.jobs[v.run] for v in views if v.rank == min(host.runs[v.run])}
-        body, content_type = encode(Page(views, jobs), request.headers.get("Accept", ""))
+        # Where ranks are scraped one by one, the job's own series go with the host's lowest rank.
+        runs = [v.info.run for v in views if v.info.rank == min(host.runs[v.info.run])]
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        body = encode(host.exposition(views, runs))
         if request.method == "GET" and not _has_given_up(request):
             host.scrapers.record(scraper, began)
         return web.Response(body=body, headers={"Content-Type": content_type})
@@ -74,33 +74,21 @@ class OpenRoutes:
         query = queries.parse(request)
         found = queries.select(self._host, query)
         if access.is_allowed(request, self._host, found.job.run):
-            verdict, _ = await found.diagnose(questions.THOROUGH_SNAPSHOT)
+            verdict, _ = await found.diagnose(questions.FRESH_SNAPSHOT)
         else:
-            verdict = remembered(found)
+            verdict = found.cached_verdict()
         if query.ranks:
             verdict = _narrowed(verdict, query.ranks)
         return as_json(verdict)
 
 
-def remembered(found: JobMonitor) -> Verdict:
-    """The last verdict. There is none for as long as this host's ranks give no cause for one."""
-    if found.watch.verdict:
-        return found.watch.verdict
-    if any(snapshots.from_memory(w).blind for w in found.job.workers.values() if not w.has_ended):
-        return Verdict(
-            status=Status.UNKNOWN, summary="what a rank on this host does cannot be seen"
-        )
-    calm = Verdict(status=Status.HEALTHY, summary="no rank on this host is waiting for another")
-    return found.with_stragglers(calm, found.race.named)
-
-
 def _has_given_up(request: web.Request) -> bool:
-    """After a stall, a request is read before the hang-up that is queued behind it."""
-    line = request.transport and request.transport.get_extra_info("socket")
-    if not line or line.fileno() < 0:
+    """Whether the client has hung up. After a stall, we read its request before we notice that."""
+    sock = request.transport and request.transport.get_extra_info("socket")
+    if not sock or sock.fileno() < 0:
         return True
     poller = select.poll()
-    poller.register(line, select.POLLRDHUP)
+    poller.register(sock, select.POLLRDHUP)
     return bool(poller.poll(0))
 
 

@@ -1,4 +1,4 @@
-"""What a job's agents ask of each other. The key that they show also says which job is meant."""
+"""What a job's agents ask of each other. The key that they send also says which job is meant."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ class PeerRoutes:
             case "ask":
                 reply = await _ask(found, await _body(request, Ask))
             case "lead":
-                reply = found.watch.lead()
+                reply = found.verdicts.lead()
             case "ended":
-                found.watch.note_endings(await _body(request, list[Snapshot]))
+                found.verdicts.endings.receive(await _body(request, list[Snapshot]))
                 reply = True
             case "pace":
-                reply = found.race.hear(await _body(request, Report))
+                reply = found.stragglers.rank(await _body(request, Report))
             case "roster":
                 reply = found.job.roster.everyone
             case verb:

@@ -2,7 +2,7 @@
 
 A worker sends its journal's name, since only the agent knows for sure what its run is called. The
 reply is JSON, which costs the worker far less time under its GIL than the text format. These
-requests are no scrapes: a registry ends with its worker, so nothing is held back for it.
+requests do not count as scrapes: a registry ends with its worker, so it can never see the ending.
 """
 
 from __future__ import annotations
@@ -18,11 +18,10 @@ import msgspec
 from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.agent.host import Host
-from rankwatch.agent.metrics.exposition import Page
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import State
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 # Over two scrapes at an interval of a minute.
 _UNSCRAPED_AFTER = 130.0
 
@@ -51,31 +50,31 @@ class _Series:
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         gone = contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError)
         with contextlib.closing(writer), gone:
-            name = (await asyncio.wait_for(reader.readline(), _PATIENCE)).decode().strip()
+            name = (await asyncio.wait_for(reader.readline(), _TIMEOUT)).decode().strip()
             for workers in self._host.runs.values():
                 for worker in workers.values():
-                    if worker.member.name == name:
-                        writer.write(self._page(worker))
+                    if worker.journal.name == name:
+                        writer.write(self._reply(worker))
 
-    def _page(self, worker: Worker) -> bytes:
-        run = worker.profile.run
-        jobs = {run: self._host.jobs[run]} if self._speaks_for_job(worker) else {}
+    def _reply(self, worker: Worker) -> bytes:
+        run = worker.info.run
+        runs = [run] if self._speaks_for_job(worker) else []
         families = [
             (family.name, family.documentation, family.type, [s[:3] for s in family.samples])
-            for family in Page([worker.view()], jobs).collect()
-            # The registry has its own process's figures. And with the count of live workers,
-            # every ending would pass for a lost agent.
+            for family in self._host.exposition([worker.view()], runs).collect()
+            # The registry has its own process's figures. The count of live workers is left out
+            # because it would vanish with the worker, which the rules take for a lost agent.
             if not family.name.startswith("process_") and not family.name.endswith("_live_workers")
         ]
         return msgspec.json.encode({"run": run, "families": families})
 
     def _speaks_for_job(self, worker: Worker) -> bool:
-        """The host's lowest rank that can still be scraped: the culprit may well be rank 0."""
+        """Whether it is the lowest rank here that can still be scraped, which rank 0 may not be."""
         now = self._asked[worker] = self._host.clock()
         return not any(
             now - self._asked.setdefault(other, now) < _UNSCRAPED_AFTER
             and not other.has_ended
             and other.view().condition.state not in (State.GIL, State.FROZEN)
-            for rank, other in self._host.runs[worker.profile.run].items()
-            if rank < worker.profile.rank
+            for rank, other in self._host.runs[worker.info.run].items()
+            if rank < worker.info.rank
         )

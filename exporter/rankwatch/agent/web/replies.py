@@ -11,7 +11,7 @@ from aiohttp import web
 from rankwatch.ranks import to_ranges
 
 PIECE = 1 << 16
-_LONGEST_HEADER = 4000
+_MAX_HEADER = 4000
 
 
 def as_json(value: object, status: int = 200) -> web.Response:
@@ -28,5 +28,5 @@ def too_many(why: str, wait: float = 2) -> web.HTTPTooManyRequests:
 def download(data: bytes, name: str, no_data: Collection[int] = ()) -> web.Response:
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     if no_data:
-        headers["X-Rankwatch-No-Data"] = to_ranges(no_data)[:_LONGEST_HEADER]
+        headers["X-Rankwatch-No-Data"] = to_ranges(no_data)[:_MAX_HEADER]
     return web.Response(body=data, content_type="application/octet-stream", headers=headers)

@@ -1,4 +1,4 @@
-"""The page at ``/``, for the person who clicked the link in an alert."""
+"""The status page at ``/``, for the person who clicked the link in an alert."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from aiohttp import web
 import rankwatch
 from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.evidence import questions
-from rankwatch.agent.evidence.gather import Answers
+from rankwatch.agent.evidence.gather import Answers, by_reason
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.web import access, incidents, queries, wait_graph
-from rankwatch.agent.web.open_routes import remembered
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import Verdict
@@ -32,8 +31,8 @@ if TYPE_CHECKING:
 
 # Past this many ranks, a page view reads evidence only from the ranks that matter.
 _SMALL = 64
-_MOST_CELLS = 20_000
-_MOST_ROWS = 100
+_MAX_CELLS = 20_000
+_MAX_ROWS = 100
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
     "form-action 'self'; frame-ancestors 'none'",
@@ -92,11 +91,11 @@ class StatusPage:
 async def _fill(content: Content, found: JobMonitor) -> None:
     job = found.job
     content.size, content.hosts = job.world_size or max(job.workers) + 1, job.roster.hosts
-    states = dict(found.watch.states)
+    states = dict(found.verdicts.states)
     if content.has_access:
         is_small = content.size <= _SMALL
-        question = questions.THOROUGH_SNAPSHOT if is_small else questions.GLANCE
-        sample = None if is_small else _sample(remembered(found), content.size)
+        question = questions.FRESH_SNAPSHOT if is_small else questions.CACHED_SNAPSHOT
+        sample = None if is_small else _sample(found.cached_verdict(), content.size)
         (content.verdict, snapshots), stacks, counters, store = await asyncio.gather(
             found.diagnose(question),
             job.ask(questions.STACKS, sample),
@@ -107,14 +106,14 @@ async def _fill(content: Content, found: JobMonitor) -> None:
         content.evidence = {
             "sample": sample and spoken(sample),
             "stacks": merge({rank: taken.threads for rank, taken in stacks.found.items()}),
-            "silent": _by_reason(stacks),
+            "silent": by_reason(stacks.errors),
             "tables": await asyncio.to_thread(tables, snapshots, 3),
             "counters": _counter_table(counters),
             "store": store,
-            "sources": sorted({n for w in job.workers.values() for n in w.sampler.sources}),
+            "sources": job.user_sources,
         }
     else:
-        content.verdict = remembered(found)
+        content.verdict = found.cached_verdict()
     states |= {rank: worker.view().condition.state for rank, worker in job.workers.items()}
     content.states = {rank: state.value for rank, state in states.items()}
 
@@ -128,7 +127,7 @@ def render(content: Content) -> str:
     )
     states = [content.states.get(rank, _NO_DATA) for rank in range(content.size)]
     counts = Counter(states)
-    per_cell = -(-content.size // _MOST_CELLS) or 1
+    per_cell = -(-content.size // _MAX_CELLS) or 1
     cells = []
     for first in range(0, content.size, per_cell):  # a cell of several ranks shows the worst
         ranks = range(first, min(first + per_cell, content.size))
@@ -142,7 +141,7 @@ def render(content: Content) -> str:
         counts=[(state, counts[state]) for state in _WORST_FIRST if counts[state]],
         picture=wait_graph.draw(verdict) if verdict else None,
         box=(wait_graph.WIDTH, wait_graph.HEIGHT),
-        most_rows=_MOST_ROWS,
+        most_rows=_MAX_ROWS,
         link=lambda path, **more: _link(path, {"run": content.run, **more}),
         profiled=to_ranges(_worth_profiling(verdict, content.size)),
         spoken=spoken,
@@ -178,16 +177,9 @@ def _sample(verdict: Verdict, size: int) -> set[int]:
 
 async def _store(found: JobMonitor) -> store_keys.Keys | str:
     try:
-        return await store_keys.list_keys(found.job, "", 0, _MOST_ROWS)
+        return await store_keys.list_keys(found.job, "", 0, _MAX_ROWS)
     except Unavailable as error:
         return str(error)
-
-
-def _by_reason(answers: Answers[Any]) -> dict[str, list[int]]:
-    ranks = defaultdict(list)
-    for rank, why in answers.errors.items():
-        ranks[why].append(rank)
-    return ranks
 
 
 def _counter_table(answers: Answers[dict[str, WaitCounter]]) -> Table:

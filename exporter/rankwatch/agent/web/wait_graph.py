@@ -9,7 +9,7 @@ from rankwatch.ranks import from_ranges, spoken
 
 WIDTH, HEIGHT = 250, 52
 _GAP_X, _GAP_Y = 56, 14
-_MOST_CULPRITS, _MOST_WAITS = 8, 24
+_MAX_CULPRITS, _MAX_WAITS = 8, 24
 _LONGEST = 36
 
 
@@ -45,10 +45,10 @@ def draw(verdict: Verdict) -> Picture | None:
             c.evidence,
             True,
         )
-        for c in (verdict.culprits or verdict.suspects)[:_MOST_CULPRITS]
+        for c in (verdict.culprits or verdict.suspects)[:_MAX_CULPRITS]
     ]
     pairs: list[tuple[Box, Box]] = []
-    for link in verdict.waits[:_MOST_WAITS]:  # they come in order, from the culprits outwards
+    for link in verdict.waits[:_MAX_WAITS]:  # they come in order, from the culprits outwards
         waiters = from_ranges(link.waiters)
         awaited = from_ranges(link.awaited) if link.awaited else frozenset()
         number = f" #{link.seq}" if link.seq else ""

@@ -1,4 +1,4 @@
-"""A worker's deadlines that have passed, and whether its present trouble has an incident yet."""
+"""A worker's deadlines that have passed: those of its phases, and torch's elastic timers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rankwatch import runtime
 from rankwatch.agent.workers.view import Phase
 from rankwatch.records.incident import Expiry
 
-_MOST_SCOPES = 16
+_MAX_SCOPES = 16
 
 
 class Deadlines:
@@ -22,15 +22,13 @@ class Deadlines:
         """By source and scope."""
         self.expiry: Expiry | None = None
         self.is_waiting = False
-        """A timer server holds back its kill until ``release``."""
+        """Whether a timer server is holding back its kill until ``release``."""
         self._request = directory / runtime.EXPIRED
-        self._marker = directory / runtime.COVERED
-        self.is_covered = self._marker.exists()
         self._overdue: set[str] = set()
 
     @property
-    def doom(self) -> str | None:
-        """The scopes for which it is being killed."""
+    def fatal_scopes(self) -> str | None:
+        """The scopes of the expired timers for which the worker is being killed."""
         return ", ".join(self.expiry.scopes) if self.expiry and self.expiry.kills else None
 
     def update(self, phases: Sequence[Phase]) -> None:
@@ -44,7 +42,7 @@ class Deadlines:
             expiry = msgspec.json.decode(self._request.read_bytes(), type=Expiry)
         except (OSError, msgspec.MsgspecError, UnicodeError):
             return
-        if expiry == self.expiry:  # reported by our hook and by the user's own
+        if expiry == self.expiry:  # both our hook and the user's own have reported it
             self.release()
             return
         self.expiry, self.is_waiting = expiry, True
@@ -56,13 +54,6 @@ class Deadlines:
         with contextlib.suppress(OSError):
             self._request.unlink()
 
-    def cover(self, is_covered: bool) -> None:
-        """Kept in a file, so that an agent which starts again saves no second incident."""
-        if is_covered != self.is_covered:
-            self.is_covered = is_covered
-            with contextlib.suppress(OSError):
-                self._marker.touch() if is_covered else self._marker.unlink()
-
     def _count(self, source: str, scope: str) -> None:
-        has_room = (source, scope) in self.counts or len(self.counts) < _MOST_SCOPES
+        has_room = (source, scope) in self.counts or len(self.counts) < _MAX_SCOPES
         self.counts[source, scope if has_room else "other"] += 1

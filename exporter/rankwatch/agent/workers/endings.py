@@ -20,8 +20,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SAME_MOMENT = 1.0
 _PEER_NOTICES_WITHIN = 10.0
 _NOTICED_WITHIN = 60.0
-_STOP_TAKES_AT_MOST = 600.0
-# It gives its workers 30 s, and then kills them.
+_MAX_STOP_TIME = 600.0
+# torchrun gives its workers 30 s, and then kills them.
 _TORCHRUN_STOPS_WITHIN = 35.0
 
 
@@ -71,7 +71,7 @@ class Ending:
 
     @property
     def is_failure(self) -> bool:
-        """Going by this ending alone."""
+        """Going by this ending alone, without those of the other workers."""
         return _kind(self) in (*_FAILURES, _Kind.UNKNOWN) and not self.was_cancelled
 
     def describe(self) -> str:
@@ -92,7 +92,7 @@ class _Kind(Enum):
     CLEAN = auto()
     STOPPED = auto()
     LOST_PEER = auto()
-    ERROR_STATUS = auto()  # with no exception to go by: mp.spawn catches them all
+    ERROR_STATUS = auto()  # but no exception is known, as under mp.spawn, which catches them all
     CRASHED = auto()
     UNKNOWN = auto()
 
@@ -120,7 +120,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
         elif kind is _Kind.UNKNOWN:
             reasons[i] = Reason.VANISHED
         elif failed:
-            # A rank that closes its groups in `finally` is outrun by its peers' errors.
+            # A rank that raises and then closes its groups in `finally` ends after its peers do.
             has_raised = kind is _Kind.CRASHED and ending.farewell is not None
             is_cause = has_raised and ending.at - failed_at < _PEER_NOTICES_WITHIN
             is_first = is_cause and Reason.DEAD not in reasons
@@ -142,7 +142,7 @@ def _kind(ending: Ending) -> _Kind:
     error = farewell.error if farewell else None
     if status == 0:
         return _Kind.CLEAN
-    if ending.timer:  # a victim's timer may well be the first to run out
+    if ending.timer:  # the first timer to run out may well be that of a waiting rank
         return _Kind.LOST_PEER if ending.was_waiting else _Kind.CRASHED
     if error == "KeyboardInterrupt":
         return _Kind.STOPPED
@@ -162,21 +162,23 @@ def _kind(ending: Ending) -> _Kind:
 
 
 def _causal_order(endings: Sequence[Ending], kinds: Sequence[_Kind]) -> list[int]:
-    # One that the launcher had to stop did not set off its clearing up, whatever it had raised.
+    # A worker that the launcher had to stop did not cause that, even if it had raised.
     set_off = [
         e for e in endings if _kind(e) in _FAILURES and -(e.status or 0) not in _STOP_SIGNALS
     ]
     cleared_up_from = min((e.gone_at for e in set_off if e.gone_at), default=math.inf)
     if any(ending.launcher_gave_up for ending in endings):
-        # It was no cancellation, and a late agent may notice the stops before the crash.
+        # torchrun says that a worker failed, so a crash came first, even if a late agent noticed
+        # the stops before it.
         crashes = [e.gone_at for e in set_off if e.gone_at and _kind(e) is _Kind.CRASHED]
         cleared_up_from = min([cleared_up_from, *(at - _SAME_MOMENT for at in crashes)])
     times = [_causal_time(*pair, cleared_up_from) for pair in zip(endings, kinds, strict=True)]
     # Older torchrun does not tell the statuses of those that it stopped.
-    untold = [ending.status is None and not ending.farewell for ending in endings]
-    effects = [at for i, at in enumerate(times) if kinds[i] in _EFFECTS or untold[i]]
+    is_unknown = [ending.status is None and not ending.farewell for ending in endings]
+    effects = [at for i, at in enumerate(times) if kinds[i] in _EFFECTS or is_unknown[i]]
     for i, ending in enumerate(endings):
-        # However late we noticed it. Gloo, though, may abort a rank that has lost its peer.
+        # The worker that torchrun found dead first did end first, however late we noticed it. An
+        # abort does not count, since Gloo may abort a rank that has lost its peer.
         is_sudden = kinds[i] in (_Kind.STOPPED, _Kind.CRASHED) and not ending.farewell
         if ending.launcher_saw_it_first and is_sudden and not ending.was_aborted:
             times[i] = min([times[i], *(t for t in effects if ending.at - t < _NOTICED_WITHIN)])
@@ -197,4 +199,4 @@ def _causal_time(ending: Ending, kind: _Kind, cleared_up_from: float) -> float:
 
 def _was_cancelled(ending: Ending, stop_at: float | None) -> bool:
     """Schedulers signal all processes at once: a worker may end just before its launcher knows."""
-    return stop_at is not None and -_SAME_MOMENT <= ending.at - stop_at <= _STOP_TAKES_AT_MOST
+    return stop_at is not None and -_SAME_MOMENT <= ending.at - stop_at <= _MAX_STOP_TIME

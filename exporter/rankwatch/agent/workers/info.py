@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from rankwatch.options import DEFAULT_LINGER, DEFAULT_STUCK_AFTER
+from rankwatch.diagnosis import stuck
+from rankwatch.options import DEFAULT_LINGER
 from rankwatch.records import journal
 
 # A trace needs the members of destroyed groups for as long as their entries are in the ring.
-_REMEMBERED_GROUPS = 2000
+_MAX_DESTROYED = 2000
 
 
 class WorkerInfo:
@@ -18,7 +19,10 @@ class WorkerInfo:
         self.gpu_uuid: str | None = None
         self.dump_file: str | None = None
         self.farewell: journal.Shutdown | None = None
-        self.recorders: dict[str, journal.RecorderInfo] = {}
+        self.switched_on: dict[str, journal.RecorderInfo] = {}
+        self.switched_off: list[str] = []
+        self.unrecorded: list[str] = []
+        """The backends for which this torch has no recorder."""
         self.groups: dict[str, journal.Group] = {}
         self.destroyed: dict[str, journal.Group] = {}
         self._names: dict[int, str] = {}
@@ -37,20 +41,23 @@ class WorkerInfo:
                 self.dump_file = event.path
             case journal.Shutdown():
                 self.farewell = event
+            case journal.RecorderInfo(kind="none"):
+                self.unrecorded = sorted({*self.unrecorded, event.backend})
+            case journal.RecorderInfo(on=False):
+                self.switched_off = sorted({*self.switched_off, event.backend})
             case journal.RecorderInfo():
-                self.recorders[event.backend] = event
+                self.switched_on[event.backend] = event
             case journal.Group():
                 self.groups[event.name] = event
                 self._names[event.serial] = event.name
-            case journal.Continued():  # the live groups follow, but not those that we found
-                self.groups = {name: g for name, g in self.groups.items() if g.serial < 0}
-                self._names.clear()
+            case journal.Continued():  # the next file lists the live groups again
+                self.groups, self._names = {}, {}
             case journal.Destroyed():
                 name = self._names.pop(event.serial, "")
                 if name in self.groups and self.groups[name].serial == event.serial:
                     self.destroyed.pop(name, None)
                     self.destroyed[name] = self.groups.pop(name)
-                    if len(self.destroyed) > _REMEMBERED_GROUPS:
+                    if len(self.destroyed) > _MAX_DESTROYED:
                         del self.destroyed[next(iter(self.destroyed))]
 
     @property
@@ -62,12 +69,6 @@ class WorkerInfo:
         return self.identity.rank if self.identity else -1
 
     @property
-    def has_joined(self) -> bool:
-        """A job that uses TorchComms alone has groups, but never calls ``init_process_group``."""
-        is_ours = any(group.serial < 0 for group in self.groups.values())
-        return is_ours or (self.identity is not None and self.identity.joined)
-
-    @property
     def linger(self) -> float:
         return DEFAULT_LINGER if self.settings.linger is None else self.settings.linger
 
@@ -76,10 +77,6 @@ class WorkerInfo:
         return {name: self.groups[name].since_ns for name in self.groups.keys() & self.destroyed}
 
     def stuck_after(self, group: journal.Group | None = None) -> float:
-        """The threshold for a group. Without one, the job's: that of its default group."""
-        if self.settings.stuck_after:
-            return self.settings.stuck_after
+        """A group's threshold. Without a group it is the job's, which is the default group's."""
         group = group or next((g for g in self.groups.values() if g.is_default), None)
-        if group and group.timeout:
-            return min(DEFAULT_STUCK_AFTER, group.timeout / 2)
-        return DEFAULT_STUCK_AFTER
+        return stuck.threshold(self.settings.stuck_after, group.timeout if group else None)

@@ -1,35 +1,31 @@
-"""A process that has a journal in the agent's directory: a worker or a launcher."""
+"""Following the journal of a worker or a launcher, and noticing how its process ends."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import time
 from pathlib import Path
 
-from rankwatch import log, runtime
-from rankwatch.proc import Process, Sighting
+from rankwatch import runtime
+from rankwatch.proc import Process
 from rankwatch.records import RecordError, journal
 
 
 class JournalReader:
-    """Follows the journal, and notices how the process ends."""
-
     def __init__(self, directory: Path) -> None:
         self.name = directory.name
         self.directory = directory
         self.process: Process | None = None
-        self.sighting: Sighting | None = None
         self.gone_at: float | None = None
         self.status: int | None = None
-        self.let_go = False
-        """It closed its journal and lives on, as after an exec. That is no ending."""
+        self.is_detached = False
+        """It closed its journal and lives on, as after an exec. That does not count as an end."""
         self._file = open(directory / runtime.JOURNAL, "rb", buffering=0)  # noqa: SIM115
         self._unread, self._partial = journal.read_events(self._file.read())
         if not self._unread or not isinstance(self._unread[0], journal.Hello):
             self._file.close()
-            raise RecordError("its journal does not start with a greeting")
+            raise RecordError("its journal does not start with a hello event")
         self.hello = self._unread[0]
         if self.hello.format > journal.FORMAT:
             self._file.close()
@@ -38,11 +34,11 @@ class JournalReader:
                 "this agent; upgrade the agent, or give the job another port with --listen"
             )
         self._latest = self._file
-        self._is_continued = _pop_mark(self._unread)
+        self._is_continued = _pop_continued(self._unread)
         if pid := self._holder():
             with contextlib.suppress(OSError):
                 self.process = Process(pid)
-            if self.process and self._holder() != pid:  # the pid may be another's by now
+            if self.process and self._holder() != pid:  # the pid has been reused
                 self.process.close()
                 self.process = None
 
@@ -55,7 +51,8 @@ class JournalReader:
             return []
         if self.gone_at is None:
             held = self.is_alive()
-            self.sighting = self.process.look() if self.process else None
+            if self.process:
+                self.process.look()
             if not held:
                 self._note_end()
         events, self._unread = self._unread + self._read(), []
@@ -69,7 +66,7 @@ class JournalReader:
 
     def _read(self) -> list[journal.Event]:
         events, self._partial = journal.read_events(self._partial + self._latest.read())
-        self._is_continued |= _pop_mark(events)
+        self._is_continued |= _pop_continued(events)
         return events
 
     def _close_sequel(self) -> None:
@@ -84,63 +81,22 @@ class JournalReader:
         self._file.close()
         if self.process:
             self.process.close()
-            self.process = None
 
     def _holder(self) -> int | None:
         return runtime.lock_holder(self._file.fileno())
 
     def _note_end(self) -> None:
         self.gone_at = time.monotonic()
-        if self.sighting:
-            self.status = self.sighting.status
-            self.let_go = self.status is None
+        if self.process and self.process.state:
+            self.status = self.process.status
+            self.is_detached = self.status is None
         elif self.process:
             self.status = self.process.collected_status()
 
 
-def _pop_mark(events: list[journal.Event]) -> bool:
-    """Whether the file has ended. The mark is passed on only with what the sequel says."""
+def _pop_continued(events: list[journal.Event]) -> bool:
+    """Take off the event that ends a file. ``poll`` puts it back once the next file is open."""
     if events and isinstance(events[-1], journal.Continued):
         events.pop()
         return True
     return False
-
-
-class Launcher:
-    """``rankwatch run``, or a script that called ``start()`` and is not itself a rank."""
-
-    def __init__(self, member: JournalReader) -> None:
-        self.member = member
-        self.settings = journal.Settings()
-        self.stop_requested_at: float | None = None
-        self.signalled_at: float | None = None
-        self.gave_up: journal.WorkersFailed | None = None
-        self.finished: journal.Finished | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self.finished is None and self.member.gone_at is None
-
-    def poll(self) -> None:
-        for event in self.member.poll():
-            match event:
-                case journal.Settings():
-                    self.settings = event
-                case journal.StopRequested():
-                    self.stop_requested_at = event.at
-                case journal.Signalled():
-                    self.signalled_at = event.at
-                case journal.WorkersFailed():
-                    self.gave_up = event
-                case journal.Finished():
-                    self.finished = event
-
-    def notify(self, level: str, message: str, run: str) -> None:
-        """The launcher prints it into the job's log."""
-        with open(self.member.directory / runtime.NOTICES, "a", errors="replace") as notices:
-            print(log.line(level, message, run), file=notices)
-
-    def ask_to_wait(self) -> None:
-        """Without this sign, the launcher takes a silent agent for a broken one and leaves."""
-        with contextlib.suppress(OSError):
-            os.close(os.open(self.member.directory / runtime.LINGERING, os.O_CREAT, 0o600))

@@ -1,10 +1,11 @@
-"""The traces of a worker that has ended: saved by itself, or read while it was going down."""
+"""What is kept of a worker that has ended. It is in memory, since a restart removes its files."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankwatch import runtime
@@ -15,46 +16,53 @@ from rankwatch.records.snapshot import Track
 from rankwatch.records.trace import Part
 from rankwatch.records.tracks import Recording, reduce
 
+_DYING_TAKES = 3.0
+_STOPPED_WITHIN = 10.0
+
 
 class Postmortem:
-    """They are held in memory, since a restart removes the worker's directory."""
-
-    def __init__(self) -> None:
-        self.is_wanted = False
+    def __init__(self, info: WorkerInfo) -> None:
+        self.peer_has_died = False
+        self.interrupted_waits: Mapping[str, Track] = {}
+        """Where it was waiting, if a peer's death ended that wait and then the worker."""
         self.rescued: dict[str, Part] = {}
-        self.waits: dict[str, Track] = {}
-        """Where it was last seen waiting. Gloo records that as finished when a peer dies."""
-        self.waits_at = -math.inf
+        """Traces that the agent read between a peer's death and this worker's end."""
+        self._info = info
+        self._waits: Mapping[str, Track] = {}
+        self._waits_at = -math.inf
         self._saved: dict[str, bytes] = {}
         self._recordings: dict[str, Recording] | None = None
 
-    @property
-    def was_rescued(self) -> bool:
-        return bool(self.rescued)
+    def note_waits(self, tracks: Mapping[str, tuple[Track, bool]]) -> None:
+        """Remember where it waits, since older Gloo calls that finished as soon as a peer dies."""
+        if waits := {name: track for name, (track, _) in tracks.items() if track.pending}:
+            self._waits, self._waits_at = waits, time.monotonic()
 
-    def collect(self, directory: Path) -> None:
+    def note_peer_death(self) -> None:
+        """A dying rank's connections close before it is gone, so a wait may have just ended."""
+        self.peer_has_died = True
+        if time.monotonic() - self._waits_at > _DYING_TAKES:
+            self._waits = {}
+
+    def note_end(self, directory: Path, at: float) -> None:
+        """Also loads the traces that the worker saved as it ended."""
+        if self.peer_has_died and at - self._waits_at < _STOPPED_WITHIN:
+            self.interrupted_waits = self._waits
         with contextlib.suppress(OSError):
             for path in directory.glob(f"{runtime.LAST_TRACE}*"):
                 self._saved[path.name.removeprefix(runtime.LAST_TRACE)] = path.read_bytes()
 
-    def parts(self) -> dict[str, Part]:
+    def traces(self) -> list[Part]:
         saved = {name: Part.of(name, dump, frames=True) for name, dump in self._saved_dumps()}
-        return self.rescued | saved
+        return list((self.rescued | saved).values())
 
-    def recordings(self, profile: WorkerInfo) -> dict[str, Recording]:
-        """Of the traces that it saved itself."""
-        if not self._saved:
-            return {}
-        if self._recordings is None:
-            farewell = profile.farewell
-            raised_in = (
-                frames.user_site(farewell.frames) if farewell and farewell.lost_peer else None
-            )
-            self._recordings = {
-                backend: reduce(dump, profile.renewed_since(), raised_in)
-                for backend, dump in self._saved_dumps()
-            }
-        return self._recordings
+    def recordings(self) -> dict[str, Recording]:
+        """Of the traces that it saved itself. They are parsed once, when first needed."""
+        if self._recordings is None and self._saved:
+            farewell, since = self._info.farewell, self._info.renewed_since()
+            site = frames.user_site(farewell.frames) if farewell and farewell.lost_peer else None
+            self._recordings = {name: reduce(d, since, site) for name, d in self._saved_dumps()}
+        return self._recordings or {}
 
     def _saved_dumps(self) -> Iterator[tuple[str, Dump]]:
         for backend, data in self._saved.items():

@@ -1,29 +1,24 @@
-"""What the agent believes about a worker at one moment: all that a scrape needs."""
+"""What the agent knows of a worker at one moment. Making one changes nothing."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import OpTotals
-from rankwatch.cardinality import CardinalityLimiter
+from rankwatch.agent.sources.base import WorkerSource
+from rankwatch.agent.sources.poller import ReadStatus
+from rankwatch.agent.sources.stacks import StackSummary
+from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.catalogue import Reason, State
 from rankwatch.records.journal import Group
-from rankwatch.records.replies import WaitCounter
 
+COLLECTIVES = "collectives"
+"""The name under which the reads of the recorders are reported, beside those of the sources."""
+MAX_EXPORTED_GROUPS = 32
 _QUIET = 3.0
-_MOST_GROUPS = 32
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How the latest read of one source went. ``success`` is None before the first."""
-
-    supported: bool = True
-    success: bool | None = None
-    duration: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,23 @@ class GroupView:
     def timeout(self) -> float | None:
         """Of the oldest operation in flight, or else of the group."""
         return (self.activity and self.activity.timeout) or self.group.timeout
+
+    @property
+    def oldest(self) -> float:
+        return self.activity.oldest if self.activity else 0.0
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Without a ``group``, it is the wait in ``init_process_group``."""
+
+    seconds: float
+    threshold: float
+    group: GroupView | None = None
+
+    @property
+    def share(self) -> float:
+        return self.seconds / self.threshold
 
 
 @dataclass(frozen=True)
@@ -66,73 +78,84 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class WorkerView:
-    run: str
-    rank: int
-    host: str
-    local_rank: int | None
-    attempt: int
-    torch_version: str | None
-    gpu_uuid: str | None
-    has_ended: bool
-    condition: Condition
-    stuck_after: float
-    last_progress: float | None
-    quiet: float
-    """Time since an operation completed or a step was counted, or else since the worker began."""
-    rendezvous: float | None
-    steps: int | None
-    step_pace: tuple[float, float] | None
-    straggler_score: float | None
-    waited_seconds: Mapping[str, float]
-    traffic: OpTotals
-    expired: Mapping[tuple[str, str], int]
-    phases: Sequence[Phase]
-    is_paused: bool
-    groups: Sequence[GroupView]
-    wait_counters: Mapping[str, WaitCounter]
-    """Those that changed most recently come last."""
-    readings: Mapping[str, Reading]
-    group_ration: CardinalityLimiter
-    counter_ration: CardinalityLimiter
+class Progress:
+    """Whether a worker gets on, and what it waits in. It is empty for one that has ended."""
 
-    @functools.cached_property
-    def exported_groups(self) -> list[GroupView]:
-        """Past the cap, those that have waited longest come first, and then the oldest groups."""
-        views = {view.group.name: view for view in self.groups}
-        ages = {name: view.activity.oldest if view.activity else 0 for name, view in views.items()}
-        urgent = {name for name, view in views.items() if ages[name] >= view.stuck_after / 4}
-        ranked = sorted(views, key=lambda name: -ages[name])
-        return [views[name] for name in self.group_ration.admit(ranked, _MOST_GROUPS, urgent)]
+    stuck_after: float
+    groups: Sequence[GroupView] = ()
+    last_progress: float | None = None
+    """Time since an operation completed, where that can be told."""
+    quiet: float = 0.0
+    """Time since an operation completed or a step was counted, or else since the worker began."""
+    rendezvous: float | None = None
+
+    @property
+    def group_waits(self) -> list[Wait]:
+        return [
+            Wait(view.activity.stalled(self.last_progress), view.stuck_after, view)
+            for view in self.groups
+            if view.activity and view.activity.in_flight
+        ]
+
+    @property
+    def waits(self) -> list[Wait]:
+        if self.rendezvous is None:
+            return self.group_waits
+        return [Wait(self.rendezvous, self.stuck_after)]
 
     @property
     def is_quiet(self) -> bool:
-        return max(self.quiet, self.last_progress or 0.0) >= self._long_enough
+        return max(self.quiet, self.last_progress or 0.0) >= self._noticeable
 
     @property
     def is_waiting(self) -> bool:
-        """For long enough to be worth a look."""
-        return any(seconds >= self._long_enough for seconds, _ in self._waits())
+        return any(wait.seconds >= self._noticeable for wait in self.waits)
 
     @property
     def waited(self) -> float:
         """Its longest wait, or else its idleness, as a share of the threshold."""
-        waits = self._waits() or [(self.quiet if self.groups else 0.0, self.stuck_after)]
-        return max(seconds / threshold for seconds, threshold in waits)
+        idle = self.quiet / self.stuck_after if self.groups else 0.0
+        return max((wait.share for wait in self.waits), default=idle)
+
+    def by_urgency(self) -> tuple[list[GroupView], set[str]]:
+        """The groups, longest wait first, and the names of those that must be exported."""
+        urgent = {view.group.name for view in self.groups if view.oldest >= view.stuck_after / 4}
+        return sorted(self.groups, key=lambda view: -view.oldest), urgent
 
     @property
-    def longest_wait(self) -> float | None:
-        return max((seconds for seconds, _ in self._waits()), default=None)
-
-    @property
-    def _long_enough(self) -> float:
+    def _noticeable(self) -> float:
         return min(_QUIET, self.stuck_after / 2)
 
-    def _waits(self) -> list[tuple[float, float]]:
-        if self.rendezvous is not None:
-            return [(self.rendezvous, self.stuck_after)]
-        return [
-            (view.activity.stalled(self.last_progress), view.stuck_after)
-            for view in self.groups
-            if view.activity and view.activity.in_flight
+
+@dataclass(frozen=True)
+class WorkerView:
+    info: WorkerInfo
+    has_joined: bool
+    has_ended: bool
+    condition: Condition
+    progress: Progress
+    admitted_groups: Container[str]
+    steps: int | None
+    recent_steps: Sequence[tuple[float, int]]
+    """Times on the host's monotonic clock, with the count at each."""
+    straggler_score: float | None
+    waited_seconds: Mapping[str, float]
+    op_totals: OpTotals
+    expired: Mapping[tuple[str, str], int]
+    phases: Sequence[Phase]
+    is_paused: bool
+    is_frozen: bool
+    stack: StackSummary | None
+    timer: str | None
+    """The scopes of the expired timers for which it is being killed."""
+    has_incident: bool
+    sources: Sequence[WorkerSource]
+    reads: Mapping[str, ReadStatus]
+
+    @functools.cached_property
+    def exported_groups(self) -> list[GroupView]:
+        ranked, urgent = self.progress.by_urgency()
+        shown = [
+            v for v in ranked if v.group.name in self.admitted_groups or v.group.name in urgent
         ]
+        return shown[:MAX_EXPORTED_GROUPS]

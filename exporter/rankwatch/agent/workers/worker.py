@@ -1,305 +1,395 @@
-"""One worker as the agent sees it: its journal, its process and its samples, made into a state."""
+"""One worker's state. Only this class changes it: from its journal, and from what is read."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
-from rankwatch.agent.recorders.activity import combine
+from rankwatch import runtime
+from rankwatch.agent import logs
+from rankwatch.agent.recorders.base import ReadPolicy, Recorder
+from rankwatch.agent.recorders.recorder_set import RecorderSet
+from rankwatch.agent.recorders.requests import Read, Request
+from rankwatch.agent.scheduling import Tasks
+from rankwatch.agent.sources.base import HostSource, WorkerSource
+from rankwatch.agent.sources.poller import Poller
+from rankwatch.agent.sources.stacks import StackSource
 from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.transport.worker_client import WorkerClient
+from rankwatch.agent.workers import snapshot
 from rankwatch.agent.workers.deadlines import Deadlines
-from rankwatch.agent.workers.endings import Ending
+from rankwatch.agent.workers.health import Health
 from rankwatch.agent.workers.info import WorkerInfo
-from rankwatch.agent.workers.journal_reader import JournalReader, Launcher
+from rankwatch.agent.workers.journal_reader import JournalReader
+from rankwatch.agent.workers.launcher import Launcher
+from rankwatch.agent.workers.outcome import Outcome
 from rankwatch.agent.workers.phases import Phases
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.sampler import Sampler
-from rankwatch.agent.workers.view import Condition, GroupView, WorkerView
+from rankwatch.agent.workers.view import (
+    COLLECTIVES,
+    MAX_EXPORTED_GROUPS,
+    GroupView,
+    Progress,
+    WorkerView,
+)
 from rankwatch.cardinality import CardinalityLimiter
 from rankwatch.catalogue import Reason, State
-from rankwatch.records import journal
-from rankwatch.records.incident import StatusSample
+from rankwatch.diagnosis.stragglers import Load
+from rankwatch.records import RecordError, journal
+from rankwatch.records.dump import Dump
+from rankwatch.records.incident import Expiry, StatusSample
+from rankwatch.records.snapshot import End, Snapshot, Track
+from rankwatch.records.trace import Part
 
-_SILENT = 2.5
-_UNINTERRUPTIBLE = 3.0
-_SETTLE = _JUST = 2.0
+_Source = TypeVar("_Source", bound=WorkerSource)
+
+_HEARTBEAT, _TICK = 1.0, 0.5
+_JUST_NOW = 2.0
+# The sources for a quiet worker start after this, to recognise a pause before it can page.
+_LONG_QUIET = 20.0
 _HISTORY, _HISTORY_STEP = 300.0, 2.0
+_RECENT_STEPS, _RECENT_OPERATIONS = 30.0, 32
 
 
 class Worker:
     def __init__(
         self,
-        member: JournalReader,
+        reader: JournalReader,
         launcher: Launcher | None,
         defaults: journal.Settings,
+        host_sources: Poller[HostSource],
         clock: Callable[[], float],
     ) -> None:
-        self.member = member
+        self.journal = reader
         self.launcher = launcher
-        self.profile = WorkerInfo(member.hello, defaults)
-        self.sampler = Sampler(member.directory, self.profile, clock, self.poll)
-        self.doings = Phases(member.directory, clock)
-        self.remains = Postmortem()
-        self.deadlines = Deadlines(member.directory)
-        self.failure: Reason | None = None
-        self.final_since: float | None = None
-        """From when scrapes show the verdict on its ending, as that stands now."""
-        self.last_view: WorkerView | None = None
-        """From just before it ended."""
-        self.ended_on_the_wall = 0.0
         self.clock = clock
-        self._began = clock() - (time.monotonic() - member.hello.at)
+        self.info = WorkerInfo(reader.hello, defaults)
+        self.client = WorkerClient(reader.directory, reader.process, clock)
+        self.outcome: Outcome | None = None
+        """Set from the farewell on, although tearing torch down can take the process a while."""
+        self.user_sources: tuple[str, ...] = ()
+        """The names that its script has given to ``register_source``."""
+        self.has_incident = (reader.directory / runtime.COVERED).exists()
+        """Whether its present problem has an incident already, on any host."""
         self.polled_at = 0.0
-        self._ended_at = 0.0
-        self._meeting: tuple[float, float] | None = None
-        self._is_cancelled_elsewhere = False
-        self.out_of_memory = False
-        self.is_being_traced = False
-        """py-spy has paused it for native stacks."""
-        self.history: deque[StatusSample] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
-        self._group_ration, self._counter_ration = (
-            CardinalityLimiter(clock),
-            CardinalityLimiter(clock),
-        )
-        self._shown: Reason | None = None
-        self._asleep: tuple[bytes, float] | None = None
-        self._trouble: Condition | None = None
-        self._trouble_since = 0.0
+        self._tasks = Tasks(self._warn)
+        self._host_sources = host_sources
+        self._recorders = RecorderSet(clock)
+        self._sampler = Sampler(self.client, self.info, self._recorders, clock)
+        self._health = Health(self.client)
+        self._phases = Phases(reader.directory)
+        self._deadlines = Deadlines(reader.directory)
+        self._postmortem = Postmortem(self.info)
+        self._group_limiter = CardinalityLimiter(clock())
+        self._history: deque[StatusSample] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
+        self._steps: list[tuple[float, int]] = []
+        self._began = self._on_our_clock(reader.hello.at)
+        self._rendezvous_began: float | None = None
+        self._stepped_at = -math.inf
+        self._straggler_score: float | None = None
+        self._samples_closely = self._is_cancelled_elsewhere = False
+
+    # Reading its state, which changes nothing
 
     @property
     def has_ended(self) -> bool:
-        """True from the farewell on, although tearing torch down can take the process a while."""
-        return self.profile.farewell is not None or self.member.gone_at is not None
+        return self.outcome is not None
+
+    @property
+    def has_joined(self) -> bool:
+        """A job that uses TorchComms alone has groups, but never calls ``init_process_group``."""
+        identity, has_own_groups = (
+            self.info.identity,
+            self._recorders.groups.keys() - self.info.groups,
+        )
+        return bool(has_own_groups) or (identity is not None and identity.joined)
+
+    @property
+    def failure(self) -> Reason | None:
+        return self.outcome.failure if self.outcome else None
+
+    @property
+    def failure_is_settling(self) -> bool:
+        outcome = self.outcome
+        return outcome is not None and bool(outcome.failure) and self.clock() < outcome.settles_at
 
     @property
     def is_cancelled(self) -> bool:
-        return self.has_ended and self.ending().was_cancelled
+        return self.outcome is not None and self.outcome.ending().was_cancelled
 
     @property
-    def reason(self) -> Reason | None:
-        return Reason.RESTARTING if self.failure and self.ending().may_restart else self.failure
+    def is_progressing(self) -> bool:
+        """It has just made progress, and all is well. This is far cheaper than a view."""
+        still = self._recorders.without_progress(self.clock())
+        is_recent = still is not None and still < min(_JUST_NOW, self.info.stuck_after() / 3)
+        return is_recent and not (
+            self._rendezvous_began or self._health.fault or self._phases.active
+        )
 
     @property
-    def settles_at(self) -> float:
-        """Until then, other endings and the launcher's word can change what this one means."""
-        is_over = self.launcher is not None and not self.launcher.is_running
-        return self._ended_at + (_SETTLE / 2 if is_over else _SETTLE)
+    def expiry(self) -> Expiry | None:
+        """Its elastic timers that ran out last."""
+        return self._deadlines.expiry
 
     @property
-    def is_plainly_fine(self) -> bool:
-        """It has just made progress. This spares the loops that run all the time a whole view."""
-        still = self.sampler.without_progress(self.clock())
-        is_recent = still is not None and still < min(_JUST, self.profile.stuck_after() / 3)
-        is_in_rendezvous = self.profile.identity and self.profile.identity.meeting_since
-        return is_recent and not (is_in_rendezvous or self._trouble or self.doings.phases)
+    def is_holding_kill(self) -> bool:
+        return self._deadlines.is_waiting
 
-    def hear_of_cancellation(self) -> None:
-        """A failure that has been reported stays one."""
-        self._is_cancelled_elsewhere |= self._shown is None
+    def recorders(self) -> list[Recorder]:
+        return list(self._recorders)
+
+    def source(self, kind: type[_Source]) -> _Source:
+        return self._sampler.poller.get(kind)
+
+    def wait_load(self) -> Load:
+        return self._recorders.load()
+
+    def saved_traces(self) -> list[Part]:
+        return self._postmortem.traces()
 
     def require_running(self) -> None:
-        if self.has_ended:
-            raise Unavailable(f"the worker {self.ending().describe()}")
-        if why := self.frozen():
+        if self.outcome:
+            raise Unavailable(f"the worker {self.outcome.ending().describe()}")
+        if why := self.client.frozen():
             raise Unavailable(why)
+
+    def view(self) -> WorkerView:
+        now, outcome, fault = self.clock(), self.outcome, self._health.fault
+        if outcome:
+            progress, condition = Progress(self.info.stuck_after()), outcome.condition(now)
+            is_frozen = fault is not None and fault.state is State.FROZEN
+        else:
+            progress, is_frozen = self._progress(now), self.client.frozen() is not None
+            phases = self._phases.active
+            condition = self._health.condition(now, progress, phases, has_joined=self.has_joined)
+        return WorkerView(
+            info=self.info,
+            has_joined=self.has_joined,
+            has_ended=self.has_ended,
+            condition=condition,
+            progress=progress,
+            admitted_groups=self._group_limiter.admitted,
+            steps=self._steps[-1][1] if self._steps else None,
+            recent_steps=() if outcome else self._steps,
+            straggler_score=None if outcome else self._straggler_score,
+            waited_seconds=self._recorders.wait_samples.seconds,
+            op_totals=self._recorders.op_totals,
+            expired=self._deadlines.counts,
+            phases=() if outcome else self._phases.active,
+            is_paused=not outcome and now < self._phases.paused_until,
+            is_frozen=is_frozen,
+            stack=self.source(StackSource).latest,
+            timer=self._deadlines.fatal_scopes,
+            has_incident=self.has_incident,
+            sources=self._sampler.poller.sources,
+            reads={} if outcome else self._host_sources.statuses() | self._sampler.statuses(),
+        )
+
+    def snapshot(self, history: int | None = _RECENT_OPERATIONS) -> Snapshot:
+        view = self.view()
+        alive = self.outcome.last_view if self.outcome else view
+        tracks, end = self._tracks(alive.progress), self.end()
+        return snapshot.build(view, alive, tracks, self._recorders, self._postmortem, end, history)
+
+    def history(self) -> tuple[StatusSample, ...]:
+        return tuple(self._history)
+
+    def _progress(self, now: float) -> Progress:
+        recorders, began = self._recorders, self._rendezvous_began
+        groups = [
+            GroupView(group, recorders.activity(group, now), self.info.stuck_after(group))
+            for group in recorders.groups.values()
+        ]
+        is_known = any(view.activity for view in groups)
+        last_progress = recorders.without_progress(now) if is_known else None
+        rendezvous = None if began is None else now - began
+        return Progress(
+            self.info.stuck_after(), groups, last_progress, self._quiet(now), rendezvous
+        )
+
+    def _quiet(self, now: float) -> float:
+        still = self._recorders.without_progress(now)
+        return min(now - self._stepped_at, now - self._began if still is None else still)
+
+    def _tracks(self, progress: Progress) -> dict[str, tuple[Track, bool]]:
+        recorders, now = self._recorders, self.clock()
+        is_mute = self.client.probe_is_late and recorders.needs_gil
+        return snapshot.group_tracks(progress, recorders, self._postmortem, now, is_mute=is_mute)
+
+    def end(self) -> End | None:
+        has_trace = bool(self._postmortem.recordings() or self._postmortem.rescued)
+        return self.outcome.for_snapshot(has_trace=has_trace) if self.outcome else None
+
+    # What it is told
+
+    def set_has_incident(self, has_incident: bool) -> None:
+        """It is kept in a file too, so that an agent which starts again saves no second one."""
+        if has_incident != self.has_incident:
+            self.has_incident, marker = has_incident, self.client.directory / runtime.COVERED
+            with contextlib.suppress(OSError):
+                marker.touch() if has_incident else marker.unlink()
+
+    def release_kill(self) -> None:
+        self._deadlines.release()
+
+    def set_straggler_score(self, score: float | None, *, sample_closely: bool) -> None:
+        self._straggler_score, self._samples_closely = score, sample_closely
+
+    def note_cancellation(self) -> None:
+        """The job was cancelled on another host. A failure that was already shown stays one."""
+        self._is_cancelled_elsewhere = True
+        if self.outcome and self.outcome.shown is None:
+            self.outcome.is_cancelled_elsewhere = True
+
+    def note_peer_death(self) -> None:
+        """The launcher is about to stop this worker, perhaps before it can save its trace."""
+        if not (self.outcome or self._postmortem.peer_has_died or self.client.frozen()):
+            self._note_waits()
+            self._postmortem.note_peer_death()
+            self._tasks.start(self._rescue_traces())
+
+    # Following its journal and its process
 
     def poll(self) -> None:
         now = self.polled_at = self.clock()
-        events = self.member.poll()
-        for event in events:
-            self.profile.apply(event)
-        if events:
-            self.sampler.groups_changed()
-        if self.has_ended:
-            if self.last_view is None:
-                self._ended_at = now
-                self.last_view = self._view(now, has_ended=False)
-                self.ended_on_the_wall = time.time() - (time.monotonic() - self.ending().at)
-                self.history.append(_moment(self.last_view))
-                self.remains.collect(self.member.directory)
+        if events := self.journal.poll():
+            self._apply(events)
+        if self.outcome:
             return
-        self.doings.update(self._quiet(now), self.sampler.wait_counters, self.profile.stuck_after())
-        self.deadlines.update(self.doings.phases)
-        if not self.history or abs(time.time() - self.history[-1].at) >= _HISTORY_STEP:
-            self.history.append(_moment(self.view()))
-        self._watch_sleep(now)
-        found = self._trouble if self.is_being_traced else self._find_trouble(now)
-        if found is None or self._trouble is None or found.reason is not self._trouble.reason:
-            self._trouble_since = now
-        self._trouble = found
+        if self.info.farewell or self.journal.gone_at is not None:
+            self.outcome = Outcome(self.view(), self.journal, self.launcher, now)
+            self.outcome.is_cancelled_elsewhere = self._is_cancelled_elsewhere
+            self._history.append(_moment(self.outcome.last_view))
+            self._postmortem.note_end(self.client.directory, self.outcome.ending().at)
+            return
+        sources, quiet = self._sampler.poller.sources, self._quiet(now)
+        for source in sources:
+            source.note_quiet(quiet)
+        pause = next(filter(None, (source.pause() for source in sources)), None)
+        self._phases.update(now, pause, self.info.stuck_after())
+        self._deadlines.update(self._phases.active)
+        self._health.update(now, [name for one in sources for name in one.failed_backends()])
+        if not self.is_progressing:
+            self._note_waits()
+        if not self._history or abs(time.time() - self._history[-1].at) >= _HISTORY_STEP:
+            view = self.view()
+            self._history.append(_moment(view))
+            self._admit_groups(view.progress)
 
-    def ending(self) -> Ending:
-        member, farewell, launcher = self.member, self.profile.farewell, self.launcher
-        finished = launcher.finished if launcher else None
-        gave_up = launcher.gave_up if launcher else None
-        signalled_at = launcher.signalled_at if launcher else None
-        told = dict(gave_up.statuses) if gave_up else {}
-        if finished:
-            told[finished.pid] = finished.status
-        if farewell and farewell.status is not None:
-            told[member.hello.pid] = farewell.status
-        return Ending(
-            at=farewell.at if farewell else member.gone_at or 0.0,
-            status=told.get(member.hello.pid, member.status),
-            gone_at=member.gone_at,
-            farewell=farewell,
-            was_stuck=self.last_view is not None and self.last_view.condition.state is State.STUCK,
-            left_groups=self.profile.has_joined and not self.profile.groups,
-            restarts_left=member.hello.restarts_left,
-            stop_requested_at=launcher.stop_requested_at if launcher else None,
-            signalled_at=signalled_at if member.hello.at < (signalled_at or 0) else None,
-            cancelled_elsewhere=self._is_cancelled_elsewhere,
-            timer=self.deadlines.doom,
-            was_waiting=self.last_view is not None and self.last_view.is_waiting,
-            out_of_memory=self.out_of_memory,
-            launcher_gave_up=gave_up is not None,
-            launcher_saw_it_first=gave_up is not None and gave_up.first == member.hello.pid,
-            launcher_status=finished.status if finished else None,
-        )
+    def _apply(self, events: Sequence[journal.Event]) -> None:
+        info, before = self.info, self.info.identity
+        for event in events:
+            info.apply(event)
+        since = info.identity.meeting_since if info.identity else None
+        if since != (before.meeting_since if before else None):
+            self._rendezvous_began = None if since is None else self._on_our_clock(since)
+        threshold = min(map(info.stuck_after, info.groups.values()), default=info.stuck_after())
+        policy = ReadPolicy(threshold, info.settings.nccl_entries, info.settings.entry_reads)
+        on = info.switched_on.values()
+        self._recorders.observe_journal(on, info.groups, info.renewed_since(), policy)
+        self._admit_groups(self._progress(self.clock()))
 
-    def set_verdict(self, failure: Reason | None, is_explained: Callable[[Worker], bool]) -> None:
-        self.failure = failure
-        is_new = self.final_since is None or self.reason is not self._shown
-        if is_new and (failure is None or is_explained(self)):
-            self._shown, self.final_since = self.reason, self.clock()
-        elif is_new:
-            self.final_since = None
+    def _note_waits(self) -> None:
+        if (progress := self._progress(self.clock())).is_quiet:
+            busy = [view for view in progress.groups if view.activity and view.activity.in_flight]
+            self._postmortem.note_waits(self._tracks(dataclasses.replace(progress, groups=busy)))
 
-    def view(self) -> WorkerView:
-        return self._view(self.clock(), has_ended=self.has_ended)
+    def _admit_groups(self, progress: Progress) -> None:
+        ranked, urgent = progress.by_urgency()
+        names = (view.group.name for view in ranked)
+        self._group_limiter.admit(names, MAX_EXPORTED_GROUPS, self.clock(), urgent)
 
-    def _view(self, now: float, *, has_ended: bool) -> WorkerView:
-        profile = self.profile
-        groups, last_progress = ([], None) if has_ended else self._groups(now)
-        since = profile.identity.meeting_since if profile.identity and not has_ended else None
-        condition = self._ended(now) if has_ended else self._condition(now, groups, last_progress)
-        return WorkerView(
-            run=profile.run,
-            rank=profile.rank,
-            host=profile.hello.host,
-            local_rank=profile.identity.local_rank if profile.identity else None,
-            attempt=profile.hello.attempt,
-            torch_version=profile.torch.version if profile.torch else None,
-            gpu_uuid=profile.gpu_uuid,
-            has_ended=has_ended,
-            condition=condition if has_ended else self._with_deadlines(condition),
-            stuck_after=profile.stuck_after(),
-            last_progress=last_progress,
-            quiet=0.0 if has_ended else self._quiet(now),
-            rendezvous=None if since is None else now - self._on_our_clock(since),
-            steps=self.sampler.meters.steps.count,
-            step_pace=None if has_ended else self.sampler.meters.steps.pace(),
-            straggler_score=None if has_ended else self.sampler.meters.straggler_score,
-            waited_seconds=self.sampler.meters.waiting.seconds,
-            traffic=self.sampler.meters.traffic,
-            expired=self.deadlines.counts,
-            phases=[] if has_ended else self.doings.phases,
-            is_paused=self.doings.is_paused and not has_ended,
-            groups=groups,
-            wait_counters=self.sampler.wait_counters,
-            readings={} if has_ended else self.sampler.readings(),
-            group_ration=self._group_ration,
-            counter_ration=self._counter_ration,
-        )
+    def _on_our_clock(self, monotonic: float) -> float:
+        """Convert a time once, so that any later suspension of the job does not count."""
+        return self.clock() - (time.monotonic() - monotonic)
 
-    def _on_our_clock(self, meeting_since: float) -> float:
-        """Converted once, so that the time for which the job is suspended does not count."""
-        if self._meeting is None or self._meeting[0] != meeting_since:
-            self._meeting = meeting_since, self.clock() - (time.monotonic() - meeting_since)
-        return self._meeting[1]
+    # Applying what the sampler reads
 
-    def frozen(self) -> str | None:
-        """Why nothing at all can run in the process, if that is so."""
-        if self.has_ended:
-            last = self._trouble
-            return last.detail if last and last.state is State.FROZEN else None
-        if self.is_being_traced:
-            return None
-        sighting, probe, server = self.member.sighting, self.sampler.probe, self.sampler.server
-        if sighting and sighting.state in "Tt":
-            return "the process is stopped"
-        if probe.silence() > _SILENT and server.silence() > 1 and not self.sampler.reading_device:
-            return "neither Python nor torch's C++ threads answer"
-        return None
+    def start(self) -> None:
+        """Separate loops, so that a channel which blocks holds up only its own reads."""
+        self._tasks.repeat(lambda: self._attempt(COLLECTIVES, self._take_heartbeat), _HEARTBEAT)
+        self._tasks.repeat(lambda: self._attempt(COLLECTIVES, self._take_entries), _TICK)
+        self._tasks.repeat(lambda: self._attempt("handlers", self._take_handlers), _TICK)
+        self._tasks.repeat(self._start_sources, _TICK)
 
-    def _groups(self, now: float) -> tuple[list[GroupView], float | None]:
-        ledgers = self.sampler.ledgers
-        progress_at = max((ledger.progress_at for ledger in ledgers.values()), default=now)
-        views = []
-        for name, group in self.profile.groups.items():
-            used = [backend.name for backend in group.backends if backend.name in ledgers]
-            activity = combine({one: ledgers[one].activity(name, now, progress_at) for one in used})
-            views.append(GroupView(group, activity, self.profile.stuck_after(group)))
-        is_known = any(view.activity for view in views)
-        return views, self.sampler.without_progress(now) if is_known else None
+    async def stop(self) -> None:
+        self._tasks.cancel()
+        await self.client.close()
 
-    def _quiet(self, now: float) -> float:
-        still = self.sampler.without_progress(now)
-        since_step = now - self.sampler.meters.steps.moved_at
-        return min(since_step, now - self._began if still is None else still)
+    async def read_source(self, source: WorkerSource) -> None:
+        await self._sampler.poller.read(source)
 
-    def _ended(self, now: float) -> Condition:
-        detail = self.ending().describe()
-        if self.failure is None:
-            return Condition(State.EXITED, detail)
-        return Condition(State.FAILED, detail, self._shown, now - self._ended_at)
+    async def read_trace(self, request: Request) -> Part:
+        self._observe(request, dump := await request.send(self.client))
+        is_whole = request.gives is Read.EVERYTHING
+        return Part.of(request.backend, dump, frames=request.frames, complete=is_whole)
 
-    def _with_deadlines(self, condition: Condition) -> Condition:
-        for phase in self.doings.phases:
-            if phase.is_overdue and condition.state is not State.FAILED:
-                detail = f"the phase {phase.name} is past its deadline"
-                return Condition(condition.state, detail, Reason.OVERDUE, -(phase.remaining or 0))
-        return condition
+    def _observe(self, request: Request, dump: Dump) -> None:
+        self.poll()  # the dump may show groups that the journal has only just announced
+        self._recorders.observe_reply(request, dump)
 
-    def _condition(
-        self, now: float, groups: list[GroupView], last_progress: float | None
-    ) -> Condition:
-        if self._trouble:
-            return dataclasses.replace(self._trouble, seconds=now - self._trouble_since)
-        if not self.profile.has_joined:
-            return Condition(State.INITIALIZING)
-        if stuck := self._stuck(groups, last_progress):
-            return Condition(State.STUCK, stuck)
-        nothing_in_flight = not any(g.activity and g.activity.in_flight for g in groups)
-        if nothing_in_flight and last_progress and self._quiet(now) > self.profile.stuck_after():
-            return Condition(State.IDLE, f"in no collective for {last_progress:.0f} s")
-        return Condition(State.RUNNING)
+    async def _take_entries(self) -> None:
+        async for request, dump in self._sampler.read_recorders():
+            self._observe(request, dump)
 
-    def _find_trouble(self, now: float) -> Condition | None:
-        if names := ", ".join(self.sampler.unhealthy_backends()):
-            return Condition(State.FAILED, f"{names} reports an error", Reason.BACKEND)
-        if why := self.frozen():
-            return Condition(State.FROZEN, why, Reason.FROZEN)
-        if self._asleep and now - self._asleep[1] > _UNINTERRUPTIBLE:
-            why = "the main thread is in uninterruptible sleep"
-            return Condition(State.FROZEN, why, Reason.FROZEN)
-        if self.sampler.probe.silence() > _SILENT:
-            return Condition(State.GIL, "a thread holds the GIL and does not let go", Reason.GIL)
-        return None
+    async def _take_handlers(self) -> None:
+        if handlers := await self._sampler.check_server():
+            self._recorders.observe_handlers(handlers)
 
-    @staticmethod
-    def _stuck(groups: list[GroupView], last_progress: float | None) -> str | None:
-        for view in groups:
-            if view.activity and view.activity.stalled(last_progress) > view.stuck_after:
-                group = f"{view.group.name} ({view.group.desc})"
-                return f"waiting in group {group} for {view.activity.oldest:.0f} s"
-        return None
+    async def _take_heartbeat(self) -> None:
+        heartbeat = await self._sampler.heartbeat(closely=self._samples_closely)
+        self.poll()  # the probe writes its journal before it answers
+        self._recorders.observe_heartbeat(heartbeat)
+        header, self.user_sources = heartbeat.header, heartbeat.header.sources
+        if header.steps is not None and (not self._steps or header.steps != self._steps[-1][1]):
+            at, self._stepped_at = header.stepped_at, self.clock()
+            recent = [step for step in self._steps if at - step[0] <= _RECENT_STEPS]
+            self._steps = [*(recent or self._steps[-1:]), (at, header.steps)]
 
-    def _watch_sleep(self, now: float) -> None:
-        """Heavy disk work is often caught in state D too, but it keeps being scheduled."""
-        process, sighting = self.member.process, self.member.sighting
-        if not (process and sighting and sighting.state == "D"):
-            self._asleep = None
-        elif (switches := process.context_switches()) != (self._asleep or (None,))[0]:
-            self._asleep = switches, now
+    async def _start_sources(self) -> None:
+        for source in () if self.outcome else self._sampler.poller.due():
+            if not source.only_when_quiet or self._has_been_quiet_for_long():
+                read = functools.partial(self.read_source, source)
+                self._tasks.start(self._attempt(source.name, read))
+
+    def _has_been_quiet_for_long(self) -> bool:
+        is_long = self._quiet(self.clock()) >= min(_LONG_QUIET, self.info.stuck_after() / 3)
+        return is_long and bool(self._recorders.groups)
+
+    async def _rescue_traces(self) -> None:
+        for recorder in self._recorders:
+            if recorder.may_read_unasked:
+                with contextlib.suppress(Unavailable, RecordError):
+                    part = await self.read_trace(recorder.trace_request())
+                    self._postmortem.rescued[recorder.backend] = part
+
+    async def _attempt(self, what: str, read: Callable[[], Awaitable[None]]) -> None:
+        if self.info.farewell:
+            return
+        try:
+            await read()
+        except Unavailable:
+            self.poll()  # it may have ended; if not, its state and its read statuses show why
+        except RecordError as error:
+            version = self.info.torch.version if self.info.torch else ""
+            fix = "use torch 2.6 to 2.16 or a newer rankwatch"
+            self._warn(f"cannot read {what} from torch {version} ({error}); {fix}")
+
+    def _warn(self, message: str) -> None:
+        logs.warn_once(message, self.info.run, self.info.rank)
 
 
 def _moment(view: WorkerView) -> StatusSample:
     groups = {
         found.group.name: (found.activity.completed, found.activity.in_flight)
-        for found in view.groups[:32]
+        for found in view.progress.groups[:MAX_EXPORTED_GROUPS]
         if found.activity
     }
     phase = view.phases[0].name if view.phases else None

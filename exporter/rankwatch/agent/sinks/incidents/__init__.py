@@ -1,1 +1,64 @@
-"""Incidents: evidence that outlives the job."""
+"""The sink that saves each incident's evidence to a folder, where it outlives the job."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+import weakref
+from collections.abc import Iterator
+
+from rankwatch import catalogue
+from rankwatch.agent import logs
+from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.monitor.incident_trigger import Incident
+from rankwatch.agent.sinks.base import Agent, Sink
+from rankwatch.agent.sinks.incidents.capture import Capture
+
+
+class IncidentSaver(Sink):
+    time_limit = None  # each step of a capture has its own
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.problems = weakref.WeakKeyDictionary[JobClient, str | None]()
+        """Why a job's latest incident could not be saved in full."""
+        self._counts = weakref.WeakKeyDictionary[JobClient, collections.Counter[str]]()
+        self._captures = weakref.WeakKeyDictionary[Incident, Capture]()
+
+    async def act(self, incident: Incident) -> None:
+        job, trigger = incident.job, incident.trigger
+        capture = self._captures[incident] = Capture(job, trigger)
+        try:
+            await capture.run(incident)
+        finally:
+            incident.problem = capture.problem
+            incident.opened.set()
+            incident.local_part_saved.set()
+        if incident.path:
+            self._counts.setdefault(job, collections.Counter())[trigger] += 1
+            message = (
+                f"saved an incident; see: rankwatch diagnose {shlex.quote(str(incident.path))}"
+            )
+            logs.info(message, job.run)
+            if trigger not in ("periodic", "request"):
+                job.notify("info", message)
+        if capture.problem and capture.problem != self.problems.get(job):
+            job.warn(capture.problem)
+            job.notify("warning", capture.problem)
+        self.problems[job] = capture.problem
+
+    async def follow_up(self, incident: Incident) -> None:
+        assert incident.follows
+        capture, incident.path = self._captures[incident.follows], incident.follows.path
+        incident.opened.set()
+        try:
+            if incident.trigger == "timer":
+                await capture.add_timers(incident.local_part_saved)
+            else:
+                await capture.add_endings((await incident.diagnosis())[0])
+        finally:
+            incident.local_part_saved.set()
+
+    def samples(self, job: JobClient) -> Iterator[catalogue.Sample]:
+        for trigger, count in self._counts.get(job, collections.Counter()).items():
+            yield catalogue.INCIDENTS, (job.run, trigger), count

@@ -17,7 +17,8 @@ import rankwatch
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.client import DEADLINE, JobClient
 from rankwatch.agent.evidence import questions, stacks
-from rankwatch.agent.evidence.gather import Answers, Question
+from rankwatch.agent.evidence.gather import Answers, Question, by_reason
+from rankwatch.agent.monitor.incident_trigger import Incident
 from rankwatch.agent.sinks.incidents import storage
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -27,33 +28,23 @@ from rankwatch.records import incident, trace
 from rankwatch.records.snapshot import Snapshot
 
 _BATCH = 256
-_STEP_TAKES_AT_MOST = 60.0
-_CATCHES_UP_IN = 2.0
-_MOST_NATIVE = 4
-_MOST_RANKS = 2048
-_LEFT_OUT = f"an incident holds the {_MOST_RANKS} ranks that are nearest to the culprits"
+_STEP_TIMEOUT = 60.0
+_RETRY_AFTER = 2.0
+_MAX_NATIVE = 4
+_MAX_RANKS = 2048
+_LEFT_OUT = f"an incident holds the {_MAX_RANKS} ranks that are nearest to the culprits"
 
 _Write = Callable[[str, Mapping[int, Any]], Awaitable[None]]
 
 
 class Capture:
-    def __init__(
-        self, job: JobClient, trigger: str, *, asked: bool = False, only_here: bool = False
-    ) -> None:
-        self.trigger = trigger
-        self.only_here = only_here
-        self.name: str | None = None
-        self.path: Path | None = None
+    def __init__(self, job: JobClient, trigger: str) -> None:
         self.problem: str | None = None
-        self.opened = asyncio.Event()
-        """From then on it has its name, or will never have one."""
-        self.local_part_is_saved = asyncio.Event()
-        """This host's traces and Python stacks."""
         self._job = job
         self._workers = dict(job.workers)
-        self._asked = asked
         self._has_verdict = False
         self._settings = job.settings
+        self._max_bytes = job.settings.incident_bytes or DEFAULT_INCIDENT_BYTES
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
         self._manifest = incident.Manifest(
             incident.FORMAT, "", job.run, trigger, now, socket.gethostname(), rankwatch.__version__
@@ -62,52 +53,45 @@ class Capture:
         self._gathered: dict[str, Answers[Any]] = defaultdict(Answers)
         self._writing = asyncio.Lock()
 
-    async def run(self, diagnosis: Awaitable[tuple[Verdict, list[Snapshot]]]) -> None:
-        """It never raises for a disk that is full or missing: ``problem`` says so."""
-        judging = asyncio.ensure_future(diagnosis)
+    async def run(self, event: Incident) -> None:
+        """A disk that is full or missing raises nothing. ``problem`` then says what is wrong."""
         try:
-            await self._open()
-            self.opened.set()
+            event.path = await self._open()
+            event.opened.set()
             here = set(self._workers)
-            elsewhere = set() if self.only_here else set(range(self._job.world_size or 0)) - here
-            # Two lines of work, so that a lost host does not hold up this one's evidence.
+            elsewhere = set() if event.only_here else set(range(self._job.world_size or 0)) - here
+            # Side by side, so that a lost host does not hold up this one's evidence.
             await asyncio.gather(
-                self._save_verdict(judging),
-                self._save_ranks(here, None, self.local_part_is_saved),
-                self._save_ranks(elsewhere, judging, asyncio.Event()),
+                self._save_verdict(event),
+                self._save_ranks(sorted(here), event.local_part_saved),
+                self._save_other_hosts(elsewhere, event),
             )
-            await self._save_native_stacks(*await judging)
+            await self._save_native_stacks(*await event.diagnosis())
             self._manifest.complete = self.problem is None
             await self._save_manifest()
-            await self._prune()
+            if self._has_verdict:  # an incident that could not be written must not cost an old one
+                keep = self._settings.incident_keep or DEFAULT_INCIDENT_KEEP
+                await asyncio.to_thread(storage.prune, event.path, keep, self._max_bytes)
         except OSError as error:
             self._note(error)
-        finally:
-            judging.cancel()
-            self.opened.set()
-            self.local_part_is_saved.set()
 
     async def add_endings(self, verdict: Verdict) -> None:
-        """The trouble has ended in a death, which belongs to the same incident."""
         await self._write(incident.FINAL_VERDICT, self._json(verdict))
         everyone = {*range(self._job.world_size or 0), *self._workers}
         answers = await self._job.ask(questions.DETAILS, _nearest(everyone, verdict))
         ended = {rank: found for rank, found in answers.found.items() if found.end}
         await self._write("endings.json", self._json(ended))
 
-    async def add_timers(self) -> None:
-        """Timers have expired on this host in the same trouble."""
+    async def add_timers(self, saved: asyncio.Event) -> None:
         self._note_expired()
-        await self._save_ranks(set(self._workers), None, self.local_part_is_saved)
+        await self._save_ranks(sorted(self._workers), saved)
         await self._save_manifest()
 
     def _note_expired(self) -> None:
-        expiries = {rank: worker.deadlines.expiry for rank, worker in self._workers.items()}
-        self._manifest.expired = {rank: expiry for rank, expiry in expiries.items() if expiry}
+        self._manifest.expired = {n: w.expiry for n, w in self._workers.items() if w.expiry}
 
-    async def _open(self) -> None:
-        budget = self._settings.incident_bytes or DEFAULT_INCIDENT_BYTES
-        arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, budget
+    async def _open(self) -> Path:
+        arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, self._max_bytes
         folder = await asyncio.to_thread(storage.Folder, *arguments)
         self._manifest.id = folder.path.name
         self._note_expired()
@@ -116,44 +100,43 @@ class Capture:
         except OSError:
             await asyncio.to_thread(folder.remove_if_empty)
             raise
-        self._folder, self.path, self.name = folder, folder.path, folder.path.name
+        self._folder = folder
+        return folder.path
 
-    async def _save_verdict(self, judging: Awaitable[tuple[Verdict, list[Snapshot]]]) -> None:
-        verdict, snapshots = await judging
+    async def _save_verdict(self, event: Incident) -> None:
+        verdict, snapshots = await event.diagnosis()
         self._manifest.summary = verdict.summary
         self._has_verdict = await self._write(incident.VERDICT, self._json(verdict))
-        if len(snapshots) > _MOST_RANKS:
+        if len(snapshots) > _MAX_RANKS:
             kept = self._choose("snapshots", {snapshot.rank for snapshot in snapshots}, verdict)
             by_rank = {snapshot.rank: snapshot for snapshot in snapshots}
             snapshots = [by_rank[rank] for rank in sorted(kept)]
         await self._write(incident.SNAPSHOTS, self._json(snapshots))
         await self._save_manifest()
 
-    async def _save_ranks(
-        self,
-        ranks: Collection[int],
-        judging: Awaitable[tuple[Verdict, list[Snapshot]]] | None,
-        saved: asyncio.Event,
-    ) -> None:
+    async def _save_other_hosts(self, ranks: Collection[int], event: Incident) -> None:
         order = sorted(ranks)
-        if judging and len(order) > _BATCH:  # not all may fit, so those that matter go first
-            order = self._choose("ranks", ranks, (await judging)[0])
-        plain, framed = questions.INCIDENT_TRACES[self._asked]
+        if len(order) > _BATCH:  # not all may fit, so those that matter go first
+            order = self._choose("ranks", ranks, (await event.diagnosis())[0])
+        await self._save_ranks(order, asyncio.Event())
+
+    async def _save_ranks(self, order: Sequence[int], saved: asyncio.Event) -> None:
+        plain, framed = questions.INCIDENT_TRACES[self._manifest.trigger == "request"]
         await self._step("trace", plain, order, self._write_traces)
         await self._step("stacks", questions.STACKS, order, self._write_stacks)
         await self._step("trace-with-frames", framed, order, self._write_traces)
         saved.set()
         await self._step("workers", questions.DETAILS, order, self._write_json)
         await self._step("wait-counters", questions.WAIT_COUNTERS, order, self._write_json)
-        for name in sorted({n for w in self._workers.values() for n in w.sampler.sources}):
-            await self._step(f"source-{name}", questions.source(name), order, self._write_json)
-        await self._step_again("stacks", questions.STACKS, self._write_stacks, ranks)
-        await self._step_again("trace-with-frames", framed, self._write_traces, ranks)
+        for name in sorted({n for w in self._workers.values() for n in w.user_sources}):
+            await self._step(f"source-{name}", questions.user_source(name), order, self._write_json)
+        await self._step_again("stacks", questions.STACKS, self._write_stacks, order)
+        await self._step_again("trace-with-frames", framed, self._write_traces, order)
 
     async def _step_again(
         self, name: str, question: Question[Any], write: _Write, ranks: Collection[int]
     ) -> None:
-        """A busy host can make a rank miss its turn. One that stands still loses nothing by it."""
+        """Ask again those that missed the deadline on a busy host, if they are standing still."""
         details = self._gathered["workers"].found
         missed = [
             rank
@@ -161,7 +144,7 @@ class Capture:
             if details[rank].state in (State.STUCK, State.IDLE)
         ]
         if missed:
-            await asyncio.sleep(_CATCHES_UP_IN)
+            await asyncio.sleep(_RETRY_AFTER)
             await self._step(name, question, missed, write)
 
     def _choose(self, step: str, ranks: Collection[int], verdict: Verdict) -> list[int]:
@@ -177,7 +160,7 @@ class Capture:
         blamed = [found.rank for found in verdict.culprits if found.cause is not Cause.FROZEN]
         waiting = [snapshot.rank for snapshot in snapshots if snapshot.state is State.STUCK]
         running = {snapshot.rank for snapshot in snapshots if not snapshot.end}
-        ranks = list(running.intersection([*blamed[: _MOST_NATIVE - 1], *waiting[:1]]))
+        ranks = list(running.intersection([*blamed[: _MAX_NATIVE - 1], *waiting[:1]]))
         question = questions.NATIVE_STACKS_UNASKED
         await self._step("native-stacks", question, ranks, self._write_stacks, stacks.SLOW_DEADLINE)
 
@@ -189,7 +172,7 @@ class Capture:
         write: _Write,
         deadline: float = DEADLINE,
     ) -> None:
-        gathered, give_up_at = self._gathered[name], self._job.clock() + _STEP_TAKES_AT_MOST
+        gathered, give_up_at = self._gathered[name], self._job.clock() + _STEP_TIMEOUT
         for start in range(0, len(ranks), _BATCH):
             if self._job.clock() > give_up_at:
                 gathered.errors |= dict.fromkeys(ranks[start:], "the step ran out of time")
@@ -201,17 +184,17 @@ class Capture:
             if answers.found:
                 await write(name, answers.found)
         if gathered.errors:
-            by_reason = defaultdict(list)
-            for rank, why in gathered.errors.items():
-                by_reason[why].append(rank)
-            self._manifest.missing[name] = {to_ranges(v): why for why, v in by_reason.items()}
+            reasons = by_reason(gathered.errors).items()
+            self._manifest.missing[name] = {to_ranges(ranks): why for why, ranks in reasons}
             await self._save_manifest()
         else:
             self._manifest.missing.pop(name, None)
 
     async def _write_traces(self, step: str, traces: Mapping[int, bytes]) -> None:
         for rank, packed in traces.items():
-            if not await self._write(f"rank_{rank}", await memory.in_turn(trace.to_pickle, packed)):
+            if not await self._write(
+                f"rank_{rank}", await memory.one_at_a_time(trace.to_pickle, packed)
+            ):
                 self._gathered[step].errors[rank] = "it could not be written"
 
     async def _write_json(self, step: str, found: Mapping[int, Any]) -> None:
@@ -239,13 +222,6 @@ class Capture:
             return False
         return True
 
-    async def _prune(self) -> None:
-        """Only now: an incident that could not be written must not cost an earlier one."""
-        if self.path and self._has_verdict:
-            keep = self._settings.incident_keep or DEFAULT_INCIDENT_KEEP
-            budget = self._settings.incident_bytes or DEFAULT_INCIDENT_BYTES
-            await asyncio.to_thread(storage.prune, self.path.parent, self.path, keep, budget)
-
     def _json(self, value: object) -> bytes:
         data = msgspec.json.encode(value) + b"\n"
         for path in self._job.token_files:  # a script may have put it into an exception
@@ -256,7 +232,7 @@ class Capture:
 
     def _note(self, error: OSError) -> None:
         self.problem = self.problem or (
-            f"cannot write {'all of ' * bool(self.name)}an incident to {self._job.incident_dir} "
+            f"cannot write {'all of ' * bool(self._folder)}an incident to {self._job.incident_dir} "
             f"({error.strerror}); free space there, or change --incident-dir or --incident-bytes"
         )
 
@@ -265,4 +241,4 @@ def _nearest(ranks: Collection[int], verdict: Verdict) -> list[int]:
     """The culprits, then the ranks around the first, with which it shares its host and groups."""
     blamed = {found.rank for found in verdict.culprits}
     centre = min(blamed, default=0)
-    return sorted(ranks, key=lambda rank: (rank not in blamed, abs(rank - centre)))[:_MOST_RANKS]
+    return sorted(ranks, key=lambda rank: (rank not in blamed, abs(rank - centre)))[:_MAX_RANKS]

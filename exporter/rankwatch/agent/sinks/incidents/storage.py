@@ -40,7 +40,7 @@ class Folder:
         self._sizes: dict[str, int] = {}
 
     def write(self, name: str, data: bytes) -> None:
-        """All of it or nothing. An older file of that name stays until the new one is whole."""
+        """Atomically. An older file of that name stays until the new one is whole."""
         others = sum(size for other, size in list(self._sizes.items()) if other != name)
         if others + len(data) > self._budget and name != MANIFEST:
             raise OSError(errno.EDQUOT, "over --incident-bytes")
@@ -91,9 +91,9 @@ def look_up(directory: Path, name: str) -> Stored | None:
     return Stored(path, sum(sizes.values()), whole, manifest)
 
 
-def prune(directory: Path, newest: Path, most: int, most_bytes: int) -> None:
+def prune(newest: Path, max_count: int, max_bytes: int) -> None:
     """Periodic incidents go first, even the newest one, then those asked for, then the rest."""
-    stored = listing(directory)
+    stored = listing(newest.parent)
     count, size = len(stored), sum(found.size for found in stored)
 
     def worth(found: Stored) -> int:
@@ -103,7 +103,7 @@ def prune(directory: Path, newest: Path, most: int, most_bytes: int) -> None:
 
     oldest_first = [found for found in reversed(stored) if found.path != newest or not worth(found)]
     for found in sorted(oldest_first, key=worth):
-        if count > most or size > most_bytes:
+        if count > max_count or size > max_bytes:
             shutil.rmtree(found.path, ignore_errors=True)
             count, size = count - 1, size - found.size
 

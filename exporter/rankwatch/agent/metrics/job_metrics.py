@@ -1,0 +1,79 @@
+"""The samples of a job as a whole, and sums over this host's workers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rankwatch import catalogue
+from rankwatch.agent.recorders.activity import Activity
+from rankwatch.agent.recorders.op_totals import Histogram
+from rankwatch.agent.workers.view import GroupView, WorkerView
+from rankwatch.catalogue import Sample
+from rankwatch.diagnosis.stuck import SHORT_WAIT
+from rankwatch.diagnosis.verdict import Verdict
+
+_MAX_SUMMARY = 1000
+
+
+def verdict(run: str, found: Verdict) -> Iterator[Sample]:
+    named = found.culprits or found.suspects
+    cause = named[0].cause if named else found.cause
+    status = "suspect" if found.suspects else found.status.value
+    summary = found.summary.removeprefix(SHORT_WAIT)[:_MAX_SUMMARY]
+    yield catalogue.VERDICT, (run, status, cause.value if cause else "", summary), 1
+    if not found.will_restart:
+        for one in named[: catalogue.MAX_CULPRITS]:
+            known = (one.host, one.cause.value, one.group, one.op, one.site)
+            labels = (run, str(one.rank), *(value or "" for value in known))
+            yield catalogue.CULPRIT if found.culprits else catalogue.SUSPECT, labels, 1
+
+
+def waits(workers: Sequence[WorkerView]) -> Iterator[Sample]:
+    """By group, so that the rules need not read every rank's series to find the few that wait."""
+    found: dict[tuple[str, str], list[tuple[Activity, WorkerView, GroupView]]] = defaultdict(list)
+    for worker in workers:
+        for view in worker.exported_groups:
+            if view.activity and view.activity.oldest > catalogue.WAITING_AFTER:
+                found[worker.info.run, view.group.name].append((view.activity, worker, view))
+    for labels, own in found.items():
+        yield catalogue.HOST_IN_FLIGHT, labels, sum(wait.in_flight for wait, _, _ in own)
+        yield catalogue.HOST_OLDEST, labels, max(wait.oldest for wait, _, _ in own)
+        stalls = [wait.stalled(worker.progress.last_progress) for wait, worker, _ in own]
+        yield catalogue.HOST_STALLED, labels, max(stalls)
+        if left := [(v.timeout - w.oldest, w.backend or v.backend) for w, _, v in own if v.timeout]:
+            seconds, backend = min(left)
+            yield catalogue.HOST_TIME_LEFT, (*labels, backend), seconds
+
+
+def thresholds(workers: Sequence[WorkerView]) -> Iterator[Sample]:
+    # A worker without groups does not know the default group's timeout, so the others override it.
+    in_order = sorted(workers, key=lambda worker: bool(worker.progress.groups))
+    of_run = {worker.info.run: worker.progress.stuck_after for worker in in_order}
+    of_group = {
+        (worker.info.run, view.group.name): view.stuck_after
+        for worker in workers
+        for view in worker.exported_groups
+        if view.stuck_after != of_run[worker.info.run]
+    }
+    yield from ((catalogue.STUCK_AFTER, (run,), value) for run, value in of_run.items())
+    yield from ((catalogue.GROUP_STUCK_AFTER, key, value) for key, value in of_group.items())
+
+
+def live_workers(workers: Sequence[WorkerView]) -> Iterator[Sample]:
+    live: dict[str, int] = defaultdict(int)
+    for worker in workers:
+        live[worker.info.run] += not worker.has_ended
+    yield from ((catalogue.RUN_LIVE_WORKERS, (run,), count) for run, count in live.items())
+    yield catalogue.LIVE_WORKERS, (), sum(live.values())
+
+
+def durations(workers: Sequence[WorkerView]) -> dict[tuple[str, str], Histogram]:
+    """By run and op, added up over the workers: a histogram for each would be 14 series an op."""
+    totals: dict[tuple[str, str], Histogram] = defaultdict(Histogram)
+    for worker in workers:
+        for op, own in worker.op_totals.durations.items():
+            total = totals[worker.info.run, op]
+            total.counts = [a + b for a, b in zip(total.counts, own.counts, strict=True)]
+            total.seconds += own.seconds
+    return totals

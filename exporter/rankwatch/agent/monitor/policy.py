@@ -1,0 +1,67 @@
+"""What is worth acting on: when to diagnose a job, read its stacks, export, and save an incident.
+
+Whether a wait is stuck at all is decided in ``diagnosis/stuck.py``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rankwatch.agent.workers.worker import Worker
+from rankwatch.catalogue import Reason, State
+from rankwatch.diagnosis import stuck
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.records.snapshot import Snapshot
+
+
+def needs_verdict(worker: Worker) -> bool:
+    """Whether a live worker is a reason to diagnose its job."""
+    if worker.has_ended or worker.is_progressing:
+        return False
+    view = worker.view()
+    is_overdue, state = view.condition.reason is Reason.OVERDUE, view.condition.state
+    return view.progress.is_waiting or is_overdue or state in (State.IDLE, State.FAILED)
+
+
+def needs_stacks(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
+    """Most waits are harmless, so stacks are read only once they could matter."""
+    if verdict.status is not Status.HEALTHY or _is_long(verdict, snapshots):
+        return True
+    return any(suspect.cause.info.needs_stacks for suspect in verdict.suspects)
+
+
+def should_export(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
+    """The alert rules page on an exported culprit. They use a suspect only beside a symptom."""
+    is_long = _is_long(verdict, snapshots)
+    if verdict.status is Status.HEALTHY:
+        return any(is_long or suspect.phase for suspect in verdict.suspects)
+    if any(snapshot.has_failed for snapshot in snapshots):
+        return True
+    # A mismatch in a finished collective hangs nothing, so it must not page.
+    is_harmless = verdict.cause is Cause.MISMATCH and verdict.status is Status.FAILED
+    is_overdue = any(snapshot.overdue for snapshot in snapshots) and bool(verdict.culprits)
+    return (is_long or is_overdue or verdict.cannot_heal) and not is_harmless
+
+
+def incident_trigger(verdict: Verdict, snapshots: Sequence[Snapshot]) -> str | None:
+    """A rank that merely does not answer is no incident until others have waited too long."""
+    if any(snapshot.has_failed for snapshot in snapshots):
+        return "death"
+    if any(snapshot.state is State.FAILED for snapshot in snapshots):
+        return "backend"
+    if any(snapshot.overdue for snapshot in snapshots):
+        return "overdue"
+    if verdict.status is Status.HEALTHY or verdict.cause is Cause.IDLE:
+        return None
+    if verdict.culprits and all(culprit.phase for culprit in verdict.culprits):
+        return None
+    if verdict.cause is Cause.DEAD:
+        return "death"
+    is_stuck = any(
+        s.state is State.STUCK or (s.in_rendezvous and stuck.is_stuck(s.waited)) for s in snapshots
+    )
+    return "stuck" if is_stuck or verdict.cannot_heal or verdict.cause is Cause.INIT else None
+
+
+def _is_long(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
+    return stuck.is_suspect(stuck.longest_wait(verdict, snapshots))

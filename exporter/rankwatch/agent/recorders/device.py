@@ -1,0 +1,53 @@
+"""The recorder of the older NCCL backend, and of XCCL.
+
+Reading its entries queries the GPU, which can block and can break a CUDA graph capture. Its status
+mixes two numberings: one of collectives, and one of sends and receives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rankwatch.agent.recorders.base import QUIET, RECHECK, STALLED, Recorder
+from rankwatch.agent.recorders.in_flight import Counts
+from rankwatch.agent.recorders.requests import Read, Request
+from rankwatch.records.dump import Dump, Entry, Status
+
+# A GPU's launch queue is about a thousand deep, so a wider gap comes from the two numberings.
+_PLAUSIBLE_BACKLOG = 2000
+
+
+class DeviceRecorder(Recorder):
+    calls_device = True
+
+    def handler_names(self) -> Sequence[str]:
+        return [f"dump_{self.backend}_trace_json"]
+
+    def server_request(self, read: Read) -> Request | None:
+        if self.handler and read is Read.STATUS:
+            parameters = {"includecollectives": "false"}
+            return Request(self.backend, read, self.handler, parameters, is_for_status=True)
+        return super().server_request(read)
+
+    def counts(self, status: Status) -> Counts:
+        counts = super().counts(status)
+        is_plausible = 0 <= counts.enqueued - counts.completed <= _PLAUSIBLE_BACKLOG
+        return counts if is_plausible else counts._replace(backlog=1)
+
+    def overwritten(self, first: Entry, completed: int, dump: Dump) -> int:
+        return 0 if first.p2p_seq_id else super().overwritten(first, completed, dump)
+
+    def next_read(self, now: float, *, probe_is_late: bool) -> Read | None:
+        """A graph capture looks quiet, but has no unfinished work. So the entries are read only
+        when unfinished work has stood still, and only once for that stall."""
+        tracker = self.in_flight
+        status_age = math.inf if tracker.confirmed_at is None else now - tracker.confirmed_at
+        has_stalled = (
+            tracker.seen_until(now) - tracker.changed_at >= STALLED
+            and self.budget.read_at < tracker.changed_at
+            and tracker.unverified_since(busy=True) is not None
+        )
+        if has_stalled and status_age <= RECHECK and self.may_read_unasked:
+            return Read.UNFINISHED
+        return Read.STATUS if probe_is_late and status_age >= QUIET else None

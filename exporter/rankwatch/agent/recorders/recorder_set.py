@@ -1,0 +1,165 @@
+"""All of one worker's recorders. It is given replies, and sends no request itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+import msgspec
+
+from rankwatch.agent.recorders import torchcomms
+from rankwatch.agent.recorders.activity import Activity, combine
+from rankwatch.agent.recorders.base import ReadPolicy, Recorder
+from rankwatch.agent.recorders.device import DeviceRecorder
+from rankwatch.agent.recorders.gloo import GlooRecorder
+from rankwatch.agent.recorders.hook import HookRecorder
+from rankwatch.agent.recorders.op_totals import OpTotals
+from rankwatch.agent.recorders.requests import Heartbeat, Read, Request
+from rankwatch.agent.recorders.status_schedule import StatusSchedule
+from rankwatch.agent.recorders.wait_samples import WaitSamples
+from rankwatch.diagnosis.stragglers import Load
+from rankwatch.records import journal
+from rankwatch.records.dump import Config, Dump
+
+KINDS: dict[str, type[Recorder]] = {
+    "device": DeviceRecorder,
+    "gloo": GlooRecorder,
+    "hook": HookRecorder,
+}
+"""By the name that the probe writes into its journal."""
+
+
+class RecorderSet:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.by_backend: dict[str, Recorder] = {}
+        self.groups: dict[str, journal.Group] = {}
+        """The live groups of the journal, and those of TorchComms."""
+        self.op_totals = OpTotals()
+        self.wait_samples = WaitSamples(clock)
+        self.status_schedule = StatusSchedule(self.by_backend)
+        self._clock = clock
+        self._policy = ReadPolicy()
+        self._handlers: Collection[str] = ()
+        self._journal_groups: Mapping[str, journal.Group] = {}
+        self._renewed_since: Mapping[str, int] = {}
+        self._comms_groups: dict[str, Config] = {}
+
+    def __iter__(self) -> Iterator[Recorder]:
+        return iter(list(self.by_backend.values()))
+
+    # What it is told
+
+    def observe_journal(
+        self,
+        switched_on: Iterable[journal.RecorderInfo],
+        groups: Mapping[str, journal.Group],
+        renewed_since: Mapping[str, int],
+        policy: ReadPolicy,
+    ) -> None:
+        self._journal_groups, self._renewed_since, self._policy = groups, renewed_since, policy
+        for found in switched_on:
+            if found.backend not in self.by_backend:
+                self._add(KINDS.get(found.kind, Recorder)(found.backend, self._clock()))
+        timeouts = (group.timeout / 2 for group in groups.values() if group.timeout)
+        self.status_schedule.note_thresholds([policy.threshold, *timeouts])
+        self._update_groups()
+
+    def observe_handlers(self, handlers: Collection[str]) -> None:
+        self._handlers = handlers
+        for recorder in self:
+            recorder.observe_handlers(handlers)
+        has_comms = any(name in handlers for name in torchcomms.HANDLERS)
+        if has_comms and torchcomms.BACKEND not in self.by_backend:
+            self._add(torchcomms.TorchCommsRecorder(self._clock()))
+
+    def observe_heartbeat(self, heartbeat: Heartbeat) -> None:
+        header, per_recorder, groups = heartbeat.header, [], set[str]()
+        for recorder in self:
+            if dump := heartbeat.statuses.get(recorder.backend):
+                recorder.observe_status(dump, self._clock(), header.unchanged_for)
+                size = header.status_sizes.get(recorder.backend, 0)
+                self._note_status(recorder, dump, size, by_probe=True)
+            recorder.observe_heartbeat(header, self._clock())
+            if recorder.backend in heartbeat.samples:
+                names, taken = recorder.in_flight.names(), heartbeat.samples[recorder.backend]
+                groups.update(names.values())
+                per_recorder.append([{names[i] for i in ids if i in names} for ids in taken])
+        if per_recorder:
+            samples = [set().union(*at_once) for at_once in zip(*per_recorder, strict=False)]
+            self.wait_samples.add(samples, header.held_up, groups, header.unchanged_for)
+
+    def observe_reply(self, request: Request, dump: Dump) -> None:
+        recorder, now = self.by_backend[request.backend], self._clock()
+        if request.backend == torchcomms.BACKEND and dump.config.keys() - self._comms_groups.keys():
+            self._comms_groups |= dump.config
+            self._update_groups()
+        if request.gives is Read.STATUS:
+            recorder.observe_status(dump, now)
+        else:
+            ring = recorder.observe_entries(dump, request, now, time.time_ns())
+            if ring.is_whole and recorder.is_read_periodically:
+                self.op_totals.observe(recorder.backend, dump, ring.operations)
+                recorder.budget.note_ring_read(len(dump.entries), now)
+        if request.is_for_status and recorder.in_flight.status_interval:
+            self._note_status(recorder, dump, len(dump.source), by_probe=False)
+
+    # What it is asked
+
+    def heartbeat_words(self) -> list[str]:
+        """These tell the probe to leave out a large status that is not due."""
+        words = ["costly"] if any(one.in_flight.status_interval for one in self) else []
+        is_due = self.status_schedule.is_due_by_probe
+        return words + [f"without:{one.backend}" for one in self if not is_due(one, self._clock())]
+
+    def of_group(self, group: journal.Group) -> list[Recorder]:
+        return [self.by_backend[b.name] for b in group.backends if b.name in self.by_backend]
+
+    def activity(self, group: journal.Group, now: float) -> Activity | None:
+        parts = {}
+        for recorder in self.of_group(group):
+            found = recorder.in_flight.activity(group.name, now, self.progress_at)
+            if found and not recorder.has_status:
+                found = dataclasses.replace(found, completed=None)
+            parts[recorder.backend] = found
+        return combine(parts)
+
+    @property
+    def progress_at(self) -> float:
+        return max(recorder.in_flight.progress_at for recorder in self)
+
+    def without_progress(self, now: float) -> float | None:
+        return min((recorder.in_flight.without_progress(now) for recorder in self), default=None)
+
+    @property
+    def needs_gil(self) -> bool:
+        return any(recorder.handler is None for recorder in self)
+
+    def load(self) -> Load:
+        """How much the rank waits. Empty where that cannot be compared with its peers."""
+        is_hidden = any(self._clock() < recorder.hides_waits_until for recorder in self)
+        return () if is_hidden else self.wait_samples.load()
+
+    def _add(self, recorder: Recorder) -> None:
+        self.by_backend[recorder.backend], recorder.policy = recorder, self._policy
+        recorder.observe_handlers(self._handlers)
+
+    def _update_groups(self) -> None:
+        """A TorchComms group with the name of a process group is a second backend of that."""
+        self.groups, comms = dict(self._journal_groups), journal.Backend(torchcomms.BACKEND)
+        for index, (name, config) in enumerate(self._comms_groups.items(), 1):
+            group = self.groups.get(name) or journal.Group(
+                -index, name, config.spans, (), config.desc
+            )
+            self.groups[name] = msgspec.structs.replace(group, backends=(*group.backends, comms))
+        for recorder in self:
+            recorder.policy = self._policy
+            recorder.in_flight.observe_groups(self.groups, self._renewed_since, self._clock())
+
+    def _note_status(self, recorder: Recorder, dump: Dump, size: int, *, by_probe: bool) -> None:
+        self.status_schedule.note_read(recorder, dump, size, by_probe=by_probe)
+        if recorder.in_flight.status_interval:  # the probe does not sample it, so this read counts
+            trackers = [one.in_flight for one in self if one.has_status]
+            busy = {name for tracker in trackers for name in tracker.busy_groups()}
+            groups = {name for tracker in trackers for name in tracker.names().values()}
+            self.wait_samples.add([busy], 0.0, groups, 0.0)

@@ -1,0 +1,126 @@
+"""Sends one signal to its collector, one request at a time, and tracks whether that works."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import math
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from rankwatch.agent.sinks.otlp.failure import TIMED_OUT, Failure
+from rankwatch.agent.sinks.otlp.settings import GRPC, Destination
+from rankwatch.options import Address
+
+if TYPE_CHECKING:
+    from rankwatch.agent.sinks.otlp.exporter import Exporter
+
+_T = TypeVar("_T")
+Export = Callable[["Exporter"], Failure | None]
+
+_PROGRESS_TIMEOUT = 3.0
+_FAILING_TIMEOUT = 1.0
+_MAX_WAIT = 10.0
+_TIMEOUT_MARGIN = 2.0
+# Two threads that import one package at the same time may each see it half initialised.
+_loading = threading.Lock()
+
+
+class Sender:
+    def __init__(self, to: Destination, listen: Address, clock: Callable[[], float]) -> None:
+        self.warnings: dict[str, str] = {}
+        """Messages by topic. The collector is a topic for as long as sending to it fails."""
+        self.is_closed = False
+        self._to = to
+        self._listen = listen
+        self._clock = clock
+        self._accepted_at = -math.inf
+
+    async def open(self) -> None:
+        """Loads the SDK on a thread, so that scrapes go on during the import."""
+        try:
+            self._exporter = await _in_daemon_thread(self._load)
+        except Exception as error:
+            self.is_closed, message = True, self._explain(error)
+            self.warnings[message] = message
+            return
+        if fixes := "; ".join(self._exporter.fixes):
+            self.warnings[fixes] = f"OpenTelemetry's SDK refuses a part of its variables; {fixes}"
+
+    def _load(self) -> Exporter:
+        with _loading:
+            from rankwatch.agent.sinks.otlp.exporter import Exporter
+
+            return Exporter(self._to, self._listen)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ModuleNotFoundError) and self._to.protocol == GRPC:
+            return (
+                "nothing is sent over gRPC, which needs rankwatch's grpc extra; run: pip install "
+                "opentelemetry-exporter-otlp-proto-grpc, or set OTEL_EXPORTER_OTLP_PROTOCOL to "
+                "http/protobuf and use the collector's HTTP port"
+            )
+        # The text of any other error may quote a header or the endpoint.
+        reason = repr(error) if isinstance(error, ImportError) else type(error).__name__
+        return (
+            f"OpenTelemetry's SDK did not start ({reason}), so nothing is sent over OTLP; "
+            "check the OTEL_* variables, and the packages with: pip check"
+        )
+
+    async def send(self, export: Export) -> Failure | None:
+        sending = _in_daemon_thread(lambda: export(self._exporter))
+        # The SDK's timeout covers neither a slow name server nor a reply that trickles in.
+        await asyncio.wait([sending], timeout=self._to.timeout + _TIMEOUT_MARGIN)
+        if not sending.done():
+            self._fail(TIMED_OUT)
+        try:
+            failure = await sending
+        except Exception as error:
+            failure = Failure(type(error).__name__, is_final=True)
+        if failure:
+            self._fail(failure)
+        else:
+            self.warnings.pop(self._to.collector, None)
+            self._accepted_at = self._clock()
+        return failure
+
+    def _fail(self, failure: Failure) -> None:
+        to = self._to
+        fix = failure.fix or f"check the collector and {to.endpoint_variable}"
+        if to.protocol != GRPC and to.collector.endswith(":4317"):
+            fix = "4317 is the port for gRPC: use 4318, or set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
+        self.warnings[to.collector] = (
+            f"cannot send {to.signal} to the OTLP collector at {to.collector}: {failure.reason}; "
+            f"{fix}. Attempts go on in silence, and training and /metrics are not affected"
+        )
+
+    def note_slow(self, reason: str) -> None:
+        """Warns about a slow collector, unless a failed request already explains it."""
+        if self._to.collector not in self.warnings:
+            self._fail(Failure(reason))
+
+    def is_worth_waiting(self, due_since: float) -> bool:
+        """A job that waits for its last push holds GPUs, so it waits only during progress."""
+        now = self._clock()
+        timeout = _FAILING_TIMEOUT if self._to.collector in self.warnings else _PROGRESS_TIMEOUT
+        if now - max(due_since, self._accepted_at) < timeout and now - due_since < _MAX_WAIT:
+            return True
+        self.note_slow("it has not taken the job's last state in time")
+        return False
+
+
+def _in_daemon_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
+    """Unlike ``asyncio.to_thread``, this does not make the interpreter wait at its exit."""
+    done: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    future = asyncio.wrap_future(done)
+    threading.Thread(target=run, name="otlp", daemon=True).start()
+    return future

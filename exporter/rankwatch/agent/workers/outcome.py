@@ -1,0 +1,108 @@
+"""How one worker ended: the facts from all who know, and what ``endings.judge`` made of them."""
+
+from __future__ import annotations
+
+import time
+
+from rankwatch.agent.workers.endings import Ending
+from rankwatch.agent.workers.journal_reader import JournalReader
+from rankwatch.agent.workers.launcher import Launcher
+from rankwatch.agent.workers.view import Condition, WorkerView
+from rankwatch.catalogue import Reason, State
+from rankwatch.records.snapshot import End
+
+_SETTLES_IN = 2.0
+
+
+class Outcome:
+    def __init__(
+        self, last_view: WorkerView, journal: JournalReader, launcher: Launcher | None, now: float
+    ) -> None:
+        self.last_view = last_view
+        """From just before it ended."""
+        self.failure: Reason | None = None
+        self.final_since: float | None = None
+        """Since when scrapes show the ending as it is judged now. None while it is held back."""
+        self.is_cancelled_elsewhere = self.is_out_of_memory = False
+        self.shown: Reason | None = None
+        self._journal, self._launcher, self._noticed_at = journal, launcher, now
+        self._on_the_wall = time.time() - (time.monotonic() - self.ending().at)
+
+    @property
+    def reason(self) -> Reason | None:
+        return Reason.RESTARTING if self.failure and self.ending().may_restart else self.failure
+
+    @property
+    def settles_at(self) -> float:
+        """Until then, other endings and the launcher's report can change what this one means."""
+        is_over = self._launcher is not None and not self._launcher.is_running
+        return self._noticed_at + (_SETTLES_IN / 2 if is_over else _SETTLES_IN)
+
+    def judge(self, failure: Reason | None, now: float, *, is_explained: bool) -> None:
+        """A failure is shown only once the job's verdict explains it, so that they page as one."""
+        self.failure = failure
+        if self.final_since is None or self.reason is not self.shown:
+            if failure is None or is_explained:
+                self.shown, self.final_since = self.reason, now
+            else:
+                self.final_since = None
+
+    def ending(self) -> Ending:
+        view, launcher = self.last_view, self._launcher
+        hello, farewell = view.info.hello, view.info.farewell
+        finished = launcher.finished if launcher else None
+        gave_up = launcher.gave_up if launcher else None
+        signalled_at = launcher.signalled_at if launcher else None
+        statuses = dict(gave_up.statuses) if gave_up else {}
+        if finished:
+            statuses[finished.pid] = finished.status
+        if farewell and farewell.status is not None:
+            statuses[hello.pid] = farewell.status
+        return Ending(
+            at=farewell.at if farewell else self._journal.gone_at or 0.0,
+            status=statuses.get(hello.pid, self._journal.status),
+            gone_at=self._journal.gone_at,
+            farewell=farewell,
+            was_stuck=view.condition.state is State.STUCK,
+            left_groups=view.has_joined and not view.progress.groups,
+            restarts_left=hello.restarts_left,
+            stop_requested_at=launcher.stop_requested_at if launcher else None,
+            signalled_at=signalled_at if hello.at < (signalled_at or 0) else None,
+            cancelled_elsewhere=self.is_cancelled_elsewhere,
+            timer=view.timer,
+            was_waiting=view.progress.is_waiting,
+            out_of_memory=self.is_out_of_memory,
+            launcher_gave_up=gave_up is not None,
+            launcher_saw_it_first=gave_up is not None and gave_up.first == hello.pid,
+            launcher_status=finished.status if finished else None,
+        )
+
+    def condition(self, now: float) -> Condition:
+        detail = self.ending().describe()
+        if self.failure is None:
+            return Condition(State.EXITED, detail)
+        return Condition(State.FAILED, detail, self.shown, now - self._noticed_at)
+
+    def for_snapshot(self, *, has_trace: bool) -> End:
+        ending = self.ending()
+        return End(
+            how=ending.describe(),
+            at=self._on_the_wall,
+            reason=self.reason,
+            stopped=self.failure is None and (ending.was_cancelled or ending.was_stopped),
+            cancelled=ending.was_cancelled,
+            is_abort=ending.was_aborted,
+            is_first=self.failure is Reason.DEAD,
+            has_trace=has_trace,
+            doing=_doing(self.last_view),
+        )
+
+
+def _doing(view: WorkerView) -> str | None:
+    parts = [f"in the phase {phase.name}" for phase in view.phases[:1]]
+    parts += [f"at step {view.steps}"] * (view.steps is not None)
+    for found in view.progress.groups[:4]:
+        if (activity := found.activity) and activity.completed:
+            counts = f"{activity.completed} done and {activity.in_flight} in flight"
+            parts.append(f"with {counts} in group {found.group.name}")
+    return ", ".join(parts) or None

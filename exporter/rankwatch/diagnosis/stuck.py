@@ -1,0 +1,87 @@
+"""When a wait counts as stuck. A worker's state, the verdict and incidents all go by this module.
+
+A wait is measured as a share of its threshold, since groups can have different thresholds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
+from rankwatch.options import DEFAULT_STUCK_AFTER
+from rankwatch.records.snapshot import Snapshot
+
+SHORT_WAIT = "no wait has reached the threshold; so far, "
+_CONFIRM_AFTER = 3.0
+_STEADY_AFTER = 1.5
+
+
+def threshold(chosen: float | None, timeout: float | None) -> float:
+    """``chosen`` is the option ``--stuck-after``, and ``timeout`` is torch's for the group."""
+    return chosen or min(DEFAULT_STUCK_AFTER, timeout / 2 if timeout else DEFAULT_STUCK_AFTER)
+
+
+def is_stuck(share: float) -> bool:
+    return share >= 1
+
+
+def is_suspect(share: float) -> bool:
+    return share >= 0.5
+
+
+def longest_wait(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float:
+    """A rank's idleness counts as a wait only when no rank is in an operation."""
+    waiting = [s for s in snapshots if s.in_rendezvous or any(t.pending for t in s.tracks.values())]
+    if not waiting and verdict.cause in (Cause.IDLE, Cause.INIT):
+        waiting = [snapshot for snapshot in snapshots if snapshot.joined]
+    return max((snapshot.waited for snapshot in waiting), default=0.0)
+
+
+class Debouncer:
+    """Turns the engine's culprits into suspects for as long as the wait could still end well.
+
+    It remembers how long they have been the same, since asynchronous operations form cycles of
+    waits that pass by themselves.
+    """
+
+    def __init__(self) -> None:
+        self._finding: object = None
+        self._since = 0.0
+
+    def is_steady(self, now: float) -> bool:
+        """Ranks report a moment apart, so as a hang ends, a rank that has moved on looks absent."""
+        return not self._finding or now - self._since >= _STEADY_AFTER
+
+    def judge(self, found: Verdict, snapshots: Sequence[Snapshot], now: float) -> Verdict:
+        finding = [(c.rank, c.cause, c.group, c.seq) for c in found.culprits]
+        if finding != self._finding:
+            self._finding, self._since = finding, now
+        if found.status is Status.HEALTHY or not snapshots:
+            return found
+        if all(s.end and s.end.reason is None for s in snapshots) and not found.no_data:
+            return Verdict(status=Status.HEALTHY, summary="the job has ended")
+        if any(s.has_failed or s.overdue for s in snapshots):
+            return found
+        if is_stuck(longest_wait(found, snapshots)):
+            return found
+        if any(s.end and s.end.cancelled for s in snapshots):
+            return Verdict(status=Status.HEALTHY, summary="the job is being cancelled")
+        if found.status is Status.FAILED and all(c.cause is not Cause.DEAD for c in found.culprits):
+            return found
+        if found.status is Status.UNKNOWN and not found.victims:
+            return found
+        needs_second_look = any(c.cause is not Cause.MISMATCH for c in found.culprits)
+        if found.cannot_heal and (not needs_second_look or now - self._since >= _CONFIRM_AFTER):
+            return found
+        return msgspec.structs.replace(
+            found,
+            status=Status.HEALTHY,
+            summary=f"{SHORT_WAIT}{found.summary}",
+            cause=None,
+            culprits=(),
+            victims=(),
+            suspects=found.culprits,
+            cannot_heal=False,
+        )

@@ -1,0 +1,128 @@
+"""A costly status is read rarely, and nothing that could page follows from that."""
+
+import pytest
+
+from rankwatch.agent.recorders.requests import Read
+from rankwatch.agent.recorders.status_schedule import StatusSchedule
+from rankwatch.records.dump import Dump, Entry, Status
+from tests.harness.recorders import activity, entry, group, observe, recorder_of, status_of
+
+ORDINARY, HUGE = 2000, 5_000_000
+
+
+class Rank:
+    """Sampled twice a second, with a heartbeat each second."""
+
+    def __init__(self, size, *, kind="device", threshold=300, server=True):
+        self.recorder = recorder_of(kind, pg_id=0, threshold=threshold)
+        self.recorder.observe_handlers(self.recorder.handler_names() if server else ())
+        self.by_probe, self.by_server, self.entry_reads = [], [], []
+        self.now, self.server_answers, self._size = 0, server, size
+        self._schedule = StatusSchedule({"b": self.recorder})
+        self._schedule.note_thresholds([threshold])
+
+    def run(self, seconds, status):
+        """What a scrape would show at each moment: the quiet, and the oldest operation's age."""
+        recorder, schedule, shown = self.recorder, self._schedule, []
+        for _ in range(2 * seconds):
+            now = self.now = self.now + 0.5
+            if now % 1 and schedule.is_due_by_probe(recorder, now):
+                self._read(status(now), self.by_probe)
+            if self.server_answers and schedule.is_due_by_server(recorder, now):
+                self._read(status(now), self.by_server)
+            if recorder.next_read(now, probe_is_late=False):
+                self.entry_reads.append(now)
+                recorder.budget.charge(Read.UNFINISHED, 2000, now)
+            shown.append((recorder.in_flight.without_progress(now), activity(recorder, now).oldest))
+        return shown
+
+    def _read(self, status, reads):
+        reads.append(self.now)
+        self.recorder.observe_status(dump := status_of(*status), self.now)
+        self._schedule.note_read(self.recorder, dump, self._size, by_probe=reads is self.by_probe)
+
+
+def training(now):
+    return int(10 * now) + 1, int(10 * now)
+
+
+def test_an_ordinary_status_is_read_with_every_heartbeat():
+    rank = Rank(ORDINARY)
+    rank.run(100, training)
+    assert (len(rank.by_probe), rank.by_server) == (100, [])
+
+
+@pytest.mark.parametrize("kind", ["device", "gloo", "hook"])
+def test_a_healthy_rank_never_looks_quiet_between_rare_reads(kind):
+    rank = Rank(HUGE, kind=kind, server=kind != "gloo")
+    shown = rank.run(600, training)
+    assert 20 <= len(rank.by_probe + rank.by_server) <= 26
+    assert max(map(max, shown)) <= 1
+    assert rank.entry_reads == []
+
+
+def test_where_the_server_can_read_it_the_probe_does_so_only_once():
+    rank = Rank(700_000)
+    rank.run(600, training)
+    assert len(rank.by_probe) == 1
+    assert 600 / 9 <= len(rank.by_server) <= 600 / 6
+
+
+@pytest.mark.parametrize("threshold", [20, 300, 3600])
+@pytest.mark.parametrize("server", ["answers", "hangs", "is absent"])
+def test_a_hang_reaches_the_threshold_never_early_and_one_interval_late_at_most(threshold, server):
+    rank = Rank(HUGE, threshold=threshold, server=server != "is absent")
+    rank.run(100, training)
+    rank.server_answers = server == "answers"
+    shown = [min(pair) for pair in rank.run(2 * threshold, lambda _: training(100))]
+    found_after = next(tick for tick, age in enumerate(shown) if age > threshold) / 2
+    assert threshold - 1 <= found_after <= threshold + min(threshold / 10, 30) + 6
+    assert all(age <= tick / 2 + 1 for tick, age in enumerate(shown))
+
+
+def test_the_end_of_a_wait_shows_at_once():
+    rank = Rank(HUGE)
+    rank.run(100, training)
+    assert min(rank.run(200, lambda _: training(101))[-1]) > 160
+    assert rank.run(1, training)[-1] == (0, 0)
+    assert len(rank.entry_reads) == 1
+
+
+def test_a_rank_with_nothing_in_flight_is_read_rarely_and_once_by_the_probe():
+    rank = Rank(HUGE)
+    rank.run(100, training)
+    quiet, _ = rank.run(600, lambda _: (5000, 5000))[-1]
+    assert 540 <= quiet <= 600
+    assert len(rank.by_server) < 30
+    assert len(rank.by_probe) == 2
+
+
+def test_time_runs_on_when_nothing_answers():
+    rank = Rank(HUGE)
+    rank.run(1, training)
+    assert rank.recorder.in_flight.without_progress(100) > 69
+
+
+def test_a_gil_that_is_taken_between_rare_reads_has_older_gloos_entries_read_once():
+    recorder, made = recorder_of("gloo"), []
+    recorder.in_flight.status_interval = 30
+    for now in range(100):
+        if now == 0 or recorder.next_read(now, probe_is_late=now >= 10):
+            made.append(now)
+            observe(recorder, (1, 1), [entry(0, 0, retired=True)], now)
+            recorder.budget.charge(Read.UNFINISHED, 2000, now)
+    assert made == [0, 10]
+
+
+def test_a_group_that_stays_is_named_although_those_that_passed_used_up_their_budget():
+    recorder, status = recorder_of("gloo"), {}
+    for now in range(1, 66):
+        newest = min(now, 60)
+        if now == newest:
+            recorder.in_flight.observe_groups({str(now): group(now)}, {}, now)
+        status[newest] = Status(now, now)
+        recorder.observe_status(Dump(status, ()), now)
+        if read := recorder.next_read(now, probe_is_late=False):
+            observe(recorder, status, [Entry(now, newest, (str(newest), ""), retired=True)], now)
+            recorder.budget.charge(read, 2000, now)
+    assert activity(recorder, 65, "60").completed == 65
