@@ -32,7 +32,7 @@ while True:
 
 
 def attempt(site, agent, seconds):
-    """The agent's share of a core while a new job trains, which then ends in a death."""
+    """Returns the agent's share of a core while a new job trains. That job ends in a death."""
     ranks = site.puppets(WORKERS, "--run=llm")
     together(ranks, PREPARE)
     for rank in ranks:

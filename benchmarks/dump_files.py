@@ -45,7 +45,7 @@ def stack(function, *callers):
 
 
 def one_step():
-    """Each operation's group, name, input, output, dtype and stack."""
+    """Describe one training step: each operation's group, name, input, output, dtype and stack."""
     for _ in range(LAYERS):
         for line in (88, 141):  # attention and MLP
             layer = [("forward", "/jobs/llm/layers.py", line), *MODULE]
@@ -73,7 +73,7 @@ def ring():
         counts[pg_id] += 1
         if record >= len(issued) - ENTRIES - 1:
             entry = {
-                "frames": [frame(*place) for place in frames],
+                "frames": [frame(*location) for location in frames],
                 "record_id": record,
                 "pg_id": pg_id,
                 "process_group": None,
@@ -178,7 +178,7 @@ def ours(site, folder, size, culprit, seq):
 
 
 def theirs(site, folder, culprit, seq):
-    """It reports the last collective only after it has matched all that come before."""
+    """Time torchfrtrace, which reports the last collective only after matching all earlier ones."""
     started, cost = measure(site, [*TORCHFRTRACE, folder])
     assert started.wait() == 0, started.output[-2000:]
     assert f"joining collective, sequence number: {seq}\n" in started.output, started.output[-2000:]
@@ -205,7 +205,7 @@ def run(site):
     many = ours(site, folder, MANY_RANKS, *write_dumps(folder, MANY_RANKS))
     shutil.rmtree(folder)
     what, linear = f"diagnose, {MANY_RANKS} ranks", seconds * MANY_RANKS / RANKS
-    # A fifth over the straight line allows for the noise between two runs.
+    # The target is 20% above linear growth, which allows for the noise between two runs.
     yield Figure(what, many.seconds, "s", 1.2 * linear, (f"{RANKS} ranks", seconds))
     yield Figure(f"{what}, CPU time", many.cpu_seconds, "s", None, (f"{RANKS} ranks", cpu))
     yield Figure(f"{what}, peak memory", many.megabytes, "MB", None, (f"{RANKS} ranks", memory))

@@ -1,4 +1,4 @@
-"""The verdict of a very large job, against one request for each rank as torch's debug page asks."""
+"""The verdict of a very large job, against one request per rank as torch's debug server sends."""
 
 import concurrent.futures
 import contextlib
@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.figure import Figure
 from benchmarks.usage import peak_megabytes
-from tests.harness import crowd
+from tests.harness import large_job
 from tests.harness.client import blame
 from tests.harness.site import Site
 from tests.harness.waiting import until
@@ -33,7 +33,7 @@ assert all(reply.text == "pong" for reply in replies)
 
 
 def seconds_for_pings(size, port):
-    hosts = [crowd.address_of(max(rank // crowd.PER_HOST, 1)) for rank in range(size)]
+    hosts = [large_job.address_of(max(rank // large_job.PER_HOST, 1)) for rank in range(size)]
     urls = json.dumps([f"http://{host}:{port}/handler/ping" for host in hosts])
     return float(subprocess.check_output([sys.executable, "-c", PINGS], input=urls, text=True))
 
@@ -46,7 +46,11 @@ def timed(site, path):
 
 
 def seconds_for_verdict(site, size):
-    """Also the slowest scrape meanwhile. A diagnosis that is under way would be shared."""
+    """Returns the seconds for a verdict, and for the slowest scrape during it.
+
+    It first waits for the agent to be idle, since a request would share a diagnosis that is under
+    way.
+    """
     agent = psutil.Process(site.agent_pid())
     until(lambda: agent.cpu_percent(0.5) < 20, 300)
     scrapes = []
@@ -55,14 +59,14 @@ def seconds_for_verdict(site, size):
         while not concurrent.futures.wait([asked], 0.25).done or not scrapes:
             scrapes.append(timed(site, "/metrics")[0])
     seconds, reply = asked.result()
-    assert blame(reply.json()) == {crowd.culprit_of(size): "absent"}, reply.json()["summary"]
+    assert blame(reply.json()) == {large_job.culprit_of(size): "absent"}, reply.json()["summary"]
     assert (len(reply.json()["victims"]), reply.json()["no_data"]) == (size - 1, [])
     return seconds, max(scrapes)
 
 
 def measure(site, size, rounds):
     """The median verdict, the slowest scrape meanwhile, and the simulated agents' port."""
-    port = crowd.start(site, size)
+    port = large_job.start(site, size)
     until(lambda: site.metrics().select("torch_job_culprit_info") and site.saved(), 300)
     verdicts, scrapes = zip(*(seconds_for_verdict(site, size) for _ in range(rounds)), strict=True)
     return statistics.median(verdicts), max(scrapes), port
@@ -70,12 +74,13 @@ def measure(site, size, rounds):
 
 def run(site):
     seconds, _, port = measure(site, 10_000, rounds=5)
-    for wrapper in site.started[2:]:  # the agent's own looks would slow the baseline
+    # The agent's own polling of the workers would slow the baseline.
+    for wrapper in site.started[2:]:
         os.killpg(wrapper.process.pid, signal.SIGSTOP)
     psutil.Process(site.agent_pid()).suspend()
     pings = statistics.median(seconds_for_pings(10_000, port) for _ in range(3))
     yield Figure("verdict of 10,000 ranks", seconds, "s", pings / 5, ("10,000 pings", pings))
-    site.lose()
+    site.kill_all()
     larger = Site(site.directory / "larger")
     with contextlib.redirect_stdout(io.StringIO()), contextlib.closing(larger):
         seconds, scrape, _ = measure(larger, 100_000, rounds=3)

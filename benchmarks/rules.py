@@ -1,6 +1,6 @@
 """One evaluation of all rules, on a real Prometheus that scrapes 10,000 simulated ranks.
 
-Their pages are copies of a real rank's, with eight groups: first healthy, and then in a hang.
+Their metrics are copies of a real rank's, with eight groups: first healthy, and then in a hang.
 """
 
 import contextlib
@@ -33,19 +33,22 @@ for _ in range(330):
 """
 
 
-def real_pages(site):
+def real_scrapes(site):
     ranks = site.puppets(2, "--run=llm", "--stuck-after=8s")
     together(ranks, TRAIN)
     healthy = site.get("/metrics?rank=0").text
     ranks[0].begin("dist.barrier()")
     until(lambda: site.metrics().select("torch_job_culprit_info"))
     hung = site.get("/metrics?rank=0").text
-    site.lose()
+    site.kill_all()
     return healthy, hung
 
 
-def page_of(host, real):
-    """Two of a rank's groups are its host's own, and the others span the job."""
+def scrape_of(host, real):
+    """Copy a real rank's metrics to each rank of a simulated host.
+
+    Two of a rank's groups are its host's own, and the others span the job.
+    """
     lines = []
     for line in real.splitlines():
         if 'rank="0"' in line:
@@ -59,13 +62,13 @@ def page_of(host, real):
 
 
 @contextlib.contextmanager
-def simulated_agents(pages):
+def simulated_agents(scrapes):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.end_headers()
-            self.wfile.write(pages[int(self.path.lstrip("/"))])
+            self.wfile.write(scrapes[int(self.path.lstrip("/"))])
 
         def log_message(self, *_):
             pass
@@ -101,7 +104,7 @@ def start_prometheus(site, agents):
 
 
 def evaluations(watched, count):
-    """The seconds that each of the next few takes."""
+    """Returns the seconds that each of the next ``count`` rule evaluations takes."""
     seen = {}
     while len(seen) <= count:
         groups = watched.api("rules")["groups"]
@@ -125,13 +128,13 @@ def figure(watched, case, has_arrived):
 
 
 def run(site):
-    healthy, hung = real_pages(site)
+    healthy, hung = real_scrapes(site)
     hosts = range(RANKS // PER_HOST)
-    pages = [page_of(host, healthy) for host in hosts]
-    with simulated_agents(pages) as agents:
+    scrapes = [scrape_of(host, healthy) for host in hosts]
+    with simulated_agents(scrapes) as agents:
         watched = start_prometheus(site, agents)
         yield figure(watched, "healthy", f"{records.RANKS} unless on () ALERTS")
-        pages[:] = [page_of(host, hung) for host in hosts]
+        scrapes[:] = [scrape_of(host, hung) for host in hosts]
         yield figure(watched, "all stuck", f'{records.STATES}{{state="stuck"}}')
         assert watched.query('ALERTS{alertname="TorchCollectiveStuck"}')
         ((_, series),) = watched.query("sum(scrape_samples_scraped)")

@@ -9,7 +9,7 @@ from tests.harness.site import PYTHON, rank_variables
 from tests.harness.waiting import until
 
 ROUNDS = 9
-# Importing torch takes seconds and varies by more than we add, so it is left out of the stretch.
+# Importing torch takes seconds and varies by more than rankwatch adds, so it is not timed.
 SCRIPT = """
 import sys, time
 entered = time.time()
@@ -25,11 +25,12 @@ print("TOOK", time.perf_counter() - began, entered, flush=True)
 
 
 def milliseconds(site, way):
-    """On the training thread, and from the command to the script's first line."""
+    """Returns the set-up time on the training thread, and the delay to the script's first line."""
     command, began = [PYTHON, site.script(SCRIPT), way], time.time()
     job = (site.run if way == "run" else site.start)(command, env=rank_variables(0, 1, free_port()))
     assert job.wait() == 0, job.output
-    until(lambda: not site.is_up())  # so that each has to start an agent
+    # Wait for the agent to exit, so that each run has to start its own.
+    until(lambda: not site.is_up())
     took, entered = map(float, job.output.partition("TOOK")[2].split()[:2])
     return 1000 * took, 1000 * (entered - began)
 

@@ -20,7 +20,7 @@ STUDENTS_T = 2.069  # two-sided 95% for 24 samples, and a little wide for more
 SECONDS = 12
 # How long a step waits after the CPU's work, as it would for a device.
 WAITS = {"a step that waits 100 ms for a device": 0.1, "a step on the CPU alone": 0}
-# Otherwise it is chance whether a process faults its tensors in anew at each step.
+# Without these settings, it is chance whether a process page-faults on its tensors at each step.
 STEADY = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

@@ -38,7 +38,7 @@ torch._C._distributed_c10d._dump_fr_trace_json(False, False)
 result = time.thread_time() - began
 """
 # The most CPU time that the probe's thread got between two turns of a loop that wants the GIL.
-LONGEST_HOLD = """
+MAX_GIL_HOLD = """
 import threading
 probe = next(thread for thread in threading.enumerate() if thread.name == "rankwatch")
 clock, until, result = time.pthread_getcpuclockid(probe.ident), time.monotonic() + 20, 0
@@ -82,15 +82,16 @@ def run(site):
     parse = statistics.median(ranks[0].do(PARSE_WHOLE_DUMP) for _ in range(9))
     baseline = "parsing the whole dump in the worker every 15 s", 100 * parse / SCRAPE_INTERVAL
     yield Figure("probe and server, all defaults", share, "% of a core", 0.3, baseline)
-    hold = 1000 * ranks[0].do(LONGEST_HOLD)
+    hold = 1000 * ranks[0].do(MAX_GIL_HOLD)
     yield Figure("longest hold of the GIL", hold, "ms", 2, ("parsing the whole dump", 1000 * parse))
-    site.lose()
-    _, basic = measure(site, 1, "--entry-reads=off")  # a rank without peers takes no looks
+    site.kill_all()
+    # A rank without peers does not sample its status.
+    _, basic = measure(site, 1, "--entry-reads=off")
     yield Figure(
         "the same, without stragglers and figures by op", basic, "% of a core", 0.1, baseline
     )
     yield Figure("what those two add", share - basic, "% of a core", 0.2)
-    site.lose()
+    site.kill_all()
     yield from after_churn(site)
 
 
@@ -99,5 +100,5 @@ def after_churn(site):
     read = statistics.median(ranks[0].do(READ_STATUS) for _ in range(9))
     baseline = "reading the status every second", 100 * read
     yield Figure(f"after {PAST_GROUPS} past groups", share, "% of a core", 0.3, baseline)
-    hold = 1000 * ranks[0].do(LONGEST_HOLD)
+    hold = 1000 * ranks[0].do(MAX_GIL_HOLD)
     yield Figure("longest hold of the GIL then", hold, "ms", 2, ("one read of it", 1000 * read))

@@ -6,7 +6,10 @@ from tests.harness import needs
 
 
 def make(directory, name, signer=None, names="DNS:localhost,IP:127.0.0.1"):
-    """The certificate's file and the key's. Without a signer it signs itself, and may sign more."""
+    """Returns the paths of a new certificate and its key.
+
+    Without a signer, the certificate is self-signed and may sign others.
+    """
     cert, key = directory / f"{name}.crt", directory / f"{name}.key"
     command = [needs.program("openssl"), "req", "-x509", "-nodes", "-subj", f"/CN={name}"]
     command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]

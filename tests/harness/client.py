@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness.waiting import until
 
-# With this header, the agent takes a client for a monitor that will come again.
+# With this header, the agent treats a client as a Prometheus that will scrape again.
 PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
 
 
@@ -85,14 +85,18 @@ class Client:
         finally:
             connection.close()
 
-    def answer(self, path, is_whole=lambda reply: True):
-        """An agent answers partly or with 503 rather than wait for a rank, and 429 to rest."""
+    def answer(self, path, is_complete=lambda reply: True):
+        """Repeat the request until the reply is complete.
 
-        def whole():
+        An agent answers partly or with 503 rather than wait for a rank, and with 429 when it
+        throttles reads.
+        """
+
+        def complete_reply():
             reply = self.get(path)
-            return reply.status not in (429, 503) and is_whole(reply) and reply
+            return reply.status not in (429, 503) and is_complete(reply) and reply
 
-        return until(whole)
+        return until(complete_reply)
 
     def is_up(self):
         try:
@@ -101,7 +105,7 @@ class Client:
             return False
 
     def metrics(self, headers=None):
-        """Empty while the agent is down."""
+        """Scrape the agent. The result is empty while the agent is down."""
         try:
             return Metrics(self.get("/metrics", headers).text)
         except OSError:
@@ -111,7 +115,7 @@ class Client:
         return self.get("/diagnosis", headers).json()
 
     def states(self):
-        """From /health, which does not count as a scrape."""
+        """Read the ranks' states from /health, which does not count as a scrape."""
         try:
             workers = self.get("/health").json()["workers"]
         except OSError:

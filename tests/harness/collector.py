@@ -83,7 +83,7 @@ class _Received:
 
 
 class Collector(_Received):
-    """Over HTTP. While ``answers`` is clear, requests hang."""
+    """An OTLP collector over HTTP. Requests hang while the ``answers`` event is clear."""
 
     def __init__(self):
         super().__init__()

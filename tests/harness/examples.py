@@ -16,7 +16,7 @@ from tests.harness.site import ROOT
 COMPOSE = ROOT / "examples/compose"
 SBATCH = ROOT / "examples/slurm/train.sbatch"
 
-# Each node is a site. Like slurmstepd, it kills all that is left of a step once its task is over.
+# Each node is a site. Like slurmstepd, this srun kills what is left of a step when its task ends.
 _SRUN = """
 import contextlib, itertools, json, os, subprocess, sys
 import psutil
@@ -54,7 +54,7 @@ def slurm_programs(directory):
 
 
 def services():
-    """With every variable at its default."""
+    """Returns the compose file's services, with every variable at its default."""
     text = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", (COMPOSE / "compose.yaml").read_text())
     return yaml.safe_load(text)["services"]
 
@@ -80,7 +80,7 @@ def config_file(name, root):
 
 @contextlib.contextmanager
 def prometheus(root):
-    """On a ``container``'s files, with short intervals and no Alertmanager."""
+    """Run Prometheus on a ``container``'s files, with short intervals and no Alertmanager."""
     path, address = config_file("prometheus", root), f"127.0.0.1:{free_port()}"
     config = yaml.safe_load(path.read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}

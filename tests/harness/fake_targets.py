@@ -28,7 +28,10 @@ def dcgm(gpus, **values):
 
 
 class FakeJob:
-    """Eight ranks to a host and to a group, and one group of all. ``labels`` are the target's."""
+    """A job with eight ranks per host and per group, and one group of all ranks.
+
+    ``labels`` are the labels of the scrape target.
+    """
 
     def __init__(self, run, size, **labels):
         self.size, self._labels = size, {"run": run, **labels}
@@ -50,7 +53,7 @@ class FakeJob:
         return f"node-{rank // _HOST_SIZE}"
 
     def exposition(self, states=lambda rank: "running", scores=lambda rank: 0, ages=lambda rank: 0):
-        """Counters are ``{now}``, and so gain 1 a second."""
+        """Counters are written as the placeholder ``{now}``, so they grow by 1 each second."""
         lines = [self._line(catalogue.STUCK_AFTER, 60), *self._more]
         for rank in range(self.size):
             lines += self._worker(rank, states(rank), scores(rank), ages(rank))
@@ -59,7 +62,7 @@ class FakeJob:
         return "".join(lines)
 
     def _waits(self, states, ages):
-        """As if one agent served all ranks."""
+        """Yields the series about waits, as if one agent served all ranks."""
         sums = collections.Counter()
         for rank in range(self.size):
             stalled = _waited(states(rank))
@@ -107,7 +110,10 @@ def _waited(state):
 
 @contextlib.contextmanager
 def served(directory, text=""):
-    """Something that ``monitoring`` takes for a site. Its ``text`` may be changed at any time."""
+    """Serve a scrape target that ``monitoring`` accepts in place of a site.
+
+    Its ``text`` may be changed at any time.
+    """
     target = SimpleNamespace(directory=directory, text=text)
 
     class Handler(BaseHTTPRequestHandler):

@@ -36,7 +36,8 @@ def fuzz(examples, **strategies):
         suppress_health_check=list(HealthCheck),
     )
     # Hypothesis favours a strategy's first choices, and a seeded generator does not.
-    # It gets just as many seeds as it tries, since its choice depends on the modules imported.
+    # Hypothesis gets exactly as many seeds as it tries, because its choice among more would depend
+    # on which modules are imported.
     strategies = strategies or {"random": st.sampled_from(range(examples * FACTOR)).map(Random)}
     return lambda test: pytest.mark.timeout(300 * FACTOR)(chosen(given(**strategies)(test)))
 
@@ -52,13 +53,13 @@ def with_odd_values(value, random):
     """A copy with a few parts replaced, removed, repeated, renamed or swapped."""
     holder = [copy.deepcopy(value)]
     by_field = defaultdict(list)
-    _list_places(holder, (), by_field)
+    _list_locations(holder, (), by_field)
     fields = list(by_field.values())
     for _ in range(random.choice([1, 1, 2, 4])):
-        places = random.choice(fields)
+        locations = random.choice(fields)
         action = random.choice([_replace, _replace_alike, _replace_alike, _remove, _repeat])
         odd = random.random()
-        for parent, key in places if random.random() < 0.3 else [random.choice(places)]:
+        for parent, key in locations if random.random() < 0.3 else [random.choice(locations)]:
             if parent is not holder or action is _replace:
                 with contextlib.suppress(LookupError):  # an earlier change took it away
                     action(parent, key, odd)
@@ -68,7 +69,7 @@ def with_odd_values(value, random):
 def with_odd_bytes(data, random):
     data = bytearray(data)
     for _ in range(random.choice([1, 1, 2, 8])):
-        # Headers come first, or last.
+        # Favour both ends of the data, because that is where file formats keep their headers.
         near = random.randrange(600) * random.choice([1, -1])
         at = random.choice([near, random.getrandbits(32)]) % (len(data) + 1)
         size = random.choice([1, 1, 2, 4, 8, 100])
@@ -86,15 +87,15 @@ def with_odd_bytes(data, random):
     return bytes(data)
 
 
-def _list_places(value, path, by_field):
-    """By field, so that one which stands once is damaged as often as one in every entry."""
+def _list_locations(value, path, by_field):
+    """Group locations by field, so that a rare field is damaged as often as one in every entry."""
     for key, child in value.items() if isinstance(value, dict) else enumerate(value):
         field = (*path, "*" if str(key).isdecimal() else key)
         by_field[field].append((value, key))
         if isinstance(child, tuple):
             child = value[key] = list(child)
         if isinstance(child, dict | list):
-            _list_places(child, field, by_field)
+            _list_locations(child, field, by_field)
 
 
 def _pick(choices, odd):
@@ -106,7 +107,7 @@ def _replace(parent, key, odd):
 
 
 def _replace_alike(parent, key, odd):
-    """A value of the right type gets past the first check."""
+    """Replace a value with another of its type, which gets past the first check."""
     alike = {int: NUMBERS, float: FRACTIONS, str: TEXTS, bool: [True, False], list: SHAPES}
     parent[key] = _pick(alike.get(type(parent[key]), ODD), odd)
 

@@ -52,8 +52,8 @@ def url(name, since="2m", **variables):
     return f"/d/rankwatch-{name}?" + urlencode({**parameters, "from": f"now-{since}"})
 
 
-class Page:
-    """Each look at a panel queries afresh."""
+class Dashboard:
+    """An open dashboard. Each read of a panel runs its queries again."""
 
     def __init__(self, ask, board, parameters):
         self._ask = lambda **more: ask({"board": board, "parameters": parameters, **more})
@@ -63,7 +63,7 @@ class Page:
         return self._ask()["options"][variable]
 
     def panel(self, title):
-        """A table's rows of cells by heading, or else the last cell of each series."""
+        """Returns a table's rows as cells by heading, or else the last cell of each series."""
         oldest, newest = self._ask(title=title)["shown"]
         for old, new in zip(oldest, newest, strict=True):
             for one, other in zip(old.items(), new.items(), strict=True):
@@ -71,7 +71,7 @@ class Page:
         return newest
 
     def rows(self, title, *headings):
-        """The texts in these columns, where one that is left out reads as empty."""
+        """Returns each row's texts in these columns. A column that is left out reads as empty."""
         rows = self.panel(title)
         return [tuple(row[h]["text"] if h in row else "" for h in headings) for row in rows]
 
@@ -103,13 +103,13 @@ class Grafana:
         self._node, self._prometheus = node, prometheus
 
     def open(self, address, settings=DEFAULTS, *, at=None):
-        """``at`` shows the two minutes up to that time, unless the address has its own."""
+        """With ``at``, show the two minutes up to that time, unless the URL has a time range."""
         parts = urlsplit(address)
         (board,) = (b for b in dashboards.every(settings) if parts.path == f"/d/{b['uid']}")
         parameters = dict(parse_qsl(parts.query, keep_blank_values=True))
         if at is not None:
             parameters = {"time": round(1000 * at) - 60_000, "time.window": 120_000} | parameters
-        return Page(self._ask, board, parameters)
+        return Dashboard(self._ask, board, parameters)
 
     def _ask(self, request):
         print(json.dumps({"prometheus": self._prometheus, **request}), file=self._node.stdin)

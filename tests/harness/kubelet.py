@@ -23,11 +23,15 @@ def dns_names(pod, services):
 
 
 class Pod(Site):
-    """``local`` has what to put for the first pod's name and port. ``claims`` holds the volumes."""
+    """A pod whose containers run as local processes.
 
-    def __init__(self, pod, directory, claims, local):
+    ``local`` has the replacements for the first pod's name and port. ``volume_claims`` is the
+    folder that holds the persistent volumes.
+    """
+
+    def __init__(self, pod, directory, volume_claims, local):
         super().__init__(directory)
-        self.pod, self._claims, self._local = pod, claims, local
+        self.pod, self._volume_claims, self._local = pod, volume_claims, local
         self.sidecars = []
         # The manifest must set these itself. Only the port is the test's.
         del self.env["RANKWATCH_INCIDENT_DIR"]
@@ -78,13 +82,18 @@ class Pod(Site):
         )
         (volume,) = (v for v in self.pod["spec"]["volumes"] if v["name"] == mount["name"])
         claim = volume.get("persistentVolumeClaim")
-        folder = self._claims / claim["claimName"] if claim else self.directory / volume["name"]
+        folder = (
+            self._volume_claims / claim["claimName"] if claim else self.directory / volume["name"]
+        )
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder / Path(path).relative_to(mount["mountPath"]))
 
 
 def stop(pods):
-    """As when a job ends or is deleted. A sidecar's turn comes after its hook and the job."""
+    """Stop the pods as when their job ends or is deleted.
+
+    A sidecar is stopped only after its hook and the job have ended.
+    """
     hooks = [pod.start_hooks() for pod in pods]
     for pod in pods:
         pod.job.process.terminate()

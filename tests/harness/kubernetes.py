@@ -12,7 +12,7 @@ import yaml
 from rankwatch.demo.processes import free_port, running
 from tests.harness import needs
 from tests.harness.site import ROOT
-from tests.harness.waiting import PATIENCE
+from tests.harness.waiting import TIMEOUT
 
 CHART = ROOT / "helm/rankwatch"
 EVERYTHING = CHART / "ci/everything-values.yaml"
@@ -113,8 +113,8 @@ class Cluster:
             ]
         self.create(*({"apiVersion": "v1", **document} for document in documents))
 
-    def place(self, pod, port=None, ip="127.0.0.1", phase="Running"):
-        """What a kubelet would report. All pods share loopback here, so each has its own port."""
+    def set_pod_status(self, pod, port=None, ip="127.0.0.1", phase="Running"):
+        """Report the status that a kubelet would. Pods share loopback, so each has its own port."""
         name = ["pod", pod["metadata"]["name"], "--namespace", pod["metadata"]["namespace"]]
         patch = {
             "metadata": {"annotations": {"rankwatch/port": str(port)} if port else {}},
@@ -168,7 +168,7 @@ def control_plane(directory):
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             "--service-cluster-ip-range=127.0.1.0/24",
-        ).wait_for("the API server", cluster.is_ready, PATIENCE)
+        ).wait_for("the API server", cluster.is_ready, TIMEOUT)
         start(
             "kube-controller-manager",
             f"--kubeconfig={cluster.kubeconfig}",

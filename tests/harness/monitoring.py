@@ -35,7 +35,11 @@ class Monitoring:
         return until(self.pages)[0]
 
     def alerts_so_far(self):
-        """Pending or firing. A missed scrape rightly makes an agent's alert pend until the next."""
+        """Returns the alerts that have been pending or firing so far.
+
+        A missed scrape rightly makes RankwatchAgentDown pending until the next scrape, so that case
+        is left out.
+        """
         passing = 'last_over_time(ALERTS{alertname="RankwatchAgentDown", alertstate="pending"}[1h])'
         passing += " and on (instance) changes(up[1h]) > resets(up[1h])"
         return self.query(f"ALERTS or (last_over_time(ALERTS[1h]) unless ({passing}))")

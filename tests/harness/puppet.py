@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 
 def hold_gil():
-    """Until ``Rank.release_gil``."""
+    """Hold the GIL until the test calls ``Rank.release_gil``."""
     signal.signal(signal.SIGUSR1, lambda *_: None)
     ctypes.PyDLL(None).sleep(3600)
 
@@ -38,9 +38,9 @@ def let_gloo_finish():
 
 def obey(**names):
     scope = {**globals(), "timedelta": timedelta, "torch": torch, "time": time, **names}
-    line = socket.socket(socket.AF_UNIX)
-    line.connect("\0" + os.environ["PUPPET_SOCKET"])
-    stream = line.makefile("rw")
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect("\0" + os.environ["PUPPET_SOCKET"])
+    stream = connection.makefile("rw")
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
     print(json.dumps([rank, os.getpid()]), file=stream, flush=True)
     try:

@@ -29,7 +29,7 @@ def status_of(*counts):
 
 
 def observe(recorder, status, entries, now, wall=None):
-    """``status`` is by pg_id, or else the two counts of group 0."""
+    """``status`` is a dict by pg_id, or else the enqueued and completed counts of group 0."""
     status = status if isinstance(status, dict) else {0: Status(*status)}
     # Older Gloo's dumps are known by their one group without a name.
     config = {"": Config("", ())} if isinstance(recorder, KINDS["gloo"]) else {}

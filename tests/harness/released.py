@@ -33,13 +33,13 @@ def broken(section, today):
 
 
 def broken_in(section, part, released, today):
-    demands = {fact for fact in {*released, *today} if fact.startswith("requires ")}
-    lost = [f"has lost '{fact}'" for fact in sorted(set(released) - set(today) - demands)]
-    new = [f"now {fact}" for fact in sorted(demands - set(released))]
+    requirements = {fact for fact in {*released, *today} if fact.startswith("requires ")}
+    lost = [f"has lost '{fact}'" for fact in sorted(set(released) - set(today) - requirements)]
+    new = [f"now {fact}" for fact in sorted(requirements - set(released))]
     return [f"{section}: {part} {problem}" for problem in lost + new]
 
 
-def assert_kept(section, today):
+def assert_compatible(section, today):
     problems = broken(section, today)
     assert not problems, "\n".join(["the released interface has changed:", *problems])
 

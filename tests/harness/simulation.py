@@ -37,16 +37,16 @@ class Simulation:
         self.programs = {rank: [] for rank in range(self.size)}
         self._numbers = itertools.count()
         grid = {
-            place: rank
-            for rank, place in enumerate(
+            coordinates: rank
+            for rank, coordinates in enumerate(
                 itertools.product(range(self.pp), range(self.dp), range(self.tp))
             )
         }
 
         def along(axis, desc):
             lines = {}
-            for place, rank in grid.items():
-                lines.setdefault(place[:axis] + place[axis + 1 :], []).append(rank)
+            for coordinates, rank in grid.items():
+                lines.setdefault(coordinates[:axis] + coordinates[axis + 1 :], []).append(rank)
             return {line[0]: self._group(desc, line) for line in lines.values() if line[1:]}
 
         world = self._group("default_pg", list(range(self.size)))
@@ -101,7 +101,11 @@ class Simulation:
         return {r for r, head in heads.items() if head is None or head.number != op.number}
 
     def dump(self, rank, recorder, ring=2000, ahead=0, unreported=0):
-        """A device's CPU runs ``ahead``, and a failed one leaves completions ``unreported``."""
+        """Returns the dump that the rank would leave.
+
+        With a device, the CPU enqueues ``ahead`` more operations. A failed device does not report
+        its last ``unreported`` completions.
+        """
         is_device = recorder.startswith("nccl")
         issued = self.programs[rank][: self.stops.get(rank)][
             : self.done[rank] + 1 + ahead * is_device

@@ -15,12 +15,13 @@ import psutil
 
 from rankwatch.demo.processes import free_port
 from tests.harness.client import Client
-from tests.harness.waiting import PATIENCE, until
+from tests.harness.waiting import TIMEOUT, until
 
 ROOT = Path(__file__).parents[2]
 PUPPET = str(Path(__file__).with_name("puppet.py"))
 FAULTY_JOB = str(ROOT / "exporter/rankwatch/demo/job.py")
-# In the agent's log. Most kernels forget a status once the launcher has collected it.
+# The agent logs a clean end in either way, because most kernels forget an exit status once the
+# launcher has collected it.
 CLEAN_END = "(exited with status 0|ended without an exception)"
 RANKWATCH = [sys.executable, "-m", "rankwatch"]
 # The workers may use another environment, with another torch. It needs no rankwatch.
@@ -38,7 +39,7 @@ def rank_variables(rank, world_size, port):
     return {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in names.items()}}
 
 
-class Started:
+class StartedProcess:
     def __init__(self, process, log):
         self.process = process
         self._log = log
@@ -52,13 +53,13 @@ class Started:
         return [line for line in lines if "rankwatch: run=" in line and f" {level}: " in line]
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
 
 class Rank:
-    def __init__(self, line):
-        line.settimeout(PATIENCE)
-        self._line, self._stream = line, line.makefile("rw")
+    def __init__(self, connection):
+        connection.settimeout(TIMEOUT)
+        self._connection, self._stream = connection, connection.makefile("rw")
         self.rank, self.pid = json.loads(self._stream.readline())
 
     def begin(self, code):
@@ -79,10 +80,10 @@ class Rank:
         self.finish()
 
     def close(self):
-        """The worker then runs off the end of its script."""
+        """Close the connection, so that the worker runs off the end of its script."""
         with contextlib.suppress(OSError):
             self._stream.close()
-        self._line.close()
+        self._connection.close()
 
 
 def together(ranks, code):
@@ -92,9 +93,10 @@ def together(ranks, code):
 
 
 def join(ranks):
-    """For puppets started with ``--no-init``, under a threshold of a few seconds.
+    """Make puppets that were started with ``--no-init`` join their group at the same moment.
 
-    Left to themselves, the first to import torch waits for the last, which can count as a hang.
+    Otherwise the first to import torch waits for the last, which can count as a hang under a
+    threshold of a few seconds.
     """
     together(ranks, "dist.init_process_group('gloo')")
     return ranks
@@ -113,7 +115,7 @@ class Site(Client):
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + self._mark)
         self._listener.listen(64)
-        self._listener.settimeout(PATIENCE)
+        self._listener.settimeout(TIMEOUT)
         self.env = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("RANKWATCH_", "SLURM_"))},
             "RANKWATCH_LISTEN": self.address,
@@ -143,7 +145,7 @@ class Site(Client):
                 start_new_session=True,
                 **popen,
             )
-        self.started.append(Started(process, log))
+        self.started.append(StartedProcess(process, log))
         return self.started[-1]
 
     def run(self, command, *options, env=None, **popen):
@@ -185,12 +187,15 @@ class Site(Client):
         path = self.runtime / self.address / "agent.log"
         return path.read_text() if path.exists() else ""
 
-    def lose(self):
-        """Everything started here carries the site's mark, even an agent that detached itself."""
+    def kill_all(self):
+        """Kill everything that was started here, as if the host were lost.
+
+        Each process has the site's mark in its environment, even an agent that detached itself.
+        """
         until(lambda: self.signal_all(signal.SIGSTOP) + self.signal_all(signal.SIGKILL) == 0)
 
     def close(self):
-        self.lose()
+        self.kill_all()
         for started in self.started:
             started.process.wait()
             print(f"--- {started.process.args}\n{started.output[-1500:]}")

@@ -1,4 +1,4 @@
-"""A small deterministic job for puppets, and what it comes to without rankwatch."""
+"""A small deterministic job for puppets, and its result without rankwatch."""
 
 import contextlib
 import functools

@@ -53,7 +53,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return self.now
 
     def run_in_executor(self, executor, function, *arguments):
-        """At once, or the clock would run on while a thread works."""
+        """Run the function at once, because the clock would jump ahead while a thread works."""
         future = self.create_future()
         try:
             future.set_result(function(*arguments))
@@ -201,8 +201,8 @@ class VirtualHost:
 
     def start_agent(self):
         async def serve():
-            place = runtime.AgentDir(self.directory, self.address)
-            agent = self.agent = Host(place, Settings(), Clock(self._job.loop.time))
+            agent_dir = runtime.AgentDir(self.directory, self.address)
+            agent = self.agent = Host(agent_dir, Settings(), Clock(self._job.loop.time))
             runner = web.AppRunner(make_app(agent), shutdown_timeout=0.2)
             await runner.setup()
             try:

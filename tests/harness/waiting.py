@@ -2,21 +2,21 @@
 
 import time
 
-PATIENCE = 90.0
+TIMEOUT = 90.0
 
 
-def until(check, patience=PATIENCE):
+def until(check, timeout=TIMEOUT):
     """Repeat ``check`` until it gives a true value, and return that."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (found := check()):
-        assert time.monotonic() < deadline, f"still {found!r} after {patience:g} s"
+        assert time.monotonic() < deadline, f"still {found!r} after {timeout:g} s"
         time.sleep(0.1)
     return found
 
 
-def becomes(read, expected, patience=PATIENCE):
+def becomes(read, expected, timeout=TIMEOUT):
     """Repeat ``read`` until it gives ``expected``. A failure shows the difference."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while (found := read()) != expected and time.monotonic() < deadline:
         time.sleep(0.1)
     assert found == expected

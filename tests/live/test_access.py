@@ -89,7 +89,7 @@ def test_a_foreign_host_header_on_loopback_is_refused(site):
 
 
 def protected_routes(tmp_path):
-    """From the app's own table, so that a new route is covered unless it is named here."""
+    """Read the routes from the app, so that a new one is covered unless it is exempted here."""
 
     async def table():
         return make_app(Host(AgentDir(tmp_path, Address()), Settings(), Clock())).router.routes()

@@ -10,14 +10,15 @@ import yaml
 
 from rankwatch.demo.processes import free_port
 from rankwatch.mixin import dashboards, rules
-from tests.harness import kubelet, needs, operators
+from tests.harness import kubelet, kubernetes_operators, needs
 from tests.harness.kubernetes import CHART, EVERYTHING, control_plane, rendered
 from tests.harness.site import ROOT
 from tests.harness.waiting import becomes, until
 
 EXAMPLES = ROOT / "examples/kubernetes"
 JOBS = sorted(path.stem for path in EXAMPLES.glob("*job*.yaml"))
-# Each kind, and each place for the agent. The other three are made of the same parts.
+# These cover each kind of job, with and without a sidecar. The other three examples are made of the
+# same parts.
 ENDINGS = {"job": "completes", "jobset-sidecar": "completes", "pytorchjob-sidecar": "is deleted"}
 KINDS = "podmonitors,prometheusrules,alertmanagerconfigs,configmaps,secrets,networkpolicies"
 
@@ -37,7 +38,9 @@ def cluster(tmp_path_factory):
 def prometheus(cluster, shared_site, tmp_path_factory):
     often = {"interval": "1s"}
     objects = rendered({"port": port_of(shared_site), "podMonitor": often, "rules": often})
-    with operators.prometheus(cluster, objects, tmp_path_factory.mktemp("prometheus")) as started:
+    with kubernetes_operators.prometheus(
+        cluster, objects, tmp_path_factory.mktemp("prometheus")
+    ) as started:
         yield started
         assert started.rule_errors() == []
 
@@ -49,7 +52,7 @@ def example_pods(cluster):
         {**child, "metadata": {**child["metadata"], "namespace": "training"}}
         for path in EXAMPLES.glob("*.yaml")
         for document in yaml.safe_load_all(path.read_text())
-        for child in operators.children(document)
+        for child in kubernetes_operators.children(document)
     ]
     cluster.create(*created)
     ours = "--field-selector=metadata.namespace=training"
@@ -112,7 +115,7 @@ def test_install_upgrade_and_uninstall(cluster):
 
 
 def test_each_running_training_pod_is_one_target(cluster, prometheus, example_pods, shared_site):
-    """None of them is ready, and none declares the agent's port."""
+    """The pods are found although none is ready and none declares the agent's port."""
     shared_site.agent()
     address, port = shared_site.address, port_of(shared_site)
     spec = example_pods["job-sidecar"][0]["spec"] | {"nodeName": "node-7"}
@@ -131,7 +134,7 @@ def test_each_running_training_pod_is_one_target(cluster, prometheus, example_po
         metadata = {"name": name, "namespace": namespace, "labels": labels}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": own}
         cluster.create(pod)
-        cluster.place(pod, **status)
+        cluster.set_pod_status(pod, **status)
 
     def targets():
         found = [target["labels"] for target in prometheus.api("targets")["activeTargets"]]
@@ -149,7 +152,7 @@ def test_each_running_training_pod_is_one_target(cluster, prometheus, example_po
 
 @pytest.fixture(scope="module")
 def frozen_jobs(cluster, prometheus, example_pods, tmp_path_factory):
-    """The pods' own commands and variables. In each job, rank 1 stops itself at the second step."""
+    """Run the pods' own commands and variables. In each job, rank 1 stops itself at step two."""
     services = cluster.get("services", "--field-selector=metadata.namespace=training")
     started = {job: [] for job in ENDINGS}
     with contextlib.ExitStack() as cleanup:
@@ -163,19 +166,19 @@ def frozen_jobs(cluster, prometheus, example_pods, tmp_path_factory):
                 site = kubelet.Pod(pod, directory / pod["metadata"]["name"], directory, local)
                 started[job].append(cleanup.enter_context(contextlib.closing(site)))
                 site.launch(*fault, RANKWATCH_STUCK_AFTER="1s")
-                cluster.place(pod, port_of(site))
+                cluster.set_pod_status(pod, port_of(site))
         yield started
 
 
 @pytest.mark.parametrize(("job", "ending"), ENDINGS.items())
 def test_an_example_pages_and_then_ends_cleanly(prometheus, frozen_jobs, job, ending):
     pods, of_job = frozen_jobs[job], f'namespace="training", run="{job}"'
-    page = 'alertname="TorchRankCulprit", alertstate="firing", rank="1", cause="frozen"'
-    until(lambda: prometheus.query(f"ALERTS{{{page}, {of_job}}}"))
+    page_labels = 'alertname="TorchRankCulprit", alertstate="firing", rank="1", cause="frozen"'
+    until(lambda: prometheus.query(f"ALERTS{{{page_labels}, {of_job}}}"))
     becomes(lambda: len(prometheus.query(f"torch_worker_healthy{{{of_job}}}")), 2)
     until(lambda: "sigstop" in pods[0].get("/stacks?rank=1").text)
-    claim = pods[0].directory.parent / "rankwatch-incidents"
-    until(lambda: list(claim.glob(f"incidents/*-{job}-stuck-*/verdict.json")))
+    volume = pods[0].directory.parent / "rankwatch-incidents"
+    until(lambda: list(volume.glob(f"incidents/*-{job}-stuck-*/verdict.json")))
 
     for process in psutil.Process(pods[1].job.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):

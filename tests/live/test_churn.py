@@ -34,10 +34,10 @@ def test_series_are_capped_the_drops_are_counted_and_a_stuck_group_is_never_drop
     assert series <= 150
 
     def groups():
-        page = site.metrics()
-        shown = page.by("group", "torch_process_group_info", rank=0)
+        metrics = site.metrics()
+        shown = metrics.by("group", "torch_process_group_info", rank=0)
         return shown.keys(), len(shown) + (
-            page.value(DROPPED, rank=0, collector="collectives") or 0
+            metrics.value(DROPPED, rank=0, collector="collectives") or 0
         )
 
     ever = set()

@@ -1,4 +1,4 @@
-"""Jobs whose status is dear to read: with many past groups, or with a very large one."""
+"""Jobs whose status is expensive to read: with many past groups, or with a very large one."""
 
 import os
 import pickle
@@ -56,7 +56,7 @@ def test_after_many_groups_status_is_read_less_often_and_a_hang_is_still_named(s
     together(ranks, CHURN)
     name, _ = together(ranks, TRAIN_IN_A_NEW_GROUP)
     until(lambda: site.metrics().value("torch_collectives_completed_total", rank=0, group=name))
-    # Until a heartbeat tells it of the cost, the probe also looks many times a second by itself.
+    # Until a heartbeat tells it the cost, the probe also samples the status many times a second.
     until(lambda: ranks[0].do(KNOWS_THE_COST))
     ranks[0].do(COUNT_CALLS)
     until(lambda: ranks[0].do("result = calls['names']") >= 6)
@@ -77,16 +77,16 @@ def test_after_many_groups_status_is_read_less_often_and_a_hang_is_still_named(s
 
 @pytest.mark.parametrize("backend", ["nccl", "nccl2"])
 def test_a_very_large_groups_status_is_read_without_the_gil(site, backend):
-    members = 100_000
+    group_size = 100_000
     waiting = {"process_group": ("0", "default_pg"), "profiling_name": "nccl:all_reduce"}
     waiting |= {"pg_id": 0, "collective_seq_id": 9, "p2p_seq_id": 0, "time_created_ns": 0}
     dump = {
-        "pg_config": {"0": {"desc": "default_pg", "ranks": str(list(range(members)))}},
+        "pg_config": {"0": {"desc": "default_pg", "ranks": str(list(range(group_size)))}},
         "pg_status": {"0": {"last_enqueued_collective": 9, "last_completed_collective": 8}},
         "entries": [waiting],
     }
     (site.directory / "dump").write_bytes(pickle.dumps(dump))
-    env = rank_variables(0, members, free_port()) | {
+    env = rank_variables(0, group_size, free_port()) | {
         "STANDIN_BACKEND": backend,
         "STANDIN_DUMP": str(site.directory / "dump"),
         "STANDIN_READS": str(site.directory / "reads"),

@@ -46,7 +46,7 @@ WORK = """
 
 
 def test_a_job_that_runs_hangs_heals_and_dies(site):
-    """Each look waits for what it expects: any scrape may time out, which empties the panels."""
+    """Each check waits for what it expects, since a scrape that times out empties the panels."""
     needs.torch_at_least(2, 10)
     with (
         fake_targets.served(site.directory, DCGM) as dcgm,
@@ -77,7 +77,8 @@ def test_a_job_that_runs_hangs_heals_and_dies(site):
         ranks[0].begin("with _WaitCounter('load').guard(): dist.barrier()")
         ranks[1].begin("dist.barrier()")
         becomes(lambda: job.rows("Ranks blamed", "Rank", "Cause", "Host"), [("2", "absent", HOST)])
-        until(site.saved)  # its native stacks pause a rank, which then gives no trace
+        # Saving an incident reads native stacks, which pauses a rank so that it gives no trace.
+        until(site.saved)
         sentence = shows_the_hang(fleet, job)
         shows_the_culprit(browser.open(job.row("Ranks blamed", Rank="2")["Rank"]["link"]), site)
         shows_a_victim(browser.open(job.row("Who is waiting", Rank="0")["Rank"]["link"]))
@@ -87,7 +88,8 @@ def test_a_job_that_runs_hangs_heals_and_dies(site):
         works_until_fine()
         assert (sentence,) in job.rows("Verdicts in this time range", "Verdict")
 
-        site.metrics(PROMETHEUS)  # the agent will hold the death for us, until the rules have it
+        # After this scrape, the agent keeps exporting the death until the rules have seen it.
+        site.metrics(PROMETHEUS)
         ranks[0].begin("dist.barrier()")
         ranks[1].begin("os.kill(os.getpid(), signal.SIGKILL)")
         until(lambda: watched.query('rank_cause:torch_job_blame:timestamp{cause="dead"}'))
@@ -97,16 +99,16 @@ def test_a_job_that_runs_hangs_heals_and_dies(site):
         shows_the_death(fleet, job, browser)
 
 
-def says(job, status, beginning):
-    """The verdict's sentence, if the verdict is such."""
+def verdict_sentence(job, status, beginning):
+    """Returns the verdict's sentence if it has this status and beginning, and otherwise None."""
     match job.rows("Verdict", "Status", "Verdict"):
         case [(shown, sentence)] if shown == status and sentence.startswith(beginning):
             return sentence
     return None
 
 
-def number(page, title):
-    return shown[0]["value"] if (shown := page.panel(title)) else 0
+def number(dashboard, title):
+    return shown[0]["value"] if (shown := dashboard.panel(title)) else 0
 
 
 def shows_the_hang(fleet, job):
@@ -138,8 +140,11 @@ def shows_the_hang(fleet, job):
     becomes(lambda: job.empty_panels() - absent, set())
 
     def agreed_sentence():
-        """Its end changes when the culprit's stack has been read."""
-        sentence = says(job, "stuck", f"rank 2 on {HOST} has not entered barrier #")
+        """Returns the sentence once both dashboards show the same one.
+
+        The sentence's end changes when the culprit's stack has been read.
+        """
+        sentence = verdict_sentence(job, "stuck", f"rank 2 on {HOST} has not entered barrier #")
         rows = fleet.rows("Jobs", "Status", "Job", "Verdict", "Ranks", "Stuck")
         return rows == [("stuck", ODD_NAME, sentence, "3", "2")] and sentence
 
@@ -184,7 +189,9 @@ def shows_a_victim(rank):
 
 
 def shows_the_death(fleet, job, browser):
-    sentence = until(lambda: says(job, "failed", f"rank 1 on {HOST} is dead: killed by SIGKILL"))
+    sentence = until(
+        lambda: verdict_sentence(job, "failed", f"rank 1 on {HOST} is dead: killed by SIGKILL")
+    )
     assert job.text("Ranks") == "3"
     assert job.lines("Rank states")["rank 1"] == "failed"
     becomes(lambda: job.rows("Ranks blamed", "Rank", "Cause"), [("1", "dead"), ("2", "absent")])

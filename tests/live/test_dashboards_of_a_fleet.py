@@ -63,15 +63,19 @@ def chosen_ranks(watched, state):
         good = [at for at, _ in itertools.takewhile(lambda s: s[1] == "1", reversed(scrapes))]
         if len(good) < 2:
             return []
-        starts.append(good[-2])  # by then the first had been stored
+        # Start at the second good scrape, by which time the first had been stored.
+        starts.append(good[-2])
         ends.append(good[0])
     ranks = history(watched, f'{summaries.WORST}{{run="big", state="{state}"}}')
     found = ([at for at, _ in rank if max(starts) <= at <= min(ends)] for rank in ranks)
     return list(filter(None, found))
 
 
-def whole_evaluation(watched, after):
-    """The time of one that saw the hang and every target, and is over: another has followed."""
+def complete_evaluation(watched, after):
+    """Returns the time of a finished rule evaluation that saw the hang and every target.
+
+    An evaluation is known to have finished once another has followed it.
+    """
     times = [at for rank in chosen_ranks(watched, "idle") for at in rank if at > after]
     latest = watched.query(f'timestamp({summaries.WORST}{{run="big", state="idle"}})')
     return next((at for at in times for _, last in latest if last > at), None)
@@ -105,12 +109,12 @@ def world(tmp_path_factory):
             until(lambda seen=seen: watched.query(seen))
         until(lambda: watched.query('run:torch_job_status:code{run="gone"} == 1'))
         large.text, target.text = hung(big.blames(CULPRIT, "absent"), CULPRIT), small
-        # Only one evaluation says that it is lost.
+        # Only one evaluation reports the job as lost, so the query searches the last hour.
         lost = 'last_over_time(run:torch_job_status:code{run="gone"}[1h]) == 6'
         others, gone = (f'{catalogue.STUCK_AFTER}{{run="{run}"}}' for run in ("llm", "gone"))
         until(lambda: watched.query(f"{lost} and on () {others} unless on () {gone}"))
         changed = time.time()
-        moment = until(lambda: whole_evaluation(watched, changed))
+        moment = until(lambda: complete_evaluation(watched, changed))
         yield SimpleNamespace(
             open=functools.partial(browser.open, at=moment), query=watched.query, api=watched.api
         )
@@ -183,7 +187,7 @@ def test_a_large_job_shows_a_few_ranks_and_the_culprit_is_among_them(world):
     assert [state for _, state in ranks[1:]] == ["stuck"] * 19
     assert job.text("Stuck ranks") == job.lines("Ranks by state")["stuck"] == str(SIZE - 1)
     assert job.lines("Operations in flight")["default_pg (0)"] == str(SIZE - 1)
-    most = {
+    max_rows = {
         "Who is waiting": 20,
         "Oldest operation in flight": 10 + 1,
         "Operations in flight": 10,
@@ -191,8 +195,8 @@ def test_a_large_job_shows_a_few_ranks_and_the_culprit_is_among_them(world):
         "Time spent waiting": 10,
         "Time lost to stragglers": 5,
     }
-    assert {title: len(job.panel(title)) for title in most} == most
-    # Without being pinned, they would have had more to choose from.
+    assert {title: len(job.panel(title)) for title in max_rows} == max_rows
+    # If the panels were not pinned to one moment, they would have had more ranks to choose from.
     for record, count in [
         ("rank_state:torch_worker_concern", 40),
         ("rank:torch_worker_straggler_score", 10),
@@ -210,8 +214,8 @@ def test_the_choice_of_ranks_holds_still_during_a_hang(world):
 
 def test_what_is_recorded_for_the_graphs_grows_with_groups_and_not_with_ranks(world):
     for name in summaries.RECORDS:
-        most = SIZE // 8 + 1 if name.startswith("group:") else summaries.MAX_RANKS
-        assert len(world.query(f'{name}{{run="big"}}')) <= most, name
+        max_series = SIZE // 8 + 1 if name.startswith("group:") else summaries.MAX_RANKS
+        assert len(world.query(f'{name}{{run="big"}}')) <= max_series, name
 
 
 def test_a_rank_has_its_own_gpu_and_phases(world):

@@ -125,7 +125,7 @@ def test_jobs_share_one_target_which_outlives_a_killed_agent_but_not_the_last_jo
     until(lambda: path.stat().st_ino != before)
     assert list(directory.iterdir()) == [path]
 
-    # Nothing has scraped, and a clean end is not worth waiting for.
+    # Nothing has scraped the agent, and it does not wait for a first scrape after a clean end.
     end(first)
     end(second)
     assert (first.wait(), second.wait()) == (0, 0)

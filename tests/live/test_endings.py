@@ -1,4 +1,4 @@
-"""How a job's end is told, and how long the agent stays to tell it."""
+"""How a job's end is reported, and how long the agent stays to report it."""
 
 import signal
 
@@ -39,10 +39,10 @@ def test_a_dead_rank_is_shown_for_two_scrapes(site, code, detail):
     until(lambda: "waiting up to 60 s for a last scrape" in site.job.output)
     for _ in range(2):
         assert site.job.process.poll() is None
-        page = site.metrics(PROMETHEUS)
-        assert page.states()[1] == "failed"
-        assert page.reasons()[1] == "dead"
-        assert page.reasons().get(0) != "dead"
+        metrics = site.metrics(PROMETHEUS)
+        assert metrics.states()[1] == "failed"
+        assert metrics.reasons()[1] == "dead"
+        assert metrics.reasons().get(0) != "dead"
     assert site.job.wait() == 1
     until(lambda: not site.is_up())
 
@@ -61,8 +61,8 @@ def test_a_rank_that_exits_while_another_saves_the_model_is_not(site):
     assert site.get("/health").status == 200
     ranks[0].close()
     until(lambda: "last scrape" in site.job.output)
-    page = site.metrics(PROMETHEUS)
-    assert (page.states(), page.reasons()) == ({0: "exited", 1: "exited"}, {})
+    metrics = site.metrics(PROMETHEUS)
+    assert (metrics.states(), metrics.reasons()) == ({0: "exited", 1: "exited"}, {})
     assert site.job.wait() == 0
 
 
@@ -111,9 +111,9 @@ def test_an_elastic_restart_is_no_death(site):
     seen = set()
 
     def restarted():
-        page = site.metrics()
-        seen.update(page.reasons().values())
-        return page.value("torch_worker_info", attempt=1) and page.states() == {0: "running"}
+        metrics = site.metrics()
+        seen.update(metrics.reasons().values())
+        return metrics.value("torch_worker_info", attempt=1) and metrics.states() == {0: "running"}
 
     until(restarted)
     assert seen <= {"restarting"}

@@ -34,7 +34,8 @@ def ranks(site):
     for rank in found[:2]:
         rank.begin("def average():\n  dist.all_reduce(torch.ones(8))\naverage()")
     until(lambda: site.states()[0] == site.states()[1] == "stuck")
-    until(site.saved)  # its native stacks pause ranks, which then give no trace
+    # Saving an incident reads native stacks, which pauses ranks so that they give no trace.
+    until(site.saved)
     return found
 
 
@@ -55,7 +56,7 @@ def has_frames(reply):
     return reply.json()["rankwatch"]["frames"]
 
 
-def test_a_trace_is_whole_and_has_frames_and_members(site, ranks):
+def test_a_trace_is_complete_and_has_frames_and_group_ranks(site, ranks):
     trace = site.answer("/trace?rank=0", has_frames).json()
     assert operations(trace) == [*["all_reduce"] * 4, "broadcast", "all_reduce"]
     last = trace["entries"][-1]
@@ -135,7 +136,7 @@ def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
 
 
 @pytest.mark.parametrize(
-    ("path", "status", "says"),
+    ("path", "status", "message"),
     [
         ("/trace?rank=two", 400, "rank must be a global rank such as 3, not 'two'"),
         ("/trace?rank=-1", 400, "rank must be"),
@@ -149,10 +150,10 @@ def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
         ("/traces", 404, "there is no route '/traces'; routes: /metrics"),
     ],
 )
-def test_a_bad_request_says_why(site, ranks, path, status, says):
+def test_a_bad_request_says_why(site, ranks, path, status, message):
     reply = site.get(path)
     assert reply.status == status
-    assert says in reply.text
+    assert message in reply.text
 
 
 def test_a_wrong_method_says_which_is_right(site, ranks):

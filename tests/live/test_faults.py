@@ -43,9 +43,9 @@ def test_a_mismatch_that_hangs_nothing_is_found_only_on_request(site):
 
 def test_an_abort_never_blames_the_innocent_rank_that_it_hits(site):
     start(site, "size-mismatch")
-    page = until(lambda: (p := site.metrics(PROMETHEUS)).select("torch_job_verdict_info") and p)
-    named = page.label_by_rank("cause", "torch_job_culprit_info")
-    (verdict,) = page.select("torch_job_verdict_info", status="failed")
+    metrics = until(lambda: (p := site.metrics(PROMETHEUS)).select("torch_job_verdict_info") and p)
+    named = metrics.label_by_rank("cause", "torch_job_culprit_info")
+    (verdict,) = metrics.select("torch_job_verdict_info", status="failed")
     assert named.keys() == {1} or (not named and "unknown" in verdict.labels["summary"])
 
 

@@ -16,7 +16,7 @@ from rankwatch.records.incident import MANIFEST, Manifest
 from tests.harness import needs, training
 from tests.harness.client import blame
 from tests.harness.site import PUPPET, PYTHON, rank_variables
-from tests.harness.waiting import PATIENCE, becomes, until
+from tests.harness.waiting import TIMEOUT, becomes, until
 
 TOKEN = {"Authorization": "Bearer sesame"}
 COSTLY = [
@@ -38,10 +38,10 @@ rankwatch.register_source("held", held)
 
 
 def send(site, text):
-    """A client that says this much, and reads nothing."""
+    """Connect a client that sends this text and reads nothing."""
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.settimeout(PATIENCE)
+    client.settimeout(TIMEOUT)
     client.connect(("127.0.0.1", int(site.address.rpartition(":")[2])))
     with contextlib.suppress(ConnectionError):
         client.sendall(text.encode())
@@ -160,14 +160,14 @@ def test_clients_that_never_read_or_never_finish_hold_little(site):
 
 @pytest.mark.parametrize("read", [0.01, 0.2, 1.0])
 def test_back_to_back_reads_get_a_quarter_of_the_time(read):
-    rest, now, reading, first_wait = admission.ReadThrottle(burst=3), 0.0, 0.0, None
+    throttle, now, reading, first_wait = admission.ReadThrottle(burst=3), 0.0, 0.0, None
     while now < 1000:
-        if rest.left(now) and first_wait is None:
+        if throttle.left(now) and first_wait is None:
             first_wait = now
-        began = now + rest.left(now)
+        began = now + throttle.left(now)
         now, reading = began + read, reading + read
         for _ in range(admission.AT_ONCE):  # they overlap, and so share the read
-            rest.count(began, now, at_most=1.0)
+            throttle.count(began, now, at_most=1.0)
     assert first_wait >= 3
     assert reading / now == pytest.approx(0.25, abs=0.01)
 

@@ -67,7 +67,8 @@ def test_a_hang_is_diagnosed(site, launcher, source):
     env = {"MASTER_PORT": str(port), "HF_HOME": str(site.directory), "HF_HUB_OFFLINE": "1"}
     job = site.run(command, "--stuck-after=2s", env=env)
     until(lambda: site.states().get(0) == "stuck" or job.process.poll() is not None)
-    # A slow start can be what rank 0 was stuck in, and a suspect is in the summary too.
+    # Rank 0 may have been stuck only on a slow start, and the summary also names mere suspects. So
+    # wait for a culprit that is in load_batch.
     until(lambda: (seen := site.verdict())["culprits"] and "load_batch" in seen["summary"])
     asked = site.start([*RANKWATCH, "diagnose", "--json", site.address])
     assert asked.wait() == 1

@@ -55,7 +55,8 @@ def test_any_agent_answers_for_the_whole_job_and_one_exports_the_verdict(hosts):
     for rank in (ranks[0], ranks[1], ranks[3]):
         rank.begin(BARRIER)
     becomes(lambda: sorted(map(culprits, hosts), key=len), [{}, {2: "absent"}])
-    until(lambda: hosts[0].saved() + hosts[1].saved())  # its native stacks pause a rank
+    # Wait for the incident, because reading its native stacks pauses a rank.
+    until(lambda: hosts[0].saved() + hosts[1].saved())
     becomes(hosts[0].states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
     for host in hosts:
         verdict = host.answer("/diagnosis", from_all).json()
@@ -65,7 +66,7 @@ def test_any_agent_answers_for_the_whole_job_and_one_exports_the_verdict(hosts):
         assert sorted(host.answer("/trace", from_all).json()["ranks"]) == ["0", "1", "2", "3"]
         assert host.answer("/trace?rank=3").json()["entries"][-1]["retired"] is False
         becomes(host.states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
-        # Whoever has no access gets the same verdict, from memory.
+        # A client without access gets the same verdict, from the agent's cache.
         becomes(lambda host=host: blame(host.verdict({"Host": "elsewhere"})), {2: "absent"})
     if needs.torch_release() >= (2, 10):
         becomes(lambda: hosts[0].get("/wait-counters").json()["no_data"], [])
@@ -99,7 +100,8 @@ def test_with_rank_0_its_host_and_the_store_cut_off_another_agent_takes_over(hos
     for rank in ranks[1:]:
         rank.begin(BARRIER)
     becomes(lambda: sorted(map(culprits, hosts[1:]), key=len), [{}, {0: "unreachable"}])
-    # Whichever leads, its incident must be on the disk and known to the other before it is killed.
+    # Whichever agent leads, its incident must be on disk and known to the other agent before one of
+    # them is killed.
     until(lambda: hosts[1].saved(False) + hosts[2].saved(False))
     until(lambda: all(list(host.runtime.glob("*/*/covered")) for host in hosts[1:]))
 
@@ -155,8 +157,8 @@ def test_a_death_on_one_host_is_one_page(hosts, code):
         ranks[0].begin(BARRIER)
         ranks[1].begin(code)
         (alert,) = watched.first_page()["alerts"]
-        told = [alert["labels"][name] for name in ("alertname", "rank", "cause")]
-        assert told == ["TorchRankCulprit", "1", "dead"]
+        labels = [alert["labels"][name] for name in ("alertname", "rank", "cause")]
+        assert labels == ["TorchRankCulprit", "1", "dead"]
         until(lambda: len(watched.query("max_over_time(up[5s]) == 0")) == 2)
         assert len(watched.notifications) == 1
     assert len(hosts[0].saved() + hosts[1].saved()) == 1

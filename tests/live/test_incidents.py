@@ -83,7 +83,7 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
 
 def test_a_job_that_goes_on_while_its_incident_is_saved_is_not_paused(site):
     ranks = site.joined_puppets(2, "--stuck-after=6s")
-    # The sources are asked just before the native stacks, and each keeps those waiting for 2 s.
+    # The sources are read just before the native stacks, and each source delays the stacks by 2 s.
     ranks[1].do("""
         import rankwatch, threading
         asked = threading.Event()
@@ -191,15 +191,16 @@ def test_torchrun_kills_on_an_expired_timer_only_after_the_capture(site):
     )
     (folder,) = until(site.saved)
     until(lambda: site.states()[1] == "failed")
-    becomes(  # on most kernels the status may come only with torchrun's word
+    # On most kernels, the agent may learn the exit status only when torchrun reports it.
+    becomes(
         lambda: site.get("/health").json()["workers"][1]["detail"],
         "killed by SIGKILL when its timer load expired",
     )
     expired = "torch_worker_deadlines_expired_total"
     assert site.metrics().by("rank", expired, source="timer", scope="load") == {1: 1}
     manifest = read(folder, "incident.json")
-    told = manifest["expired"]["1"]
-    assert (manifest["trigger"], told["run_id"], told["scopes"]) == ("timer", "job-7", ["load"])
+    timer = manifest["expired"]["1"]
+    assert (manifest["trigger"], timer["run_id"], timer["scopes"]) == ("timer", "job-7", ["load"])
     assert "load_batch (/jobs/train.py:4)" in (folder / "stacks.txt").read_text()
     assert pickle.loads((folder / "rank_1").read_bytes())["entries"][-1]["frames"]
     assert blame(diagnose(folder)) == {1: "absent"}

@@ -4,7 +4,7 @@ import concurrent.futures
 
 from rankwatch.agent.cluster.roster import SEEDS
 from rankwatch.ranks import from_ranges
-from tests.harness import crowd
+from tests.harness import large_job
 from tests.harness.client import blame
 from tests.harness.incidents import diagnose, read
 from tests.harness.waiting import becomes, until
@@ -13,8 +13,8 @@ SIZE = 4000
 
 
 def test_an_agent_that_is_no_seed_learns_the_job_from_one_and_names_the_culprit(site):
-    crowd.start(site, SIZE, ahead=SEEDS + 8, delay=0.3)
-    culprit = crowd.culprit_of(SIZE)
+    large_job.start(site, SIZE, ahead=SEEDS + 8, delay=0.3)
+    culprit = large_job.culprit_of(SIZE)
     until(lambda: site.metrics().select("torch_job_culprit_info", rank=culprit))
     until(lambda: len(site.verdict()["victims"]) == SIZE - 1)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -33,10 +33,10 @@ def test_an_agent_that_is_no_seed_learns_the_job_from_one_and_names_the_culprit(
     simulator.kill()
     simulator.wait()
 
-    def unheard():
-        """A round that the death cuts short has heard some of the agents."""
+    def culprits_and_no_data():
+        """If the simulator dies during a diagnosis, only some of its agents have replied."""
         verdict = site.verdict()
         assert blame(verdict) in ({culprit: "absent"}, {})
         return verdict["culprits"], verdict["no_data"]
 
-    becomes(unheard, ([], list(range(8, SIZE))))
+    becomes(culprits_and_no_data, ([], list(range(8, SIZE))))

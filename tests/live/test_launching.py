@@ -1,4 +1,4 @@
-"""The ways in: which processes are exported, and by which agent."""
+"""The ways to launch a job: which processes are exported, and by which agent."""
 
 import re
 import signal

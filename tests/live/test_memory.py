@@ -19,7 +19,7 @@ from rankwatch.records.dump import read_dump
 from rankwatch.records.journal import Settings
 from tests.harness import needs
 from tests.harness.site import PUPPET, together, torchrun
-from tests.harness.waiting import PATIENCE, becomes
+from tests.harness.waiting import TIMEOUT, becomes
 
 OPTIONS = "--run=llm", "--no-spawn-agent", "--linger=1s"
 FILL_THE_RING = """
@@ -35,7 +35,7 @@ def on_loop():
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     gc.disable()  # in an agent, automatic collections of old objects are rare
-    yield lambda work: asyncio.run_coroutine_threadsafe(work, loop).result(PATIENCE)
+    yield lambda work: asyncio.run_coroutine_threadsafe(work, loop).result(TIMEOUT)
     gc.enable()
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
@@ -45,8 +45,8 @@ def on_loop():
 @pytest.fixture
 def host(site, on_loop):
     async def start():
-        place = runtime.open_agent_dir(options.resolve({}, site.env)[0])
-        made = Host(place, Settings(), Clock())
+        agent_dir = runtime.open_agent_dir(options.resolve({}, site.env)[0])
+        made = Host(agent_dir, Settings(), Clock())
         return made, asyncio.create_task(made.follow(until_empty=False))
 
     async def stop():
@@ -59,7 +59,7 @@ def host(site, on_loop):
 
 
 def workers_of(host, ranks):
-    """Weakly, once the host can read them all."""
+    """Returns weak references to the workers, once the host can read them all."""
 
     def readable():
         found = list(host.runs.get("llm", {}).values())

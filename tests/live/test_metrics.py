@@ -44,11 +44,12 @@ def test_a_scrape_has_the_series_that_users_depend_on(site, ranks):
     ranks[0].do("with torch.monitor._WaitCounter('mine').guard(): pass")
 
     def shape():
-        if site.states()[0] == "idle":  # the page's last series can take longer than the threshold
+        # The last series can take longer than the threshold to appear, so keep the job moving.
+        if site.states()[0] == "idle":
             together(ranks[:2], "dist.all_reduce(torch.ones(4), group=pair)")
-        page = site.get("/metrics?rank=0").text
-        page = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', page)
-        lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in page.splitlines()]
+        metrics = site.get("/metrics?rank=0").text
+        metrics = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', metrics)
+        lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in metrics.splitlines()]
         others = re.compile(
             r'(# \w+ )?(process|torch_job|torch_worker_straggler)_|.*counter="(?!mine")'
         )
@@ -78,23 +79,23 @@ def test_groups_are_described_on_their_members_only(site, ranks):
     becomes(
         lambda: site.metrics().by("rank", info, desc="tp", size=2, backend="gloo"), {0: 1, 1: 1}
     )
-    page = site.metrics()
-    assert page.by("group", "torch_collective_timeout_seconds", rank=0) == {"0": 1800, "1": 420}
-    assert page.value("rankwatch_stuck_after_seconds", run="llm") == 4
+    metrics = site.metrics()
+    assert metrics.by("group", "torch_collective_timeout_seconds", rank=0) == {"0": 1800, "1": 420}
+    assert metrics.value("rankwatch_stuck_after_seconds", run="llm") == 4
 
 
 def test_a_hang_shows_who_waits_and_who_does_not(site, ranks):
     for rank in ranks[:2]:
         rank.begin(ALL_REDUCE)
     becomes(site.states, {0: "stuck", 1: "stuck", 2: "idle"})
-    page = site.metrics()
-    assert page.by("rank", "torch_collectives_in_flight", group="0") == {0: 1, 1: 1, 2: 0}
-    ages = page.by("rank", "torch_collective_oldest_in_flight_seconds", group="0")
+    metrics = site.metrics()
+    assert metrics.by("rank", "torch_collectives_in_flight", group="0") == {0: 1, 1: 1, 2: 0}
+    ages = metrics.by("rank", "torch_collective_oldest_in_flight_seconds", group="0")
     assert min(ages[0], ages[1]) > 4
     assert ages[2] == 0
     becomes(lambda: site.metrics().by("rank", "torch_worker_healthy"), {0: 1, 1: 1, 2: 1})
     becomes(lambda: site.get("/health").status, 200)
-    progress = page.by("rank", "torch_worker_last_progress_seconds")
+    progress = metrics.by("rank", "torch_worker_last_progress_seconds")
     sums = {
         "collectives_in_flight": 2,
         "collective_oldest_seconds": max(ages.values()),
@@ -102,9 +103,9 @@ def test_a_hang_shows_who_waits_and_who_does_not(site, ranks):
         "collective_time_left_seconds": 1800 - max(ages.values()),
     }
     for name, value in sums.items():
-        assert page.by("group", f"torch_host_{name}") == {"0": pytest.approx(value)}
+        assert metrics.by("group", f"torch_host_{name}") == {"0": pytest.approx(value)}
 
-    done = page.value("torch_collectives_completed_total", rank=0, group="0")
+    done = metrics.value("torch_collectives_completed_total", rank=0, group="0")
     ranks[2].do(ALL_REDUCE)
     for rank in ranks[:2]:
         rank.finish()
@@ -146,17 +147,17 @@ def test_a_rank_that_makes_progress_is_not_stuck_however_old_its_operation(site,
         nonlocal moved_at, moving_since
         began = time.monotonic()
         together(ranks, ALL_REDUCE)
-        page = site.metrics()
+        metrics = site.metrics()
         if time.monotonic() - moved_at > 2:  # a starved job has really made no progress
             moving_since = time.monotonic()
         moved_at = began
-        age = page.value(oldest, rank=0, group="1") or 0
-        is_telling = min(age, time.monotonic() - moving_since) > 4
-        if is_telling:
-            seen.add(page.states()[0])
-            progress = page.value("torch_worker_last_progress_seconds", rank=0)
-            assert page.value("torch_host_collective_stalled_seconds", group="1") == progress
-        return is_telling and age > 7
+        age = metrics.value(oldest, rank=0, group="1") or 0
+        is_conclusive = min(age, time.monotonic() - moving_since) > 4
+        if is_conclusive:
+            seen.add(metrics.states()[0])
+            progress = metrics.value("torch_worker_last_progress_seconds", rank=0)
+            assert metrics.value("torch_host_collective_stalled_seconds", group="1") == progress
+        return is_conclusive and age > 7
 
     until(keep_going)
     assert seen == {"running"}
@@ -171,10 +172,10 @@ def test_wait_counters_show_a_wait_in_progress(site, ranks):
     assert counters["loader"]["active_count"] == 1
     ranks[1].do("guard.__exit__(None, None, None)")
     becomes(lambda: site.metrics().value("torch_wait_active", counter="loader"), 0)
-    page = site.metrics()
-    assert page.value("torch_wait_calls_total", counter="loader") == 1
-    seconds = page.value("torch_wait_seconds_total", counter="loader")
-    assert 0 < seconds == page.value("torch_wait_max_seconds", counter="loader") < 100
+    metrics = site.metrics()
+    assert metrics.value("torch_wait_calls_total", counter="loader") == 1
+    seconds = metrics.value("torch_wait_seconds_total", counter="loader")
+    assert 0 < seconds == metrics.value("torch_wait_max_seconds", counter="loader") < 100
 
 
 def test_what_this_torch_lacks_is_missing_and_not_zero(site, ranks):
@@ -196,8 +197,8 @@ def test_a_held_gil_is_its_own_state_and_the_scrape_stays_complete(site, ranks):
     ranks[2].begin("hold_gil()")
     until(lambda: site.states()[2] == "gil")
     becomes(lambda: site.metrics().by("rank", "torch_worker_healthy"), {0: 1, 1: 1, 2: 0})
-    page = site.metrics()
-    assert page.by("rank", "torch_collectives_in_flight", group="0") == {0: 0, 1: 0, 2: 0}
+    metrics = site.metrics()
+    assert metrics.by("rank", "torch_collectives_in_flight", group="0") == {0: 0, 1: 0, 2: 0}
     assert site.get("/health").status == 503
     becomes(lambda: site.get("/health?rank=0").status, 200)
     ranks[2].release_gil()
@@ -211,9 +212,9 @@ def test_a_stopped_rank_is_frozen_and_its_time_counts_without_scrapes(site, rank
         together(ranks[:2], "dist.all_reduce(torch.ones(4), group=pair)")
         ranks[0].begin(ALL_REDUCE)
         until(lambda: site.states()[0] == "stuck")
-        page = site.metrics()
-        assert page.value("torch_worker_unhealthy_seconds", rank=2, reason="frozen") > 4
-        assert page.states().keys() == {0, 1, 2}
+        metrics = site.metrics()
+        assert metrics.value("torch_worker_unhealthy_seconds", rank=2, reason="frozen") > 4
+        assert metrics.states().keys() == {0, 1, 2}
     finally:
         ranks[2].signal(signal.SIGCONT)
     together(ranks[1:], ALL_REDUCE)

@@ -46,10 +46,12 @@ def test_in_flight_counts_are_those_of_the_dump(site, hang, backend):
     expected = {rank: pending(folder, rank) for rank in ranks}
     becomes(site.states, {rank: "stuck" if expected[rank] else "idle" for rank in ranks})
     becomes(lambda: {rank: site.metrics().in_flight(rank) for rank in ranks}, expected)
-    page = site.metrics()
+    metrics = site.metrics()
     described = {"rank": 0, "group": 0, "desc": "default_pg", "size": 16, "backend": backend}
-    assert page.value("torch_process_group_info", **described) == 1
-    assert page.value("torch_collective_timeout_seconds", rank=0, group=hang.group) == hang.timeout
+    assert metrics.value("torch_process_group_info", **described) == 1
+    assert (
+        metrics.value("torch_collective_timeout_seconds", rank=0, group=hang.group) == hang.timeout
+    )
     trace = site.answer("/trace?rank=0").json()
     assert len(trace["entries"]) == sum(expected[0].values())
     assert trace["nccl_version"] == hang.nccl_version
@@ -60,7 +62,8 @@ def test_the_older_backends_entries_are_read_once_per_stall_and_never_when_idle(
     oldest = "torch_collective_oldest_in_flight_seconds"
     until(lambda: (site.metrics().value(oldest, rank=0, group=ABSENT_RANK.group) or 0) > 12)
     assert reads(site) == [0]
-    until(site.saved)  # which reads the stuck rank again, for its frames
+    # Saving the incident reads the stuck rank again, for its frames.
+    until(site.saved)
     assert set(reads(site)) == {0}
 
 

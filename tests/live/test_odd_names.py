@@ -17,7 +17,7 @@ ODD = "'; touch a; '\"$(touch b)`touch c`\ntouch d\n\\n</title><script>e()</scri
 RUN, GROUP, PHASE, COUNTER = (f"{kind}{ODD}" for kind in ("run", "group", "phase", "counter"))
 
 
-class Page(HTMLParser):
+class StatusPage(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.text = set(), ""
@@ -51,12 +51,12 @@ def test_in_metrics_alerts_the_status_page_and_commands(site):
         assert alert["labels"]["run"] == RUN
         assert RUN in alert["annotations"]["description"]
 
-        def told():
+        def alert_text():
             alerts = watched.api("alerts")["alerts"]
             return " ".join(text for one in alerts for text in one["annotations"].values())
 
-        until(lambda: PHASE in told())
-        assert "error expanding template" not in told()
+        until(lambda: PHASE in alert_text())
+        assert "error expanding template" not in alert_text()
 
     promtool = [needs.program("promtool"), "check", "metrics"]
     subprocess.run(promtool, input=site.get("/metrics").body, check=True)
@@ -65,13 +65,13 @@ def test_in_metrics_alerts_the_status_page_and_commands(site):
     for found in (samples, site.metrics().samples):
         assert names <= {value for sample in found for value in sample.labels.values()}
 
-    # The page and the commands leave out a rank that is slow to answer.
-    def not_on_the_page():
-        page = Page(site.get(alert["annotations"]["status_url"].removeprefix(site.url)).text)
+    # The status page and the commands leave out a rank that is slow to answer.
+    def not_on_the_status_page():
+        page = StatusPage(site.get(alert["annotations"]["status_url"].removeprefix(site.url)).text)
         assert "script" not in page.tags
         return [name for name in names if name not in page.text]
 
-    becomes(not_on_the_page, [])
+    becomes(not_on_the_status_page, [])
     assert (
         site.get("/stacks?" + urlencode({"run": ODD}))
         .headers["Content-Type"]

@@ -23,7 +23,7 @@ def watched(site):
 def scraped_job(site, watched, count, *options, start=Site.puppets, **more):
     ranks = start(site, count, *options, **more)
     together(ranks, "dist.barrier()")
-    # They are idle by then, if the first scrape takes longer than their threshold.
+    # The ranks are already idle if the first scrape takes longer than their threshold.
     until(lambda: len(watched.query('torch_worker_state{state=~"running|idle"} == 1')) == count)
     return ranks
 
@@ -50,7 +50,8 @@ def test_a_hang_is_one_page_that_resolves(site, watched):
     assert "In no collective: rank 2." in symptom["annotations"]["description"]
     assert ODD_NAME in alert["annotations"]["description"]
     needs.program("curl")
-    until(site.saved)  # its native stacks pause a rank, which then gives no trace
+    # Saving an incident reads native stacks, which pauses a rank so that it gives no trace.
+    until(site.saved)
 
     def traced():
         trace = subprocess.check_output(alert["annotations"]["trace"], shell=True, env={})
@@ -73,10 +74,13 @@ def test_a_death_pages_although_the_job_is_gone(site, watched):
     (alert,) = watched.first_page()["alerts"]
     assert (alert["labels"]["rank"], alert["labels"]["cause"]) == ("1", "dead")
     until(lambda: watched.query("max_over_time(up[3s]) == 0"))
-    told = {a["labels"]["alertname"]: a["annotations"] for a in watched.api("alerts")["alerts"]}
-    assert "is dead: killed by SIGKILL" in told["TorchRankCulprit"]["description"]
+    annotations = {
+        a["labels"]["alertname"]: a["annotations"] for a in watched.api("alerts")["alerts"]
+    }
+    assert "is dead: killed by SIGKILL" in annotations["TorchRankCulprit"]["description"]
     assert (
-        f"Rank 1 of llm on {site.address} is dead." in told["TorchWorkerUnhealthy"]["description"]
+        f"Rank 1 of llm on {site.address} is dead."
+        in annotations["TorchWorkerUnhealthy"]["description"]
     )
     assert len(watched.notifications) == 1
 
@@ -99,6 +103,6 @@ def test_a_clean_end_leaves_nothing_pending_once_the_target_is_gone(site, watche
 
 def test_a_lost_host_sets_off_the_warning_about_its_agent(site, watched):
     scraped_job(site, watched, 1, "--run=llm")
-    site.lose()
+    site.kill_all()
     ((labels, _),) = until(lambda: watched.query("ALERTS"))
     assert (labels["alertname"], labels["run"]) == ("RankwatchAgentDown", "llm")

@@ -77,7 +77,8 @@ def test_steps_are_absent_until_the_first_is_counted(site, ranks):
     ],
 )
 def test_a_pause_past_the_threshold_only_warns(site, watched, ranks, code, phase, source):
-    ranks[1].do("torch.compile(lambda x: x - 1, backend='eager')(torch.ones(1))")  # its imports
+    # Compile once beforehand, to get torch.compile's imports done.
+    ranks[1].do("torch.compile(lambda x: x - 1, backend='eager')(torch.ones(1))")
     until(
         lambda: (
             together(ranks, "dist.barrier()") and not site.metrics().select("torch_worker_paused")
@@ -86,9 +87,9 @@ def test_a_pause_past_the_threshold_only_warns(site, watched, ranks, code, phase
     ranks[0].begin("dist.barrier()")
     ranks[1].begin(code)
     becomes(lambda: firing(watched), {"TorchJobPaused"})
-    page = site.metrics()
-    assert page.by("rank", "torch_worker_phase", phase=phase, source=source) == {1: 1}
-    remaining = page.value("torch_worker_phase_remaining_seconds")
+    metrics = site.metrics()
+    assert metrics.by("rank", "torch_worker_phase", phase=phase, source=source) == {1: 1}
+    remaining = metrics.value("torch_worker_phase_remaining_seconds")
     assert 3500 < remaining < 3600 if source == "declared" else remaining is None
     assert site.verdict()["culprits"][0]["phase"] == phase
     release(ranks, watched)

@@ -4,7 +4,7 @@ import random
 
 from rankwatch import runtime
 from tests.harness.fuzzing import FACTOR, TEXTS, with_odd_bytes
-from tests.harness.probe_line import connected, next_reply
+from tests.harness.probe_socket import connected, next_reply
 from tests.harness.site import PUPPET, PYTHON, free_port, rank_variables
 from tests.harness.waiting import until
 
@@ -33,15 +33,15 @@ def test_every_request_is_answered_and_training_goes_on(site, monkeypatch):
         words = [chance.choice(VERBS), *chance.choices(TEXTS, k=chance.choice([0, 1, 1, 2]))]
         request = " ".join(words).encode(errors="surrogatepass")
         requests.append(with_odd_bytes(request, chance) if chance.random() < 0.3 else request)
-    with connected(path.name) as (line, stream):
+    with connected(path.name) as (connection, stream):
         refused = 0
         for request in requests:
-            line.sendall(request.replace(b"\n", b" ")[:10_000] + b"\n")
+            connection.sendall(request.replace(b"\n", b" ")[:10_000] + b"\n")
             refused += next_reply(stream)[0] is not None
         assert 0 < refused < len(requests)
-        line.sendall(b"frames gloo\n")  # and leaves before the reply
-    with connected(path.name) as (line, stream):
-        line.sendall(b"status\n")
+        connection.sendall(b"frames gloo\n")  # and leaves before the reply
+    with connected(path.name) as (connection, stream):
+        connection.sendall(b"status\n")
         assert next_reply(stream)[0] is None
     assert rank.do(step) == 4
     rank.close()

@@ -16,7 +16,7 @@ from tests.harness import needs, released
 from tests.harness.client import blame
 from tests.harness.released import INTERFACE, fields
 from tests.harness.site import PUPPET, RANKWATCH, Site, join, together, torchrun
-from tests.harness.waiting import PATIENCE, becomes, until
+from tests.harness.waiting import TIMEOUT, becomes, until
 
 TRAIN = """
 import rankwatch
@@ -68,8 +68,8 @@ def job(tmp_path_factory):
         yield found
 
 
-def becomes_kept(section, part, read):
-    """A starved agent answers partly, so the request is repeated until the reply is whole."""
+def becomes_compatible(section, part, read):
+    """A starved agent answers partly, so the request is repeated until the reply is complete."""
     becomes(lambda: released.broken_in(section, part, INTERFACE[section][part], read()), [])
 
 
@@ -87,7 +87,7 @@ def test_replies(job, request_line):
             facts |= fields(reply.json())
         return facts
 
-    becomes_kept("replies", request_line, read)
+    becomes_compatible("replies", request_line, read)
 
 
 @pytest.mark.parametrize("line", INTERFACE["live output"])
@@ -95,10 +95,10 @@ def test_the_json_of_commands(job, line):
     command = [*RANKWATCH, *line.replace("URL", job.host.url).split()[1:]]
 
     def read():
-        done = subprocess.run(command, capture_output=True, env=job.host.env, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, env=job.host.env, timeout=TIMEOUT)
         return fields(json.loads(done.stdout or "null"))
 
-    becomes_kept("live output", line, read)
+    becomes_compatible("live output", line, read)
 
 
 def test_a_scrape_has_the_released_types_and_labels(job):
@@ -128,12 +128,12 @@ def test_a_scrape_has_the_released_types_and_labels(job):
 
 
 def call(job, verb, body):
-    """As a released agent calls another."""
+    """Call the agent in the way that a released agent calls its peers."""
     key = hmac.new(b"", job.store["secret"].encode(), "sha256").hexdigest()
-    with contextlib.closing(http.client.HTTPConnection(job.host.address, timeout=60)) as line:
+    with contextlib.closing(http.client.HTTPConnection(job.host.address, timeout=60)) as connection:
         headers = {"Authorization": f"Bearer {key}"}
-        line.request("POST", f"/peer/{verb}", msgspec.msgpack.encode(body), headers)
-        reply = line.getresponse()
+        connection.request("POST", f"/peer/{verb}", msgspec.msgpack.encode(body), headers)
+        reply = connection.getresponse()
         data = reply.read()
     assert reply.status == 200, f"/peer/{verb} refuses {body}: {data}"
     return msgspec.msgpack.decode(data)
@@ -152,12 +152,12 @@ BODIES = {
 @pytest.mark.parametrize("question", INTERFACE["peer questions"])
 def test_the_questions_of_a_released_agent(job, question):
     ask = {"question": question, "ranks": None, "deadline": 20.0}
-    becomes_kept("peer questions", question, lambda: fields(call(job, "ask", ask)))
+    becomes_compatible("peer questions", question, lambda: fields(call(job, "ask", ask)))
 
 
 @pytest.mark.parametrize("verb", INTERFACE["peer verbs"])
 def test_the_calls_of_a_released_agent(job, verb):
-    becomes_kept("peer verbs", verb, lambda: fields(call(job, verb, BODIES[verb])))
+    becomes_compatible("peer verbs", verb, lambda: fields(call(job, verb, BODIES[verb])))
 
 
 def test_a_released_agent_can_narrow_a_question_and_set_its_deadline(job):
@@ -169,7 +169,7 @@ def test_a_released_agent_can_narrow_a_question_and_set_its_deadline(job):
 def test_a_released_agent_finds_its_peers_in_the_store(job):
     lines = {key: job.store[key].splitlines() for key in ("agents", "seeds")}
     today = {f"rankwatch/{key}": fields(list(map(json.loads, lines[key]))) for key in lines}
-    released.assert_kept("store", today)
+    released.assert_compatible("store", today)
 
 
 # Between a probe and an agent

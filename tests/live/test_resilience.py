@@ -34,15 +34,18 @@ def kill_agent(site, number):
 
 
 def stop_agent(site, *jobs):
-    """Until a job has continued it. The stop itself is too short to be sure of seeing it."""
+    """Stop the agent, and wait until a job has continued it.
+
+    The stop itself is too short to be observed reliably.
+    """
     agent = psutil.Process(site.agent_pid())
     agent.suspend()
     until(lambda: any("stopped by a signal" in job.output for job in jobs))
     assert agent.status() != psutil.STATUS_STOPPED
 
 
-def lasts(seconds, check):
-    """For a fault whose length is the point of it."""
+def holds_for(seconds, check):
+    """Assert ``check`` throughout ``seconds``, for a fault whose duration is what is tested."""
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         assert check()
@@ -60,7 +63,7 @@ def test_an_agent_that_is_killed_stopped_or_suspended_with_its_job_pages_nobody(
             step(ranks)
             assert site.states() == BOTH
 
-        # The ranks alone, then the agent, and last their launchers: as a slow scheduler would.
+        # Stop the ranks, then the agent, and last their launchers, as a slow scheduler would.
         ranks[0].do("import rankwatch; (phase := rankwatch.phase('save', 6)).__enter__()")
         until(lambda: site.metrics().select("torch_worker_phase", phase="save"))
         agent = psutil.Process(site.agent_pid())
@@ -68,14 +71,15 @@ def test_an_agent_that_is_killed_stopped_or_suspended_with_its_job_pages_nobody(
             rank.signal(signal.SIGSTOP)
         agent.suspend()
         until(lambda: agent.status() == psutil.STATUS_STOPPED)
-        lasts(3, lambda: agent.status() == psutil.STATUS_STOPPED)
+        holds_for(3, lambda: agent.status() == psutil.STATUS_STOPPED)
         site.signal_all(signal.SIGSTOP)
-        lasts(3, lambda: agent.status() == psutil.STATUS_STOPPED)
-        # Process ids wrap, and an agent that goes on before its ranks rightly finds them frozen.
+        holds_for(3, lambda: agent.status() == psutil.STATUS_STOPPED)
+        # Resume in an explicit order, because process ids wrap, and an agent that resumes before
+        # its ranks rightly finds them frozen.
         for pid in [*(job.process.pid for job in jobs), *(rank.pid for rank in ranks), agent.pid]:
             os.kill(pid, signal.SIGCONT)
         site.signal_all(signal.SIGCONT)
-        lasts(0.6, lambda: site.metrics().reasons() == {})
+        holds_for(0.6, lambda: site.metrics().reasons() == {})
         ranks[0].do("phase.__exit__()")
         assert not any("by a signal" in job.output for job in jobs)
 
@@ -87,7 +91,7 @@ def test_an_agent_that_is_killed_stopped_or_suspended_with_its_job_pages_nobody(
     assert site.saved(complete=False) == []
 
 
-def test_a_rank_without_a_launcher_looks_after_the_agent_itself(site):
+def test_a_rank_without_a_launcher_supervises_the_agent_itself(site):
     needs.torch_at_least(2, 10)  # before that, start() after init finds the recorder off
     if sys.executable != PYTHON:
         pytest.skip("start() needs rankwatch's own environment")
@@ -166,9 +170,12 @@ def test_a_disk_that_fills_up_in_the_middle_of_the_run(site):
     mounted += ['mount -t tmpfs -o size=2m none "$0" && exec "$@"', str(disk)]
     if subprocess.run([*mounted, "true"], check=False).returncode:
         pytest.skip("cannot mount a small file system here")
-    places = {"RANKWATCH_RUNTIME_DIR": f"{disk}/run", "RANKWATCH_INCIDENT_DIR": f"{disk}/saved"}
+    directories = {
+        "RANKWATCH_RUNTIME_DIR": f"{disk}/run",
+        "RANKWATCH_INCIDENT_DIR": f"{disk}/saved",
+    }
     command = [*mounted, *RANKWATCH, "run", "--", PYTHON, PUPPET]
-    job = site.start(command, {**alone(), **places})
+    job = site.start(command, {**alone(), **directories})
     (rank,) = ranks = begin(site.ranks(1))
     becomes(site.states, ONE)
     seen = site.runtime = Path(f"/proc/{job.process.pid}/root{disk}/run")
@@ -183,7 +190,7 @@ def test_a_disk_that_fills_up_in_the_middle_of_the_run(site):
     becomes(site.states, ONE)
 
     second = site.start(["nsenter", "-U", "-m", "--preserve-credentials", f"-t{job.process.pid}",
-                         *RANKWATCH, "run", "--", "sh", "-c", "exit 7"], places)  # fmt: skip
+                         *RANKWATCH, "run", "--", "sh", "-c", "exit 7"], directories)  # fmt: skip
     assert second.wait() == 7
     (warning,) = second.our_lines("warning")
     assert "set --runtime-dir" in warning
@@ -234,11 +241,11 @@ def test_a_reused_pid_is_taken_for_neither_the_agent_nor_a_worker(site):
     """The files that a killed job left behind name a process that has nothing to do with it."""
     bystander = psutil.Process(site.start(["sleep", "3600"]).process.pid)
     bystander.suspend()
-    place = site.runtime / site.address
-    left = place / f"worker-{bystander.pid}-00000000"
+    agent_dir = site.runtime / site.address
+    left = agent_dir / f"worker-{bystander.pid}-00000000"
     left.mkdir(parents=True)
-    place.chmod(0o700)
-    (place / "agent.json").write_text(json.dumps({"pid": bystander.pid}))
+    agent_dir.chmod(0o700)
+    (agent_dir / "agent.json").write_text(json.dumps({"pid": bystander.pid}))
     events = [
         {"event": "hello", "pid": bystander.pid, "at": time.monotonic()},
         {"event": "identity", "run": "old", "rank": 5, "joined": True},

@@ -28,8 +28,10 @@ def runs(site):
 def later_release(site, *changes):
     """A copy of the package whose probe says things that this release has not heard of."""
     package = site.directory / "later/rankwatch"
-    drafts = shutil.ignore_patterns("*.pyc.*")  # another Python is about to rename them
-    shutil.copytree(ROOT / "exporter/rankwatch", package, ignore=drafts, dirs_exist_ok=True)
+    temporary_files = shutil.ignore_patterns("*.pyc.*")  # another Python is about to rename them
+    shutil.copytree(
+        ROOT / "exporter/rankwatch", package, ignore=temporary_files, dirs_exist_ok=True
+    )
     for name, old, new in [("__init__.py", '__version__ = "', '__version__ = "9'), *changes]:
         text = (package / name).read_text()
         assert old in text
@@ -80,7 +82,10 @@ def test_a_probe_that_is_too_new_is_refused_with_the_fix(site):
 
 @pytest.fixture
 def other_user():
-    """A command prefix and variables. It may read anywhere, as this Python may be under /root."""
+    """Returns a command prefix and variables that run a program as another user.
+
+    That user may read anywhere, because this Python may be under /root.
+    """
     if os.geteuid() != 0:
         pytest.skip("only root can act as a second user")
     prefix = [needs.program("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]

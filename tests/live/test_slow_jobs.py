@@ -59,8 +59,8 @@ def test_a_straggler_on_another_host_is_named_priced_and_explained(site, other_s
         for rank in site.ranks(2) + other_site.ranks(2):
             rank.begin(STRAGGLE)
         (alert,) = until(lambda: watched.notifications, 150)[0]["alerts"]
-        told = [alert["labels"][name] for name in ("alertname", "rank", "severity")]
-        assert told == ["TorchStraggler", "2", "warning"]
+        alert_labels = [alert["labels"][name] for name in ("alertname", "rank", "severity")]
+        assert alert_labels == ["TorchStraggler", "2", "warning"]
         assert "rank-hours per hour" in alert["annotations"]["description"]
 
         def by_rank(expr, ranks=4):
@@ -106,10 +106,10 @@ def test_figures_by_op_are_exact_or_say_how_much_was_missed(job):
     site, ranks = job
 
     def figures():
-        page = site.metrics()
+        metrics = site.metrics()
         names = ("torch_collective_ops_total", "torch_collective_bytes_total")
-        missed = page.value("torch_collective_ops_missed_total", rank=0)
-        return *(page.by("op", name, rank=0) for name in names), missed
+        missed = metrics.value("torch_collective_ops_missed_total", rank=0)
+        return *(metrics.by("op", name, rank=0) for name in names), missed
 
     together(ranks, "for _ in range(7): dist.all_reduce(torch.ones(10, dtype=torch.float64))")
     together(ranks, "dist.broadcast(torch.ones(3, 2, dtype=torch.float16), 0)")
@@ -134,10 +134,14 @@ def processes(timeline):
 
 
 def profile(site, query):
-    """A starved rank is refused as if it held its GIL, and slow profiles earn the job a rest."""
-    not_now = re.compile("holds its GIL|neither Python nor|workers are resting")
+    """Request a profile until it is not refused for a passing reason.
+
+    A starved rank is refused as if it held its GIL, and the agent throttles requests after slow
+    profiles.
+    """
+    try_again = re.compile("holds its GIL|neither Python nor|workers are resting")
     return until(
-        lambda: not not_now.search((reply := site.get(f"/profile?{query}")).text) and reply
+        lambda: not try_again.search((reply := site.get(f"/profile?{query}")).text) and reply
     )
 
 

@@ -35,17 +35,17 @@ def visit(browser, url, name, **context):
     return page
 
 
-def visit_until_whole(browser, url, name, **context):
-    """The page leaves out the ranks and the store that are slow to answer, and says so."""
+def visit_until_complete(browser, url, name, **context):
+    """The status page leaves out the ranks and the store that are slow to answer, and says so."""
 
-    def whole():
+    def complete_page():
         page = visit(browser, url, name, **context)
         is_partial = page.locator("#stacks ~ p.faint", has_text=SILENT).count()
         if page.locator("#store").count() and not is_partial:
             return page
         return page.context.close()
 
-    return until(whole)
+    return until(complete_page)
 
 
 def test_a_hang_from_the_verdict_down_to_the_evidence(site, browser):
@@ -56,7 +56,7 @@ def test_a_hang_from_the_verdict_down_to_the_evidence(site, browser):
     # A slow start can be an incident too, so wait for the verdict that is about the fault.
     until(lambda: "it is in load_batch" in site.verdict({"Host": "elsewhere"})["summary"])
     becomes(site.states, {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"})
-    page = visit_until_whole(browser, f"{site.url}/?run=llm-7b", "hang")
+    page = visit_until_complete(browser, f"{site.url}/?run=llm-7b", "hang")
     assert page.inner_text("h1") == site.verdict()["summary"]
     cells = page.locator("#grid i")
     assert [cell.get_attribute("class") for cell in cells.all()] == [
@@ -96,7 +96,7 @@ def test_user_text_stays_text_and_the_evidence_needs_the_token(site, browser):
     assert "Sign in" in locked.inner_text("#locked")
     assert locked.locator("pre, table, img").count() == 0
     credentials = {"username": "", "password": "sesame"}
-    opened = visit_until_whole(
+    opened = visit_until_complete(
         browser, f"{site.url}/?login=1", "markup", http_credentials=credentials
     )
     assert f"{MARKUP}.py:1" in "".join(opened.locator("pre").all_text_contents())

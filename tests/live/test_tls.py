@@ -1,4 +1,4 @@
-"""TLS: to an agent, between a job's agents, and never plain text in its place."""
+"""TLS to an agent and between a job's agents, with no fallback to plain text."""
 
 import asyncio
 import http.client
@@ -28,7 +28,7 @@ def ca(tmp_path):
 
 
 def get(site, path, trusted):
-    """None unless it answers in TLS, with a certificate that ``trusted`` covers."""
+    """Returns None unless the agent answers in TLS, with a certificate that ``trusted`` covers."""
     context = tls.trusting(tls.certificates(trusted), check_name=False)
     connection = http.client.HTTPSConnection(site.address, timeout=60, context=context)
     try:

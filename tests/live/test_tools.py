@@ -54,7 +54,7 @@ def test_native_frames_and_subprocesses(job):
     assert "_worker_loop" not in site.answer("/stacks").text
 
     def native():
-        """With a note, py-spy ran out of time and there are only Python's frames."""
+        """A note in the reply means that py-spy ran out of time and gave only Python frames."""
         found = site.answer("/stacks?native=1&format=json").json()["ranks"].get("0")
         return found and not found["note"] and found
 

@@ -22,13 +22,13 @@ def test_its_trace_and_health_feed_the_metrics_the_verdict_and_incidents(site):
         )
         for n in range(3)
     ]
-    # The agent comes last, or the incident could be saved before a late rank has begun to wait.
+    # The agent starts last, or the incident could be saved before a late rank has begun to wait.
     becomes(lambda: len(list(site.runtime.glob(f"*/worker-*/{runtime.TORCH_SOCKET}"))), 3)
     site.agent()
     becomes(site.states, {0: "stuck", 1: "stuck", 2: "idle"})
-    page = site.metrics()
-    assert page.by("rank", "torch_collectives_in_flight", group="world") == {0: 1, 1: 1, 2: 0}
-    assert page.select("torch_collectives_completed_total") == []
+    metrics = site.metrics()
+    assert metrics.by("rank", "torch_collectives_in_flight", group="world") == {0: 1, 1: 1, 2: 0}
+    assert metrics.select("torch_collectives_completed_total") == []
     verdict = site.answer("/diagnosis", from_all).json()
     assert blame(verdict) == {2: "absent"}
     assert "has not entered all_reduce of ncclx (group world)" in verdict["summary"]

@@ -53,7 +53,8 @@ def test_a_signal_arrives_exactly_once(site, number, send):
     until(lambda: "ready" in job.output)
     send(job.process.pid, number)
     until(lambda: "got" in job.output)
-    job.process.send_signal(signal.SIGRTMAX)  # passed on after any second copy
+    # The wrapper forwards this signal after any duplicate of the first one.
+    job.process.send_signal(signal.SIGRTMAX)
     assert job.wait() == 0
     assert job.output == "ready\ngot\n"
 
@@ -95,7 +96,7 @@ def test_the_users_sitecustomize_and_path_are_kept(site):
 
 
 @pytest.mark.parametrize(
-    ("option", "says"),
+    ("option", "message"),
     [
         ("--listen=nonsense", "--listen: cannot use 'nonsense': expected HOST:PORT"),
         ("--stuck-after=soon", "--stuck-after: cannot use 'soon': expected a duration such as"),
@@ -104,8 +105,8 @@ def test_the_users_sitecustomize_and_path_are_kept(site):
         ("--stuk-after=1s", "--stuck-after"),
     ],
 )
-def test_a_bad_option_stops_before_the_job_starts(site, option, says):
+def test_a_bad_option_stops_before_the_job_starts(site, option, message):
     job = site.run(["touch", "started"], option)
     assert job.wait() == 2
-    assert says in job.output
+    assert message in job.output
     assert not (site.directory / "started").exists()

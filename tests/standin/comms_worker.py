@@ -12,7 +12,7 @@ from torch import recorder
 
 RANK = int(os.environ["RANK"])
 health = {"healthy": True}
-# Its numbers count a process's operations in all groups, so a send shifts those that follow.
+# TorchComms numbers a process's operations across all groups, so a send shifts those that follow.
 names = ["all_reduce", *["send"] * RANK, *["all_reduce"] * (RANK != 2)]
 entries = [
     {

@@ -79,11 +79,11 @@ def test_by_default_kube_prometheus_stack_finds_everything():
 
 
 def test_what_works_only_beside_the_pods_goes_to_each_of_their_namespaces():
-    places = {
+    namespaces = {
         kind: {o["metadata"]["namespace"] for o in objects}
         for kind, objects in rendered(ALL_VALUES).items()
     }
-    assert places == {
+    assert namespaces == {
         **{kind: {"ml", "research"} for kind in ("Secret", "NetworkPolicy", "AlertmanagerConfig")},
         **{kind: {"monitoring"} for kind in ("PodMonitor", "PrometheusRule")},
         "ConfigMap": {"grafana"},
@@ -112,7 +112,7 @@ def test_the_alertmanager_config_is_the_generators_and_takes_only_our_alerts(tmp
         {"name": f"rankwatch-{name}", **given[name]} for name in ("pages", "warnings")
     ]
 
-    # As the operator merges them when it is told to add no namespace matcher of its own.
+    # Merge the configs as the operator does when it is told to add no namespace matcher.
     def route(found):
         inner = [route(child) for child in found.get("routes", [])]
         matchers = spelled(found["matchers"])
@@ -208,22 +208,22 @@ def pod_template(example):
 
 def test_the_examples_are_made_of_the_same_parts():
     """How a job starts depends on its kind alone, and the rest on where the agent is."""
-    launches, rests = {}, {}
-    for kind, place in itertools.product(["job", "jobset", "pytorchjob"], ["", "-sidecar"]):
-        pod = pod_template(kind + place)
+    launches, common_parts = {}, {}
+    for kind, suffix in itertools.product(["job", "jobset", "pytorchjob"], ["", "-sidecar"]):
+        pod = pod_template(kind + suffix)
         spec, (trainer,) = pod["spec"], pod["spec"]["containers"]
-        assert spec.pop("subdomain", kind + place) == kind + place
+        assert spec.pop("subdomain", kind + suffix) == kind + suffix
         launch = [trainer.pop("name"), trainer.pop("args"), trainer["env"].pop(0)]
         assert launches.setdefault(kind, launch) == launch
         assert spec.pop("restartPolicy", "Never") == "Never"
-        assert rests.setdefault(place, pod) == pod
+        assert common_parts.setdefault(suffix, pod) == pod
 
-    for place, pod in rests.items():
+    for suffix, pod in common_parts.items():
         containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
         assert all(c["securityContext"]["readOnlyRootFilesystem"] for c in containers)
         assert not any("runAsUser" in c["securityContext"] for c in containers)
         assert pod["spec"]["automountServiceAccountToken"] is False
-        assert pod["spec"].get("shareProcessNamespace", False) == bool(place)
+        assert pod["spec"].get("shareProcessNamespace", False) == bool(suffix)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the image's Python has tomllib")

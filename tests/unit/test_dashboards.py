@@ -29,7 +29,7 @@ def queries(board):
 
 
 def test_they_fit_grafanas_schema_which_refuses_mistakes(tmp_path):
-    def spoiled(kind, *path, value):
+    def with_mistake(kind, *path, value):
         panel = copy.deepcopy(next(p for p in BOARDS["job"]["panels"] if p["type"] == kind))
         holder = panel
         for key in path[:-1]:
@@ -38,10 +38,12 @@ def test_they_fit_grafanas_schema_which_refuses_mistakes(tmp_path):
         return {**BOARDS["job"], "panels": [panel]}
 
     mistakes = {
-        "steps": spoiled("stat", "fieldConfig", "defaults", "thresholds", "steps", value=""),
-        "misplaced": spoiled("table", "mappings", value=[]),
-        "choice": spoiled("timeseries", "options", "legend", "placement", value="under"),
-        "unknown": spoiled("state-timeline", "fieldConfig", "defaults", "custom", "x", value=1),
+        "steps": with_mistake("stat", "fieldConfig", "defaults", "thresholds", "steps", value=""),
+        "misplaced": with_mistake("table", "mappings", value=[]),
+        "choice": with_mistake("timeseries", "options", "legend", "placement", value="under"),
+        "unknown": with_mistake(
+            "state-timeline", "fieldConfig", "defaults", "custom", "x", value=1
+        ),
     }
     errors = grafana.type_errors(BOARDS | mistakes, tmp_path)
     assert errors.keys() == mistakes.keys(), errors
@@ -89,7 +91,7 @@ def test_queries_follow_the_linters_rules(board):
     ],
 )
 def test_every_selector_names_a_series_that_exists_and_heeds_the_variables(name, variables):
-    """In place of the linter's rules on job and instance."""
+    """This test replaces the linter's rules on the job and instance labels."""
     for target in targets(BOARDS[name]):
         for metric, matchers in SELECTOR.findall(target["expr"]):
             assert metric in {*SCRAPED, *records.RECORDS, *summaries.RECORDS}

@@ -87,8 +87,8 @@ def test_the_text_leads_with_one_sentence_and_the_evidence_can_be_checked():
         lines[3] == "  ranks 0, 1 and 3 wait in all_reduce #10 of default_pg (Float[16]) for rank 2"
     )
     (culprit,) = verdict(GLOO / "2.13-sleep")["culprits"]
-    told = [culprit[key] for key in ("host", "site", "group", "op", "seq", "shapes", "waiters")]
-    assert told == [None, "faults.py:198", "0", "all_reduce", 10, "Float[16]", "0-1,3"]
+    reported = [culprit[key] for key in ("host", "site", "group", "op", "seq", "shapes", "waiters")]
+    assert reported == [None, "faults.py:198", "0", "all_reduce", 10, "Float[16]", "0-1,3"]
 
 
 def test_tables():
@@ -221,11 +221,11 @@ def test_a_file_past_the_size_limit_is_refused_also_when_packed(tmp_path, monkey
     ] * 2
 
 
-@pytest.mark.parametrize(("path", "says"), [("absent", "does not exist"), (".", "no usable")])
-def test_unusable_input(tmp_path, capfd, path, says):
+@pytest.mark.parametrize(("path", "message"), [("absent", "does not exist"), (".", "no usable")])
+def test_unusable_input(tmp_path, capfd, path, message):
     result = run(tmp_path / path)
     assert result.exit_code == 2
-    assert says in capfd.readouterr().err
+    assert message in capfd.readouterr().err
 
 
 def test_an_agent_that_is_not_there(site, capfd):

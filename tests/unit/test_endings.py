@@ -5,7 +5,7 @@ from rankwatch.agent.workers.endings import Ending, judge
 from rankwatch.records.journal import Shutdown
 
 
-def sudden(at, status, **more):
+def sudden_death(at, status, **more):
     return Ending(at=at, gone_at=at, status=status, **more)
 
 
@@ -22,34 +22,40 @@ SEEN_FIRST = {"launcher_gave_up": True, "launcher_saw_it_first": True}
 CASES = {
     "a clean end": ([python_exit(10, 0), python_exit(90, 0)], [None, None]),
     "a kill that is noticed after its victim's error": (
-        [lost_peer(10), sudden(10.2, -9), sudden(10.7, -15)],
+        [lost_peer(10), sudden_death(10.2, -9), sudden_death(10.7, -15)],
         ["aborted", "dead", None],
     ),
     "a stray SIGTERM that is noticed after the launcher has stopped its victim": (
         [
             python_exit(10, -15, "RuntimeError", lost_peer=True, launcher_gave_up=True),
-            sudden(10.6, -15, launcher_gave_up=True),
+            sudden_death(10.6, -15, launcher_gave_up=True),
         ],
         ["aborted", "dead"],
     ),
     "a signal to torchrun, with the statuses missed": (
-        [sudden(10, None, signalled_at=11, launcher_status=1), lost_peer(10.1, signalled_at=11)],
+        [
+            sudden_death(10, None, signalled_at=11, launcher_status=1),
+            lost_peer(10.1, signalled_at=11),
+        ],
         [None, None],
     ),
     "a kill, and a signal to torchrun while it clears up": (
-        [sudden(10, -9, signalled_at=30), sudden(29, -15, signalled_at=30)],
+        [sudden_death(10, -9, signalled_at=30), sudden_death(29, -15, signalled_at=30)],
         ["dead", None],
     ),
     "a kill that is noticed just after the launcher's stop of another rank": (
-        [sudden(10, -15, launcher_gave_up=True), sudden(10.01, -9, launcher_gave_up=True)],
+        [
+            sudden_death(10, -15, launcher_gave_up=True),
+            sudden_death(10.01, -9, launcher_gave_up=True),
+        ],
         [None, "dead"],
     ),
     "a timeout, then the launcher clears up": (
-        [lost_peer(10), sudden(10.6, -15)],
+        [lost_peer(10), sudden_death(10.6, -15)],
         ["aborted", None],
     ),
     "an exception, then the launcher clears up": (
-        [python_exit(10, 1, "ValueError"), sudden(10.55, -15)],
+        [python_exit(10, 1, "ValueError"), sudden_death(10.55, -15)],
         ["dead", None],
     ),
     "an exception whose `finally` lets its peers fail first": (
@@ -59,41 +65,47 @@ CASES = {
     "an early exit": ([python_exit(10, 0), lost_peer(11)], ["dead", "aborted"]),
     "an exit long before a timeout": ([python_exit(10, 0), lost_peer(600)], [None, "aborted"]),
     "a cancellation that one rank notices first": (
-        [sudden(10, -15), lost_peer(10.01)],
+        [sudden_death(10, -15), lost_peer(10.01)],
         [None, None],
     ),
     "a stray SIGTERM": (
-        [sudden(10, -15, launcher_gave_up=True), sudden(10.2, -15, launcher_gave_up=True)],
+        [
+            sudden_death(10, -15, launcher_gave_up=True),
+            sudden_death(10.2, -15, launcher_gave_up=True),
+        ],
         ["dead", None],
     ),
     "a stray SIGTERM that is noticed after the launcher's own": (
-        [sudden(10, -15, launcher_gave_up=True), sudden(10.01, -15, **SEEN_FIRST)],
+        [sudden_death(10, -15, launcher_gave_up=True), sudden_death(10.01, -15, **SEEN_FIRST)],
         [None, "dead"],
     ),
     "a stray SIGTERM that is noticed after its victim has gone": (
-        [lost_peer(10, launcher_gave_up=True), sudden(13, -15, **SEEN_FIRST)],
+        [lost_peer(10, launcher_gave_up=True), sudden_death(13, -15, **SEEN_FIRST)],
         ["aborted", "dead"],
     ),
     "a kill that is noticed seconds after its victim's error": (
-        [lost_peer(10, launcher_gave_up=True), sudden(13, -9, **SEEN_FIRST)],
+        [lost_peer(10, launcher_gave_up=True), sudden_death(13, -9, **SEEN_FIRST)],
         ["aborted", "dead"],
     ),
     "a kill that is noticed after an end whose status was missed": (
-        [sudden(10, None, launcher_status=1), sudden(10.01, -9, **SEEN_FIRST)],
+        [sudden_death(10, None, launcher_status=1), sudden_death(10.01, -9, **SEEN_FIRST)],
         ["aborted", "dead"],
     ),
     "an exception whose victim is aborted, and gone, before it": (
-        [python_exit(10, 1, "ValueError", launcher_gave_up=True), sudden(11.5, -6, **SEEN_FIRST)],
+        [
+            python_exit(10, 1, "ValueError", launcher_gave_up=True),
+            sudden_death(11.5, -6, **SEEN_FIRST),
+        ],
         ["dead", "aborted"],
     ),
     "a kill after the grace period of a cancellation": (
-        [sudden(40, -9, stop_requested_at=10)],
+        [sudden_death(40, -9, stop_requested_at=10)],
         [None],
     ),
     "a timeout that mp.spawn caught": ([python_exit(10, 1, was_stuck=True)], ["aborted"]),
-    "NCCL's watchdog": ([sudden(10, -6, was_stuck=True)], ["aborted"]),
-    "an end that nothing explains": ([sudden(10, None)], ["vanished"]),
-    "the same, after leaving its groups": ([sudden(10, None, left_groups=True)], [None]),
+    "NCCL's watchdog": ([sudden_death(10, -6, was_stuck=True)], ["aborted"]),
+    "an end that nothing explains": ([sudden_death(10, None)], ["vanished"]),
+    "the same, after leaving its groups": ([sudden_death(10, None, left_groups=True)], [None]),
 }
 
 

@@ -124,14 +124,14 @@ def test_p2p_names_hold_group_local_ranks():
 
 
 def batch(state, closing=True, apart=0):
-    members = [waiting(name, 0, group="1", p2p=1) for name in ("send 1->0", "recv 1<-0")]
-    return members + [op("coalesced", apart, state, "1", p2p=1)] * closing
+    operations = [waiting(name, 0, group="1", p2p=1) for name in ("send 1->0", "recv 1<-0")]
+    return operations + [op("coalesced", apart, state, "1", p2p=1)] * closing
 
 
 @pytest.mark.parametrize(
     "entries", [batch("completed"), batch("completed", apart=1), batch("", False)]
 )
-def test_the_members_of_a_finished_batch_stay_scheduled_but_wait_for_nobody(entries):
+def test_the_operations_of_a_finished_batch_stay_scheduled_but_wait_for_nobody(entries):
     assert blame(*but(STUCK, rank(3, *entries))) == {3: "absent"}
     assert diagnose(but(IDLE, rank(3, *entries))).status == "healthy"
 
@@ -153,7 +153,7 @@ def test_a_receive_posted_before_a_checkpoint_makes_no_deadlock_either():
 
 
 @pytest.mark.parametrize(
-    ("place", "line", "blocked"),
+    ("location", "line", "blocked"),
     [
         ("wait /usr/lib/python3.11/threading.py", "waiter.acquire()", False),
         ("train /jobs/train.py", "work.wait()", True),
@@ -162,8 +162,8 @@ def test_a_receive_posted_before_a_checkpoint_makes_no_deadlock_either():
         ("_engine_run_backward /env/site-packages/torch/autograd/graph.py", "", None),
     ],
 )
-def test_whether_a_stack_shows_a_wait_for_another_rank(place, line, blocked):
-    assert frames.is_blocked(stack(place), line) is blocked
+def test_whether_a_stack_shows_a_wait_for_another_rank(location, line, blocked):
+    assert frames.is_blocked(stack(location), line) is blocked
 
 
 def test_a_rank_that_waits_on_its_early_receive_at_last_is_a_victim():
@@ -266,12 +266,12 @@ def test_a_deadlock_needs_two_diagnoses_and_ranks_that_cannot_move(blocked, at_l
     ]
 
 
-def stack(*places):
-    return [Frame(name, file, 1) for name, file in (place.split() for place in places)]
+def stack(*locations):
+    return [Frame(name, file, 1) for name, file in (location.split() for location in locations)]
 
 
 @pytest.mark.parametrize(
-    ("place", "pause"),
+    ("location", "pause"),
     [
         ("save /env/site-packages/torch/serialization.py", "checkpoint"),
         ("write_data /env/site-packages/torch/distributed/checkpoint/filesystem.py", "checkpoint"),
@@ -283,8 +283,8 @@ def stack(*places):
         ("load /env/site-packages/torch/serialization.py", None),
     ],
 )
-def test_pauses_are_recognised_from_the_stack(place, pause):
-    assert frames.recognise_pause([Thread(1, tuple(stack(place)), "MainThread")]) == pause
+def test_pauses_are_recognised_from_the_stack(location, pause):
+    assert frames.recognise_pause([Thread(1, tuple(stack(location)), "MainThread")]) == pause
 
 
 def test_the_site_is_the_innermost_frame_of_user_code():

@@ -210,7 +210,7 @@ TUPLE_OF_TWO_LIKE_ITSELF = b"q\x00h\x00\x86"
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bombs_are_refused_also_where_no_child_process_takes_the_blow(data, why):
+def test_bombs_are_refused_even_without_a_child_process_to_contain_them(data, why):
     with limits.memory(200 << 20), capped(), pytest.raises(RecordError, match=why):
         read_dump(data)
 

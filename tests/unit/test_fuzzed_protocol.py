@@ -28,7 +28,7 @@ from rankwatch.probe import service
 from rankwatch.records import RecordError, journal, replies, timeline, trace
 from rankwatch.records.dump import read_dump, read_looks
 from tests.harness.fuzzing import TOO_DEEP, capped, fuzz, with_odd_bytes, with_odd_values
-from tests.harness.probe_line import connected, next_reply
+from tests.harness.probe_socket import connected, next_reply
 from tests.harness.simulation import Simulation
 
 
@@ -56,7 +56,8 @@ GROUP = {"event": "group", "serial": 0, "name": "0", "spans": [[0, 2, 1]], "is_d
 GROUP |= {"backends": [{"name": "gloo", "timeout": 600.0, "pg_id": 0}], "since_ns": 0}
 IDENTITY = {"event": "identity", "run": "r", "rank": 0, "joined": True, "world_size": 2}
 FAREWELL = {"event": "farewell", "at": 2.0, "error": "E", "frames": [["f", "a.py", 1]], "status": 1}
-# What a worker with one collective pending tells. Lines are by event, to be damaged evenly.
+# These are the records of a worker with one collective pending. Journal lines are keyed by event,
+# so that they are damaged evenly.
 WORKER = {
     "journal": {
         "hello": HELLO,
@@ -82,24 +83,26 @@ WORKER = {
 
 
 class FakeWorker:
-    """A worker's files and its two sockets, which tell ``told``, passed through ``damage``."""
+    """A worker's files and its two sockets, which serve ``records`` passed through ``damage``."""
 
-    def __init__(self, directory, told, damage):
-        self.directory, self.told, self.damage = directory, told, damage
+    def __init__(self, directory, records, damage):
+        self.directory, self.records, self.damage = directory, records, damage
 
     def write(self, name, file):
-        told = self.told.get(name)
-        lines = as_lines(told.values() if isinstance(told, dict) and name != "phases" else [told])
+        records = self.records.get(name)
+        lines = as_lines(
+            records.values() if isinstance(records, dict) and name != "phases" else [records]
+        )
         with open(self.directory / file, "ab") as opened:
             opened.write(self.damage(name, lines))
 
     async def probe(self, reader, writer):
         if (await reader.readline()).startswith(b"status"):
-            status = as_json(self.told.get("status"))
+            status = as_json(self.records.get("status"))
             parts = {"gloo": self.damage("status", status), "looks gloo": status + b"\n" + status}
         else:
-            parts = {"gloo": self.damage("dump", pickle.dumps(self.told.get("dump")))}
-        header = self.told.get("header")
+            parts = {"gloo": self.damage("dump", pickle.dumps(self.records.get("dump")))}
+        header = self.records.get("header")
         sizes = {"parts": {name: len(part) for name, part in parts.items()}}
         line = as_lines([sizes | header if isinstance(header, dict) else header])
         writer.write(self.damage("header", line) + b"".join(parts.values()))
@@ -108,7 +111,7 @@ class FakeWorker:
     async def server(self, reader, writer):
         path = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode()
         name = path.removeprefix("/handler/").partition("?")[0].replace("fr_trace_json", "dump")
-        body = self.damage(name, as_json(self.told.get(name)))
+        body = self.damage(name, as_json(self.records.get(name)))
         head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
         writer.write(self.damage("http", head) + body)
         writer.close()
@@ -151,30 +154,30 @@ async def follow(fake):
                 worker.client.probe._hang_up()  # the fake answers once on each connection
                 with contextlib.suppress(Unavailable, RecordError):
                     await step()
-            page = await show()
+            metrics = await show()
             fake.write("ending", runtime.JOURNAL)
             await show()
         finally:
             await worker.stop()
             reader.close()
-    return page
+    return metrics
 
 
-def metrics_of(told, damage=lambda name, data: data):
+def metrics_of(records, damage=lambda name, data: data):
     with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
         warnings = []
         patch.setattr(logs, "warn_once", lambda message, *_: warnings.append(message))
         with capped():
-            page = asyncio.run(follow(FakeWorker(Path(directory), told, damage)))
+            metrics = asyncio.run(follow(FakeWorker(Path(directory), records, damage)))
     assert all(message.startswith("cannot read ") for message in warnings), warnings
-    return page.decode()
+    return metrics.decode()
 
 
-def test_the_undamaged_worker_is_read_whole():
-    page = metrics_of(WORKER)
-    assert 'torch_collectives_in_flight{group="1",rank="0",run="r"} 1' in page
+def test_the_undamaged_worker_is_read_completely():
+    metrics = metrics_of(WORKER)
+    assert 'torch_collectives_in_flight{group="1",rank="0",run="r"} 1' in metrics
     for name in ["torch_worker_steps_total{", "torch_wait_active{", "torch_worker_phase{"]:
-        assert name in page
+        assert name in metrics
 
 
 @fuzz(300)
@@ -262,18 +265,18 @@ def test_each_line_gets_one_reply_however_it_is_cut_up(probe, random):
     data = with_odd_bytes(b"\n".join(lines), random)[:20_000]
     data = data.replace(b"\n", b" ", max(data.count(b"\n") - 20, 0)) + b"\nping\n"
     cut = random.randrange(len(data))
-    with connected(probe) as (line, stream):
-        line.sendall(data[:cut])
+    with connected(probe) as (connection, stream):
+        connection.sendall(data[:cut])
         if random.random() < 0.2:
             return  # the next case shows that it survives being left in the middle
-        line.sendall(data[cut:])
+        connection.sendall(data[cut:])
         *others, last = (next_reply(stream) for _ in range(data.count(b"\n")))
     assert all(error or parts for error, parts in others)
     assert last == (None, {"words": b"ping"})
 
 
 def test_a_request_without_end_is_not_kept(probe):
-    with connected(probe) as (line, stream):
-        line.sendall(bytes(4 << 20) + b"\nunwritable\n")
+    with connected(probe) as (connection, stream):
+        connection.sendall(bytes(4 << 20) + b"\nunwritable\n")
         assert "at most 1024 bytes" in next_reply(stream)[0]
         assert "TypeError" in next_reply(stream)[0]

@@ -40,7 +40,7 @@ def test_the_local_rank_of_a_spawning_parent_is_not_its_childs():
     ("ranks", "count"),
     [([], 0), ([3], 1), (list(range(100_000)), 1), ([0, 1, 4, 5, 8, 9], 3), ([5, 2, 9], 2)],
 )
-def test_members_survive_being_written_as_spans(ranks, count):
+def test_a_groups_ranks_survive_being_written_as_spans(ranks, count):
     spans = to_spans(ranks)
     assert [rank for span in spans for rank in range(*span)] == ranks
     assert len(spans) == count

@@ -1,4 +1,4 @@
-"""In-flight counts from status and entries, with the clock in the test's hands."""
+"""In-flight counts from status and entries, on a clock that the test controls."""
 
 import pickle
 
@@ -46,9 +46,9 @@ def test_a_receive_posted_early_is_in_flight_although_status_is_level():
 @pytest.mark.parametrize(("state", "in_flight"), [("completed", 0), ("scheduled", 1)])
 def test_a_coalesced_batch_is_one_operation_that_its_last_entry_closes(state, in_flight):
     batch = {"p2p_seq_id": 4, "is_p2p": True}
-    members = [entry(n, 3, profiling_name="nccl:send 0->1", **batch) for n in (0, 1)]
+    operations = [entry(n, 3, profiling_name="nccl:send 0->1", **batch) for n in (0, 1)]
     closing = entry(2, 3, profiling_name="nccl:coalesced", state=state, **batch)
-    assert read(recorder_of("device", 0), (4, 4), [*members, closing], 9).in_flight == in_flight
+    assert read(recorder_of("device", 0), (4, 4), [*operations, closing], 9).in_flight == in_flight
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_jump_of_the_wall_clock_changes_no_age(jump, enqueued_after_it):
 
 @pytest.mark.parametrize("second_jump", [0, -4 * 86400])
 def test_an_operation_stamped_before_a_jump_that_was_already_seen_stays_in_flight(second_jump):
-    """By its stamp it timed out days ago, but the previous read did not have it."""
+    """By its timestamp the operation timed out days ago, but the previous read did not have it."""
     recorder, epoch = recorder_of("gloo"), 10**6
     wall = epoch + 2 * 86400
     done = entry(0, 1, at=epoch, op_id=1, retired=True)

@@ -13,7 +13,7 @@ def read(incident, name):
 
 
 def hang(job, rank=2):
-    """Returns how long the hang's incident took."""
+    """Make the job hang, and return the seconds until its incident is saved."""
     job.ranks[rank].trains, before = False, len(job.incidents())
     return job.seconds_until(lambda: len(job.incidents()) > before)
 

@@ -16,7 +16,7 @@ URL = "http://127.0.0.1:9"
 
 
 def environment(**variables):
-    """Names are short for OTEL_NAME, and those with a leading O_ for OTEL_EXPORTER_OTLP_NAME."""
+    """Each name is short for OTEL_NAME, and O_NAME is short for OTEL_EXPORTER_OTLP_NAME."""
     prefixed = {f"OTEL_{name}": value for name, value in variables.items()}
     return {n.replace("OTEL_O_", "OTEL_EXPORTER_OTLP_"): v for n, v in prefixed.items()}
 

@@ -22,7 +22,7 @@ from tests.harness.site import RANKWATCH, ROOT
 
 
 def sampled(rng, share):
-    """What 120 looks in each of three periods make of a true share."""
+    """Estimate a true share of waiting from 120 samples in each of three periods."""
     thirds = tuple(sum(rng.random() < share for _ in range(120)) / 120 for _ in range(3))
     return (Window(thirds, (120,) * 3),)
 
@@ -54,9 +54,9 @@ def test_one_long_stall_is_not_slowness():
     assert named([(steady,), *[(waited_once,)] * 3]) == []
 
 
-def test_a_gap_that_is_small_against_the_noise_is_named_once_there_are_enough_looks():
-    def load(share, *looks):
-        return tuple(Window((share,) * 3, (count / 3,) * 3) for count in looks)
+def test_a_gap_that_is_small_against_the_noise_is_named_once_there_are_enough_samples():
+    def load(share, *sample_counts):
+        return tuple(Window((share,) * 3, (count / 3,) * 3) for count in sample_counts)
 
     assert named([load(0.4, 300, 450), *[load(0.5, 300, 450)] * 3]) == []
     assert named([load(0.4, 300, 450, 1800), *[load(0.5, 300, 450, 1800)] * 3]) == [0]

@@ -8,7 +8,7 @@ import sys
 from rankwatch import runtime
 from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.worker_client import WorkerClient
-from tests.harness.waiting import PATIENCE, until
+from tests.harness.waiting import TIMEOUT, until
 
 SLEEPER = """
 import time
@@ -26,7 +26,7 @@ def test_a_recording_that_is_stopped_early_is_still_written(site, tmp_path):
 
     def recorded():
         """On a starved machine the signal can come before py-spy has begun."""
-        asyncio.run(py_spy.run(arguments, PATIENCE, stop_after=1.0))
+        asyncio.run(py_spy.run(arguments, TIMEOUT, stop_after=1.0))
         return output.exists() and output.read_text()
 
     assert "script.py" in until(recorded)

@@ -16,16 +16,16 @@ import rankwatch
 from rankwatch.cli.app import app
 from rankwatch.records.journal import read_events
 from tests.harness import released
-from tests.harness.released import INTERFACE, assert_kept, fields
+from tests.harness.released import INTERFACE, assert_compatible, fields
 from tests.harness.site import RANKWATCH, ROOT
-from tests.harness.waiting import PATIENCE, becomes
+from tests.harness.waiting import TIMEOUT, becomes
 
 JOURNALS = released.FOLDER / "journals"
 
 
 def command(*arguments, **more):
     return subprocess.run(
-        [*RANKWATCH, *arguments], capture_output=True, text=True, timeout=PATIENCE, **more
+        [*RANKWATCH, *arguments], capture_output=True, text=True, timeout=TIMEOUT, **more
     )
 
 
@@ -48,7 +48,7 @@ def signature_of(function):
 def test_python_functions():
     exported = {name: getattr(rankwatch, name) for name in rankwatch.__all__}
     today = {name: set(signature_of(one)) for name, one in exported.items() if callable(one)}
-    assert_kept("python", today)
+    assert_compatible("python", today)
 
 
 def usage_of(click_command):
@@ -71,7 +71,7 @@ def usage_of(click_command):
 def test_commands():
     root = typer.main.get_command(app)
     today = {f"rankwatch {name}": set(usage_of(one)) for name, one in root.commands.items()}
-    assert_kept("commands", {"rankwatch": set(usage_of(root)), **today})
+    assert_compatible("commands", {"rankwatch": set(usage_of(root)), **today})
 
 
 def test_both_ways_to_call_the_program():
@@ -127,12 +127,12 @@ def diagnosed(folder, *flags):
 
 def test_the_json_of_diagnose():
     found = diagnosed(ROOT / "tests/data/gloo/2.13-sleep", "--tables")
-    assert_kept("output", {"rankwatch diagnose --json --tables": fields(found)})
+    assert_compatible("output", {"rankwatch diagnose --json --tables": fields(found)})
 
 
 @pytest.mark.parametrize("status", INTERFACE["verdict"]["status"])
 def test_every_field_and_value_of_the_verdict(tmp_path, status):
-    """No one job shows them all, so they pass through ``diagnose`` as an incident's verdict."""
+    """No job shows every field, so they pass through ``diagnose`` as an incident's verdict."""
     verdict = json.loads((released.FOLDER / "verdict.json").read_text())
     culprits = [verdict["culprits"][0] | {"cause": one} for one in INTERFACE["verdict"]["cause"]]
     verdict |= {"status": status, "culprits": culprits}
@@ -156,7 +156,7 @@ def agent(shared_site):
 def test_routes_and_their_methods(agent):
     replies = {route: agent.get(route, method="DELETE") for route in INTERFACE["routes"]}
     refused = {route: reply for route, reply in replies.items() if reply.status == 405}
-    assert_kept(
+    assert_compatible(
         "routes", {route: one.headers["Allow"].split(",") for route, one in refused.items()}
     )
 
@@ -171,7 +171,7 @@ def test_query_parameters(agent):
     for route, queries in INTERFACE["queries"].items():
         assert not is_accepted(route, "nonsense=1"), f"{route} is gone or checks nothing"
         today[route] = [query for query in queries if is_accepted(route, query)]
-    assert_kept("queries", today)
+    assert_compatible("queries", today)
 
 
 # Metrics, rules and the chart
@@ -189,8 +189,8 @@ def test_metrics_states_and_reasons():
         name: {kind, *(f"label {label}" for label in re.findall(r"\w+", labels))}
         for name, (kind, labels, *_) in rows_of(metrics).items()
     }
-    assert_kept("metrics", today)
-    assert_kept("label values", {text.split()[0].lower(): rows_of(text) for text in others})
+    assert_compatible("metrics", today)
+    assert_compatible("label values", {text.split()[0].lower(): rows_of(text) for text in others})
 
 
 def test_what_generate_writes(tmp_path):
@@ -200,14 +200,16 @@ def test_what_generate_writes(tmp_path):
     groups = yaml.safe_load((tmp_path / "alerts/rankwatch.rules.yml").read_text())["groups"]
     rules = [rule for group in groups for rule in group["rules"]]
     records = [rule["record"] for rule in rules if "record" in rule]
-    assert_kept("generated", {"files": files, "dashboard uids": uids, "recorded series": records})
+    assert_compatible(
+        "generated", {"files": files, "dashboard uids": uids, "recorded series": records}
+    )
     alerts = {}
     for rule in rules:
         if "alert" in rule:
             facts = alerts.setdefault(rule["alert"], {"is an alert"})
             facts |= {f"severity {rule['labels']['severity']}"}
             facts |= {f"annotation {name}" for name in rule["annotations"]}
-    assert_kept("alerts", alerts)
+    assert_compatible("alerts", alerts)
 
 
 LIMITS = ["pattern", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"]
@@ -245,18 +247,18 @@ def chart_values(schema, definitions, path, default):
 def test_chart_values():
     schema = json.loads((ROOT / "helm/rankwatch/values.schema.json").read_text())
     defaults = yaml.safe_load((ROOT / "helm/rankwatch/values.yaml").read_text())
-    assert_kept("chart", dict(chart_values(schema, schema["definitions"], "", defaults)))
+    assert_compatible("chart", dict(chart_values(schema, schema["definitions"], "", defaults)))
 
 
 # A released probe with today's agent
 
 
-def contains(whole, part):
+def contains(actual, part):
     if isinstance(part, dict):
-        return all(key in whole and contains(whole[key], item) for key, item in part.items())
+        return all(key in actual and contains(actual[key], item) for key, item in part.items())
     if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
-    return whole == part
+        return len(actual) == len(part) and all(map(contains, actual, part))
+    return actual == part
 
 
 @pytest.mark.parametrize(
@@ -284,21 +286,22 @@ signal.pause()
 
 
 def test_an_agent_started_as_a_released_probe_starts_it_exports_that_probes_job(site):
-    place, journals = site.runtime / site.address, []
-    place.mkdir(mode=0o700, parents=True)
+    agent_dir, journals = site.runtime / site.address, []
+    agent_dir.mkdir(mode=0o700, parents=True)
     for rank in (0, 1):
         text = (JOURNALS / f"finished/rank-{rank}").read_text()
         events = map(json.loads, text.replace('"/jobs/', f'"{site.directory}/').splitlines())
-        # The job is to be still running, and the port of its store may now be anybody's.
+        # The job must appear to be still running. Its store is left out, because that port may now
+        # belong to another program.
         events = [
             e | {"store": None} for e in events if e["event"] not in ("destroyed", "farewell")
         ]
-        journals.append(place / f"worker-{events[0]['pid']}-0000000{rank}/journal")
+        journals.append(agent_dir / f"worker-{events[0]['pid']}-0000000{rank}/journal")
         journals[-1].parent.mkdir()
         journals[-1].write_text("".join(json.dumps(event) + "\n" for event in events))
     holder = site.start([sys.executable, "-c", HOLD_LOCKS, *journals])
     becomes(lambda: holder.output, "locked\n")
-    assert site.start([sys.executable, "-m", "rankwatch.agent", place]).wait() == 0
+    assert site.start([sys.executable, "-m", "rankwatch.agent", agent_dir]).wait() == 0
     groups = {"run": "llm", "desc": "default_pg", "backend": "gloo", "size": 2}
     becomes(lambda: site.metrics().by("rank", "torch_process_group_info", **groups), {0: 1, 1: 1})
     assert site.metrics().value("rankwatch_stuck_after_seconds", run="llm") == 90

@@ -46,28 +46,28 @@ def customised(tmp_path_factory):
 
 
 def play(promtool, folder, rule_file, scenario, **more):
-    told = scenarios.test_file(str(rule_file), [scenario])
-    told["tests"][0] |= more
-    (folder / "tests.yml").write_text(to_yaml(told))
+    test_file_content = scenarios.test_file(str(rule_file), [scenario])
+    test_file_content["tests"][0] |= more
+    (folder / "tests.yml").write_text(to_yaml(test_file_content))
     promtool("test", "rules", folder / "tests.yml")
 
 
 def side_by_side(cases, label, **target):
     """All scenarios in one Prometheus. Their jobs differ in nothing but that label."""
-    whole, checks = Scenario("all", cases[0].step), []
+    combined, checks = Scenario("all", cases[0].step), []
     for number, scenario in enumerate(cases):
 
         def placed(labels, number=number):
             return {**labels, label: f"{number}-{labels.get(label, '')}"}
 
         for (name, labels), samples in scenario.series.items():
-            whole.series[name, frozenset({**placed(dict(labels)), **target}.items())] = samples
+            combined.series[name, frozenset({**placed(dict(labels)), **target}.items())] = samples
         own = {at: tuple(map(placed, firing)) for at, firing in scenario.checks.items()}
         for check in Scenario("", scenario.step, checks=own).as_test()["promql_expr_test"]:
             checks.append(
                 {**check, "expr": check["expr"].replace("}", f',{label}=~"{number}-.*"}}')}
             )
-    return whole, checks
+    return combined, checks
 
 
 def test_the_shipped_rules_pass_the_shipped_tests(promtool):
@@ -76,14 +76,16 @@ def test_the_shipped_rules_pass_the_shipped_tests(promtool):
 
 
 @pytest.mark.parametrize(("step", "label"), [(2, "cluster"), (30, "cluster"), (60, "namespace")])
-def test_they_hold_at_any_interval_and_for_one_name_in_many_places(promtool, tmp_path, step, label):
-    whole, checks = side_by_side(scenarios.every(step), label)
-    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", whole, promql_expr_test=checks)
+def test_the_rules_hold_at_any_interval_and_for_jobs_that_share_a_name(
+    promtool, tmp_path, step, label
+):
+    combined, checks = side_by_side(scenarios.every(step), label)
+    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", combined, promql_expr_test=checks)
 
 
 @pytest.mark.parametrize("alert", rules.ALERTS, ids=lambda alert: f"{alert.name}-{alert.severity}")
 def test_some_scenario_has_each_alert_silent_then_firing_then_resolved(alert):
-    def course(scenario):
+    def alert_history(scenario):
         return "".join(
             "F"
             if (alert.name, alert.severity) in [(a["alertname"], a["severity"]) for a in firing]
@@ -91,11 +93,11 @@ def test_some_scenario_has_each_alert_silent_then_firing_then_resolved(alert):
             for _, firing in sorted(scenario.checks.items())
         )
 
-    assert any(c.startswith("-") and "F-" in c for c in map(course, scenarios.every()))
+    assert any(c.startswith("-") and "F-" in c for c in map(alert_history, scenarios.every()))
 
 
 def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(promtool, tmp_path):
-    """Once a minute each, half a minute apart, with an evaluation every 10 s."""
+    """Each host is scraped once a minute, half a minute apart, and rules run every 10 s."""
     scenario = Scenario("skewed", 10)
     job = ScrapedJob(scenario, stop=900)
     job.waits("0", 50, 250)
@@ -138,12 +140,12 @@ def test_a_selector_keeps_other_series_out(promtool, customised, tmp_path):
     settings = flags.parse(
         labels=["team=100% ü"], severities=["critical=page", "TorchStraggler=info"]
     )
-    whole, checks = side_by_side(scenarios.every(60, settings), "cluster", **OURS)
-    theirs = ScrapedJob(whole, job="theirs")
+    combined, checks = side_by_side(scenarios.every(60, settings), "cluster", **OURS)
+    theirs = ScrapedJob(combined, job="theirs")
     theirs.waits("0", 0)
     theirs.becomes("1", "failed", 0, reason="dead")
     checks.append({"expr": 'ALERTS{cluster=""}', "eval_time": "600s", "exp_samples": []})
-    play(promtool, tmp_path, customised / "rankwatch.rules.yml", whole, promql_expr_test=checks)
+    play(promtool, tmp_path, customised / "rankwatch.rules.yml", combined, promql_expr_test=checks)
 
 
 def test_two_rule_sets_with_different_labels_stay_apart(promtool, tmp_path):

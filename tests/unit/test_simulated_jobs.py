@@ -24,14 +24,14 @@ class Case:
         self.note = f"seed {seed}: {self.recorder}, {self.job.tp}x{self.job.dp}x{self.job.pp}"
 
     def pick(self, fits=lambda op, following: True):
-        """A rank and a place in its program, after the first step."""
-        places = [
+        """Pick a rank and a position in its program, after the first step."""
+        positions = [
             (rank, index)
             for rank, ops in self.job.programs.items()
             for index in range(len(ops) // 4 + 1, len(ops) - 2)
             if fits(ops[index], ops[index + 1])
         ]
-        return self.random.choice(places)
+        return self.random.choice(positions)
 
     def verdict(self, without=(), unreported=None):
         rng, snapshots = self.random, []
@@ -141,7 +141,7 @@ def test_a_device_that_stops_reporting():
         rank, index = case.pick()
         job.stops[rank] = index
         job.run()
-        # It took part in these, and at least one is a collective.
+        # The rank took part in the unreported operations, and at least one is a collective.
         collectives = [i for i in range(index) if job.programs[rank][i].name != "p2p"]
         lag = index - case.random.choice(collectives[-2:])
         assert blame(case.verdict(unreported={rank: lag})) == {rank: "device"}, case.note

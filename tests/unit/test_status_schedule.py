@@ -1,4 +1,4 @@
-"""A costly status is read rarely, and nothing that could page follows from that."""
+"""A costly status is read rarely, and the rare reads never cause a page."""
 
 import pytest
 
@@ -11,7 +11,7 @@ ORDINARY, HUGE = 2000, 5_000_000
 
 
 class Rank:
-    """Sampled twice a second, with a heartbeat each second."""
+    """A rank that is sampled twice a second, with a heartbeat each second."""
 
     def __init__(self, size, *, kind="device", threshold=300, server=True):
         self.recorder = recorder_of(kind, pg_id=0, threshold=threshold)
@@ -22,7 +22,7 @@ class Rank:
         self._schedule.note_thresholds([threshold])
 
     def run(self, seconds, status):
-        """What a scrape would show at each moment: the quiet, and the oldest operation's age."""
+        """Returns, for each sample, the time without progress and the oldest operation's age."""
         recorder, schedule, shown = self.recorder, self._schedule, []
         for _ in range(2 * seconds):
             now = self.now = self.now + 0.5

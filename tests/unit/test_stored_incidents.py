@@ -24,7 +24,7 @@ def copy(tmp_path):
     return shutil.copytree(RELEASED[0], tmp_path / RELEASED[0].name)
 
 
-def test_a_released_incident_opens_whole():
+def test_a_released_incident_opens_with_nothing_missing():
     assert RELEASED
     for folder in RELEASED:
         shown = diagnose(folder)
@@ -38,12 +38,12 @@ def test_it_gives_its_culprit_from_whatever_is_left(copy):
     def culprits():
         return [(c.rank, c.cause, c.site) for c in from_files([copy]).verdict.culprits]
 
-    whole = culprits()
+    original = culprits()
     (copy / "verdict.json").write_text('{"format": 1, "stat')
-    assert culprits() == whole
+    assert culprits() == original
     (copy / "snapshots.json").unlink()
     (copy / "incident.json").unlink()
-    assert [found[:2] for found in culprits()] == [found[:2] for found in whole]
+    assert [found[:2] for found in culprits()] == [found[:2] for found in original]
 
 
 def test_one_that_was_killed_after_its_manifest_opens(copy):
@@ -62,7 +62,7 @@ def test_a_later_format_and_a_folder_of_several_are_refused_with_the_fix(copy):
         from_files([copy])
 
 
-def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_earlier_file_intact(tmp_path, monkeypatch):
     folder = storage.Folder(tmp_path, "llm", "stuck", 1000)
     folder.write("rank_0", b"without frames")
 
@@ -106,8 +106,8 @@ def test_incidents_that_are_asked_for_evict_each_other_before_one_about_a_fault(
     folders = []
     for index, trigger in enumerate(["stuck", "request", "request", "request"]):
         folders.append(storage.Folder(tmp_path, "llm", trigger, 1000))
-        told = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(index)}
-        folders[-1].write("incident.json", json.dumps(told).encode())
+        manifest = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(index)}
+        folders[-1].write("incident.json", json.dumps(manifest).encode())
         storage.prune(folders[-1].path, max_count=2, max_bytes=1000)
     assert set(tmp_path.iterdir()) == {folders[0].path, folders[-1].path}
 

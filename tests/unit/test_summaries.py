@@ -18,7 +18,7 @@ def play(request, tmp_path):
     """Rules run once a minute. A check is a time, a query, and its values by their labels."""
 
     def run(scenario, *checks):
-        told = [
+        expr_tests = [
             {
                 "expr": expr,
                 "eval_time": f"{at}s",
@@ -26,7 +26,7 @@ def play(request, tmp_path):
             }
             for at, expr, expected in checks
         ]
-        test = {**scenario.as_test(), "promql_expr_test": told}
+        test = {**scenario.as_test(), "promql_expr_test": expr_tests}
         document = {"rule_files": ["rules.yml"], "evaluation_interval": "1m", "tests": [test]}
         (tmp_path / "rules.yml").write_text(to_yaml(rules.rule_file()))
         (tmp_path / "tests.yml").write_text(to_yaml(document))

@@ -63,7 +63,7 @@ def test_a_file_is_renewed_and_comes_back_unless_its_job_is_over(tmp_path, monke
 
 
 def test_a_hung_file_system_holds_up_neither_the_job_nor_the_agent(tmp_path, monkeypatch):
-    """Each call would wait for good if it touched the directory itself."""
+    """Each call would block forever if it touched the directory on the calling thread."""
     answers, warnings, held = threading.Event(), [], []
 
     def hang(_):
@@ -75,7 +75,8 @@ def test_a_hung_file_system_holds_up_neither_the_job_nor_the_agent(tmp_path, mon
     targets_dir.check(Options(targets_dir=tmp_path), lambda *said: warnings.append(said))
     kept = targets.Targets(LOOPBACK, Settings(targets_dir=str(tmp_path)), Scrapers(), lambda: 0.0)
     kept.update([], [])
-    until(lambda: "targets" in held)  # withdrawn before that, it would never get there
+    # If the target were withdrawn any earlier, the thread would never reach the hanging call.
+    until(lambda: "targets" in held)
     asyncio.run(kept.close())
     (listing,) = kept.listings.values()
     assert (listing.is_over, listing.address) == (False, None)

@@ -33,7 +33,7 @@ def test_the_time_left_names_the_backend_that_runs_out_of_it(workers, backend):
     assert found == [[("llm", "0", backend), 100]]
 
 
-def test_an_unread_recorder_hides_a_rest_but_not_a_wait():
+def test_an_unread_recorder_hides_idleness_but_not_a_wait():
     assert combine({"gloo": Activity(), "nccl": None}) is None
     found = combine({"gloo": Activity(2, 7, 30.0), "nccl": None})
     assert found == Activity(2, None, 30.0, backend="gloo")

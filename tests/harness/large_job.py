@@ -122,7 +122,7 @@ def reply(body, status="200 OK"):
 
 
 class SimulatedAgent(asyncio.Protocol):
-    """It does as little as it can, since it shares the machine with what is measured."""
+    """A minimal agent. It does little, since it shares the machine with what is measured."""
 
     def __init__(self, replies, delay):
         self._replies, self._delay, self._received = replies, delay, b""

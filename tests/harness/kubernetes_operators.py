@@ -10,7 +10,7 @@ from rankwatch.demo.stack import Stack
 from tests.harness import needs
 from tests.harness.client import Client
 from tests.harness.monitoring import Monitoring
-from tests.harness.waiting import PATIENCE
+from tests.harness.waiting import TIMEOUT
 
 
 def children(document):
@@ -38,8 +38,8 @@ def _of_jobset(name, spec):
 
 def _of_pytorchjob(name, spec):
     roles = spec["pytorchReplicaSpecs"]
-    places = [(role, i) for role in ("Master", "Worker") for i in range(roles[role]["replicas"])]
-    for rank, (role, index) in enumerate(places):
+    replicas = [(role, i) for role in ("Master", "Worker") for i in range(roles[role]["replicas"])]
+    for rank, (role, index) in enumerate(replicas):
         pod, own = copy.deepcopy(roles[role]["template"]), f"{name}-{role.lower()}-{index}"
         labels = {
             "training.kubeflow.org/job-name": name,
@@ -53,9 +53,9 @@ def _of_pytorchjob(name, spec):
             **master,
             **{f"PET_{key}": value for key, value in master.items()},
             "RANK": rank,
-            "WORLD_SIZE": len(places) * int(spec["nprocPerNode"]),
+            "WORLD_SIZE": len(replicas) * int(spec["nprocPerNode"]),
             "PET_NODE_RANK": rank,
-            "PET_NNODES": len(places),
+            "PET_NNODES": len(replicas),
             "PET_NPROC_PER_NODE": spec["nprocPerNode"],
         }
         (container,) = (c for c in pod["spec"]["containers"] if c["name"] == "pytorch")
@@ -112,5 +112,5 @@ def prometheus(cluster, objects, directory):
         f"--web.listen-address={client.address}",
     ]
     with running(command, directory / "prometheus.log") as started:
-        started.wait_for("Prometheus", lambda: fetch(f"{client.url}/-/ready"), PATIENCE)
+        started.wait_for("Prometheus", lambda: fetch(f"{client.url}/-/ready"), TIMEOUT)
         yield Monitoring(Stack(client.url, alertmanager="", notifications=[]))

@@ -4,16 +4,16 @@ import contextlib
 import socket
 
 from rankwatch.records import replies
-from tests.harness.waiting import PATIENCE
+from tests.harness.waiting import TIMEOUT
 
 
 @contextlib.contextmanager
 def connected(path):
-    with socket.socket(socket.AF_UNIX) as line:
-        line.settimeout(PATIENCE)
-        line.connect(path)
-        with line.makefile("rb") as stream:
-            yield line, stream
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(TIMEOUT)
+        connection.connect(path)
+        with connection.makefile("rb") as stream:
+            yield connection, stream
 
 
 def next_reply(stream):
