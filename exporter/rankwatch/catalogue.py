@@ -200,17 +200,17 @@ WAITING_AFTER = 1
 HOST_OLDEST = _metric(
     "torch_host_collective_oldest_seconds",
     "run group",
-    "The longest wait among this page's workers. Like the next three, only for waits over 1 s.",
+    "The longest wait among this agent's workers. Like the next three, only for waits over 1 s.",
 )
 HOST_STALLED = _metric(
     "torch_host_collective_stalled_seconds",
     "run group",
-    "The longest time for which one of those that wait has also completed nothing in any group.",
+    "The longest time for which a waiting worker has also completed nothing in any group.",
 )
 HOST_TIME_LEFT = _metric(
     "torch_host_collective_time_left_seconds",
     "run group backend",
-    "The least time that one of those that wait has left until torch's timeout, and its backend.",
+    "The least time that a waiting worker has left until torch's timeout, and its backend.",
 )
 HOST_IN_FLIGHT = _metric(
     "torch_host_collectives_in_flight",
@@ -305,12 +305,12 @@ INCIDENTS = _metric(
 RUN_LIVE_WORKERS = _metric(
     "rankwatch_run_live_workers",
     "run",
-    "The job's workers on this page that have not ended.",
+    "The job's workers in this scrape that have not ended.",
 )
 LIVE_WORKERS = _metric(
     "rankwatch_live_workers",
     "",
-    "Workers on this page that have not ended.",
+    "Workers in this scrape that have not ended.",
 )
 BUILD_INFO = _metric(
     "rankwatch_build_info",

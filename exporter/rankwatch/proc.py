@@ -25,15 +25,15 @@ class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.state: str | None = None
-        """The main thread's letter in ps, at the latest ``look``. None once it was collected."""
+        """The main thread's letter in ps, at the latest ``refresh``. None once it was collected."""
         self.status: int | None = None
-        """Its exit status, if that look found it ending. Negative for a signal."""
+        """Its exit status, if that refresh found it ending. Negative for a signal."""
         self.pidfd: int | None = None
         self._directory: int | None = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
         with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
             self.pidfd = os.pidfd_open(pid)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         fields = _stat_fields(self._read("stat"))
         self.state = self.status = None
         if len(fields) > _EXIT_CODE:

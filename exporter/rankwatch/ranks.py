@@ -45,14 +45,14 @@ def from_ranges(text: str) -> frozenset[int]:
     return frozenset(found)
 
 
-def spoken(ranks: Iterable[int], most: int = 8) -> str:
+def in_words(ranks: Iterable[int], limit: int = 8) -> str:
     """``rank 2``, ``ranks 2 and 3``, ``ranks 0-5, 7 and 9``"""
     words: list[tuple[str, int]] = []
     for a, b in _runs(ranks):
         words += [(f"{a}-{b}", b - a + 1)] if b - a > 2 else [(str(n), 1) for n in range(a, b + 1)]
-    names = [name for name, _ in words[:most]]
-    if words[most:]:
-        names.append(f"{sum(count for _, count in words[most:])} more")
+    names = [name for name, _ in words[:limit]]
+    if words[limit:]:
+        names.append(f"{sum(count for _, count in words[limit:])} more")
     if len(names) > 1:
         return f"ranks {', '.join(names[:-1])} and {names[-1]}"
     return f"rank{'s' * (words[0][1] > 1)} {names[0]}" if words else "no rank"

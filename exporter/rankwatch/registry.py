@@ -1,7 +1,7 @@
 """The collector for a prometheus-client registry that a worker already serves.
 
 It runs in the training process, on the thread of the user's scrape, and relays what the agent has
-in memory. ``agent/series.py`` is the other end.
+in memory. ``agent/web/registry_socket.py`` is the other end.
 """
 
 from __future__ import annotations

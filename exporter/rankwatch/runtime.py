@@ -37,14 +37,14 @@ AGENT_FILE = "agent.json"
 AGENT_LOG = "agent.log"
 SERIES_SOCKET = "series.sock"
 JOURNAL = "journal"
-SEQUEL = "sequel"
+NEXT_JOURNAL = "sequel"
 PROBE_SOCKET = "probe.sock"
 TORCH_SOCKET = "torch.sock"
 PHASES = "phases"
 ROSTER = "roster"
 LAST_TRACE = "last-trace-"
 EXPIRED = "expired"
-COVERED = "covered"
+HAS_INCIDENT = "covered"
 PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"
@@ -173,6 +173,24 @@ def make_public_directory(path: Path) -> None:
             missing.mkdir()
             with contextlib.suppress(PermissionError):  # some file systems have no modes
                 missing.chmod(stat.S_IMODE(missing.stat().st_mode) | 0o055)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o600, *, sync: bool = False) -> None:
+    """Readers see the old file or the new one. No pattern such as ``*.json`` matches the draft."""
+    fd, draft = tempfile.mkstemp(".draft", f".{path.name}.", path.parent)
+    try:
+        with open(fd, "wb") as file:
+            with contextlib.suppress(PermissionError):  # some file systems have no modes
+                os.fchmod(fd, mode)
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(fd)
+        os.replace(draft, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
 
 
 def bind(address: Address) -> socket.socket:

@@ -139,7 +139,7 @@ def profile(site, query):
     A starved rank is refused as if it held its GIL, and the agent throttles requests after slow
     profiles.
     """
-    try_again = re.compile("holds its GIL|neither Python nor|workers are resting")
+    try_again = re.compile("holds its GIL|neither Python nor|read too often")
     return until(
         lambda: not try_again.search((reply := site.get(f"/profile?{query}")).text) and reply
     )

@@ -10,8 +10,8 @@ def sudden_death(at, status, **more):
 
 
 def python_exit(at, status, error=None, lost_peer=False, **more):
-    farewell = Shutdown(at, error, lost_peer)
-    return Ending(at=at, gone_at=at + 0.5, status=status, farewell=farewell, **more)
+    shutdown = Shutdown(at, error, lost_peer)
+    return Ending(at=at, gone_at=at + 0.5, status=status, shutdown=shutdown, **more)
 
 
 def lost_peer(at, **more):

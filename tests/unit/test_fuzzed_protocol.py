@@ -26,7 +26,7 @@ from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis import engine
 from rankwatch.probe import service
 from rankwatch.records import RecordError, journal, replies, timeline, trace
-from rankwatch.records.dump import read_dump, read_looks
+from rankwatch.records.dump import read_dump, read_status_samples
 from tests.harness.fuzzing import TOO_DEEP, capped, fuzz, with_odd_bytes, with_odd_values
 from tests.harness.probe_socket import connected, next_reply
 from tests.harness.simulation import Simulation
@@ -200,7 +200,7 @@ def test_odd_bytes_from_a_worker(random):
         replies.read_phases,
         lambda data: replies.read_wait_counters(b'{"a": %b}' % data),
         lambda data: replies.read_threads(b"[%b]" % data),
-        read_looks,
+        read_status_samples,
         read_dump,
     ],
 )

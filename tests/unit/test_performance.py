@@ -139,6 +139,8 @@ def test_skipped_numbers_and_finishing_out_of_order_are_blind_spots():
     assert not is_blind(Dump({0: Status(4, 3)}, ring(range(4), pending=[3]).entries))
     assert is_blind(Dump({0: Status(4, 3)}, ring(range(4)).entries))
     assert is_blind(after_sends)
+    began_during_the_read = Dump({0: Status(5, 4)}, ring(range(4)).entries)
+    assert not is_blind(began_during_the_read)
 
 
 def test_durations_are_added_up_over_a_hosts_workers():

@@ -36,8 +36,8 @@ def main() -> int:
         log.write("error", problems[0].message)
         return 1
     try:
-        place = runtime.AgentDir(directory, parse_address(directory.name))
-        lock = AgentLock(place, standalone=False, tls=options.tls_cert_file is not None)
+        agent_dir = runtime.AgentDir(directory, parse_address(directory.name))
+        lock = AgentLock(agent_dir, standalone=False, tls=options.tls_cert_file is not None)
     except AlreadyRunning:
         lock = None
     except runtime.SetupError as error:

@@ -32,16 +32,16 @@ _TICK = 0.25
 class Host:
     def __init__(
         self,
-        place: AgentDir,
+        agent_dir: AgentDir,
         defaults: Settings,
         clock: Callable[[], float],
         certificates: Certificates | None = None,
     ) -> None:
-        self.listen, self.defaults, self.clock = place.listen, defaults, clock
-        self.discovery = Discovery(place.path, defaults, clock)
+        self.listen, self.defaults, self.clock = agent_dir.listen, defaults, clock
+        self.discovery = Discovery(agent_dir.path, defaults, clock)
         self.jobs: dict[str, JobMonitor] = {}
         self.scrapers = Scrapers()
-        self.targets = Targets(place.listen, defaults, self.scrapers, clock)
+        self.targets = Targets(agent_dir.listen, defaults, self.scrapers, clock)
         self.past_incident_dirs: dict[Path, None] = {}
         self.sinks = [kind(self) for kind in plugins.subclasses(Sink, "rankwatch.agent.sinks")]
         self._caller = Caller(certificates)
@@ -118,8 +118,7 @@ class Host:
 
     def _was_seen(self, worker: Worker) -> bool:
         """Whether scrapers and sinks have had their chance to see how the worker ended."""
-        info, launcher, now = worker.info, worker.launcher, self.clock()
-        since = worker.outcome.final_since if worker.outcome else None
+        info, launcher, since, now = worker.info, worker.launcher, worker.final_since, self.clock()
         if since is None or worker.journal.gone_at is None or self.jobs[info.run].verdicts.is_busy:
             return False
         if any(sink.needs_time_for(since) for sink in self.sinks):
@@ -136,11 +135,12 @@ class Host:
         )
 
     def _may_drop(self, worker: Worker) -> bool:
-        if not (worker.outcome and worker.outcome.final_since and self._was_seen(worker)):
+        since = worker.final_since
+        if since is None or not self._was_seen(worker):
             return False
         # A launcher that still runs may restart the job, or say that this was a cancellation.
         is_undecided = worker.failure and worker.launcher and worker.launcher.is_running
-        return not is_undecided or self.clock() - worker.outcome.final_since >= worker.info.linger
+        return not is_undecided or self.clock() - since >= worker.info.linger
 
     def _must_wait(self, launcher: Launcher) -> bool:
         """The launcher's exit ends the container or the Slurm step, and this agent with it."""

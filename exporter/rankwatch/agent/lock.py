@@ -15,24 +15,24 @@ class AlreadyRunning(runtime.SetupError):
 
 
 class AgentLock:
-    def __init__(self, place: runtime.AgentDir, *, standalone: bool, tls: bool) -> None:
-        self.place = place
+    def __init__(self, agent_dir: runtime.AgentDir, *, standalone: bool, tls: bool) -> None:
+        self.agent_dir = agent_dir
         self.standalone = standalone
         self._tls = tls
         try:
-            self._fd = os.open(place.path / runtime.AGENT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            self._fd = os.open(agent_dir.path / runtime.AGENT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
-            raise runtime.unwritable(f"{place.path} ({error.strerror})") from None
+            raise runtime.unwritable(f"{agent_dir.path} ({error.strerror})") from None
         if not runtime.take_lock(self._fd):
             raise AlreadyRunning(
-                f"cannot listen on {place.listen}: an agent is already running there (pid "
+                f"cannot listen on {agent_dir.listen}: an agent is already running there (pid "
                 f"{runtime.lock_holder(self._fd)}); use it, or choose another address with --listen"
             )
         self._say(finished=False)
-        self.socket = runtime.bind(place.listen)
+        self.socket = runtime.bind(agent_dir.listen)
         self.socket.listen(128)
         # systemd-tmpfiles leaves a locked directory alone, however long the job runs.
-        fcntl.flock(os.open(place.path, os.O_RDONLY), fcntl.LOCK_SH)
+        fcntl.flock(os.open(agent_dir.path, os.O_RDONLY), fcntl.LOCK_SH)
 
     def finish(self) -> None:
         """The agent is leaving for lack of work. A job that just arrived need not warn of it."""

@@ -32,11 +32,8 @@ def serve(lock: AgentLock, options: Options) -> None:
     logs.configure()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     memory.configure()
-    certificates = None
-    if options.tls_cert_file:
-        certificates = Certificates(
-            options.tls_cert_file, options.tls_key_file, options.tls_ca_file
-        )
+    cert, key, authority = options.tls_cert_file, options.tls_key_file, options.tls_ca_file
+    certificates = Certificates(cert, key, authority) if cert else None
     asyncio.run(_serve(lock, Settings(**options.of_job()), certificates))
 
 
@@ -48,7 +45,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates | None) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    host = Host(lock.place, defaults, Clock(), certificates)
+    host = Host(lock.agent_dir, defaults, Clock(), certificates)
     host.refresh()  # an empty first scrape would look like the end of the job
     following = asyncio.create_task(host.follow(until_empty=not lock.standalone))
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -57,10 +54,10 @@ async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates
     await runner.setup()
     assert runner.server
     accepting = asyncio.create_task(Connections(runner.server, certificates).serve(lock.socket))
-    where = f"{lock.place.listen}{' with TLS' if certificates else ''}"
+    where = f"{lock.agent_dir.listen}{' with TLS' if certificates else ''}"
     logs.info(f"agent {rankwatch.__version__} listening on {where}", defaults.run)
     try:
-        async with registry_socket.serving(host, lock.place):
+        async with registry_socket.serving(host, lock.agent_dir):
             with contextlib.suppress(asyncio.CancelledError):
                 await following
                 lock.finish()

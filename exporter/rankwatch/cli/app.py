@@ -95,12 +95,12 @@ def agent(**flags: Any) -> None:
     chosen = _resolve(flags)
     try:
         agent_dir = runtime.open_agent_dir(chosen, join=False)
-        claim = AgentLock(agent_dir, standalone=True, tls=chosen.tls_cert_file is not None)
+        lock = AgentLock(agent_dir, standalone=True, tls=chosen.tls_cert_file is not None)
     except runtime.SetupError as error:
         _fail(str(error), status=1, run=chosen.run)
     if problem := runtime.incident_dir_problem(chosen):
         log.write("warning", problem, chosen.run)
-    serve(claim, chosen)
+    serve(lock, chosen)
 
 
 @_command("diagnose")

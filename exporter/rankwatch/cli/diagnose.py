@@ -20,7 +20,7 @@ from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records import JSON_ERRORS, incident, timeline
 from rankwatch.records.snapshot import Snapshot
 
@@ -142,8 +142,8 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
     verdict = finding.verdict
     culprits = [f"rank {c.rank}, {c.cause.value}: {c.evidence}" for c in verdict.culprits]
     rest = [f"status: {verdict.status.value}"]
-    rest += [f"victims: {spoken(verdict.victims)}"] * bool(verdict.victims)
-    rest += [f"no data: {spoken(verdict.no_data)}"] * bool(verdict.no_data)
+    rest += [f"victims: {in_words(verdict.victims)}"] * bool(verdict.victims)
+    rest += [f"no data: {in_words(verdict.no_data)}"] * bool(verdict.no_data)
     blocks = [
         [verdict.summary],
         _section("Chain of waits", [link.text for link in verdict.waits]),

@@ -1,4 +1,4 @@
-"""``rankwatch doctor``: what can and cannot be seen here, and how to mend it."""
+"""``rankwatch doctor``: what can and cannot be seen here, and how to fix it."""
 
 from __future__ import annotations
 
@@ -53,9 +53,8 @@ def of_this_host(options: Options) -> list[Check]:
 
 def of_agent(url: str, run: str | None, trust: remote.Trust) -> list[Check]:
     try:
-        found = msgspec.json.decode(
-            remote.get(url, "/doctor", {"run": run}, trust), type=list[Check]
-        )
+        reply = remote.get(url, "/doctor", {"run": run}, trust)
+        found = msgspec.json.decode(reply, type=list[Check])
     except (Unusable, msgspec.MsgspecError) as error:
         return [Check.failed("agent", str(error))]
     return [Check("agent", "ok", f"answers at {url}"), *found]
@@ -90,10 +89,8 @@ def _ptrace() -> Check:
     program = runtime.find_program("py-spy")
     if program is None:
         return Check("ptrace", "problem", "py-spy is not installed", "pip install py-spy")
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, "-I", "-c", _PTRACE_TARGET], stdin=pipe, stdout=pipe
-    ) as target:
+    worker = [sys.executable, "-I", "-c", _PTRACE_TARGET]
+    with subprocess.Popen(worker, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
         assert target.stdout
         target.stdout.readline()
         command = [program, "dump", "--nonblocking", "--pid", str(target.pid)]

@@ -13,7 +13,7 @@ from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.diagnosis.waits import Waits
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records.snapshot import Snapshot
 
 
@@ -57,12 +57,8 @@ class _Case:
             if blamed and not any(root.mismatch and root.mismatch.is_tie for root in blamed):
                 return self._blame(blamed)
             others = (s for rank, s in self._job.ranks.items() if rank not in dead)
-            if (
-                blamed
-                or self._has_lone_caller()
-                or self._job.no_data
-                or any(map(_left_no_trace, others))
-            ):
+            has_gaps = self._job.no_data or any(map(_left_no_trace, others))
+            if blamed or has_gaps or self._has_lone_caller():
                 who = self._job.who(dead[0])
                 return self._verdict(
                     Status.FAILED,
@@ -96,11 +92,12 @@ class _Case:
             return self._blame(self._mismatched(earlier))
         ends = [wait for wait in waits if not wait.awaited] or waits
         wait = max(ends, key=lambda w: (bool(w.unseen), not w.is_complete, len(w.waiters)))
-        start = f"{spoken(wait.waiters)} {'wait' if wait.waiters[1:] else 'waits'} in {wait}"
+        start = f"{in_words(wait.waiters)} {'wait' if wait.waiters[1:] else 'waits'} in {wait}"
         if outdated := self._waits.outdated.intersection(wait.unseen):
-            why = f"the dump of {spoken(outdated)} is older than the others, so they do not compare"
+            ranks = in_words(outdated)
+            why = f"the dump of {ranks} is older than the others, so they do not compare"
         elif wait.unseen:
-            why = f"what {spoken(wait.unseen)} did cannot be seen"
+            why = f"what {in_words(wait.unseen)} did cannot be seen"
         elif not wait.is_complete:
             why = "torch did not record who else takes part"
         elif wait.finished or wait.awaited:
@@ -126,7 +123,7 @@ class _Case:
             return self._blame([Root(rank, Cause.FROZEN) for rank in frozen], victims=early)
         if job.no_data and may_blame_unreachable(job):
             return self._blame([Root(r, Cause.UNREACHABLE) for r in job.no_data], victims=early)
-        start = f"init_process_group does not finish on {spoken(early)}"
+        start = f"init_process_group does not finish on {in_words(early)}"
         if job.no_data:
             return self._verdict(Status.UNKNOWN, f"{start}, and most ranks give no data")
         summary = f"{start}, though all have arrived, which points at the network"
@@ -142,13 +139,11 @@ class _Case:
             rank = min(self._failed, key=lambda rank: self._ends[rank].at)
             lost = self._ends[rank].reason is Reason.ABORTED and not self._job.ranks[rank].overdue
             how = self._ends[rank].how + " on a timeout or a lost connection" * lost
-            return self._verdict(
-                Status.FAILED, f"{self._job.who(rank)} {how}; the cause is unknown"
-            )
+            summary = f"{self._job.who(rank)} {how}; the cause is unknown"
+            return self._verdict(Status.FAILED, summary)
         if self._erring:
-            return self._verdict(
-                Status.FAILED, f"a backend reports an error on {spoken(self._erring)}"
-            )
+            summary = f"a backend reports an error on {in_words(self._erring)}"
+            return self._verdict(Status.FAILED, summary)
         for rank, snapshot in sorted(self._job.ranks.items()):
             if snapshot.overdue and not snapshot.end:
                 where = f"; it is in {snapshot.site}" if snapshot.site else ""
@@ -160,31 +155,28 @@ class _Case:
         job = self._job
         living = [snapshot for snapshot in job.ranks.values() if not snapshot.end]
         if not living:
-            cancelled = any(end.stopped for end in self._ends.values())
-            return self._verdict(
-                Status.HEALTHY, f"the job {'was stopped' if cancelled else 'ended'}"
-            )
+            how = "was stopped" if any(end.stopped for end in self._ends.values()) else "ended"
+            return self._verdict(Status.HEALTHY, f"the job {how}")
         if blind := [snapshot.rank for snapshot in living if snapshot.blind]:
-            return self._verdict(Status.UNKNOWN, f"what {spoken(blind)} did cannot be seen")
+            return self._verdict(Status.UNKNOWN, f"what {in_words(blind)} did cannot be seen")
         if not job.is_live and not any(s.last_call or s.tracks for s in living):
             return self._verdict(Status.UNKNOWN, "the dumps hold nothing: was the recorder on?")
         is_still = all(stuck.is_stuck(s.waited) and s.joined for s in living)
         if job.is_live and is_still and not job.no_data:
             return self._idle(living)
-        rest = f"; there is no data from {spoken(job.no_data)}" if job.no_data else ""
+        rest = f"; there is no data from {in_words(job.no_data)}" if job.no_data else ""
         calm = self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")
         return calm if job.is_live else msgspec.structs.replace(calm, notes=self._doubts()[:3])
 
     def _doubts(self) -> tuple[str, ...]:
         notes = []
         for group in self._job.groups.values():
-            entered = {
-                r: t.entered for r, t in group.tracks.items() if t.entered and t.backend == "gloo"
-            }
+            tracks = group.tracks.items()
+            entered = {r: t.entered for r, t in tracks if t.entered and t.backend == "gloo"}
             last = max(entered.values(), default=0)
             if behind := [rank for rank, seq in entered.items() if seq < last]:
                 notes.append(
-                    f"{spoken(behind)} had not reached #{last} of {group}. That is normal in a "
+                    f"{in_words(behind)} had not reached #{last} of {group}. That is normal in a "
                     "running job, but Gloo before torch 2.15 also records a timeout as finished"
                 )
         return tuple(notes)
@@ -193,7 +185,7 @@ class _Case:
         summary = "the job is idle: nobody is in a collective and nothing moves"
         if sites := Counter(snapshot.site for snapshot in living if snapshot.site).most_common(1):
             there = [snapshot.rank for snapshot in living if snapshot.site == sites[0][0]]
-            summary += f"; {spoken(there)} {'are' if there[1:] else 'is'} in {sites[0][0]}"
+            summary += f"; {in_words(there)} {'are' if there[1:] else 'is'} in {sites[0][0]}"
         if all(snapshot.phase for snapshot in living):
             return self._verdict(Status.HEALTHY, f"the job is in the phase {living[0].phase}")
         return self._verdict(Status.STUCK, summary, Cause.IDLE)
@@ -215,8 +207,8 @@ class _Case:
     ) -> Verdict:
         words = wording.Wording(self._job)
         ranks = [root.rank for root in roots]
-        told = {id(root.mismatch) for root in roots}
-        notes = [wording.describe_mismatch(m) for m in self._mismatches if id(m) not in told]
+        named = {id(root.mismatch) for root in roots}
+        notes = [wording.describe_mismatch(m) for m in self._mismatches if id(m) not in named]
         if any(root.cause is Cause.DEAD for root in roots):
             status = Status.FAILED
         return Verdict(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records.replies import Frame, Thread
 
 # A C++ template's name can be thousands of characters long.
@@ -24,8 +24,8 @@ class Merged:
     is_main: bool
 
     def as_text(self) -> str:
-        holds = f" ({spoken(self.holds_gil)}: holds the GIL)" if self.holds_gil else ""
-        lines = [f"{spoken(self.ranks, most=32)}, thread {self.thread}{holds}"]
+        holds = f" ({in_words(self.holds_gil)}: holds the GIL)" if self.holds_gil else ""
+        lines = [f"{in_words(self.ranks, limit=32)}, thread {self.thread}{holds}"]
         for frame in self.frames:
             line = f":{frame.line}" if frame.line else ""
             name = frame.name[:_MAX_NAME_LENGTH] + "..." * (len(frame.name) > _MAX_NAME_LENGTH)

@@ -12,7 +12,7 @@ from rankwatch.diagnosis.operations import numbered, shapes
 from rankwatch.diagnosis.roots import Root
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link
 from rankwatch.diagnosis.waits import Wait
-from rankwatch.ranks import spoken, to_ranges
+from rankwatch.ranks import in_words, to_ranges
 from rankwatch.records.snapshot import Call, Site, Snapshot
 
 _MAX_LINKS = 200
@@ -63,7 +63,7 @@ class Wording:
         return "; and ".join(self._sentence(alike) for alike in by_cause.values())
 
     def _sentence(self, alike: list[Root]) -> str:
-        first, everyone = alike[0], spoken(root.rank for root in alike)
+        first, everyone = alike[0], in_words(root.rank for root in alike)
         if first.mismatch and first.mismatch.is_tie:
             return describe_mismatch(first.mismatch)
         if first.cause is Cause.DEADLOCK:
@@ -86,9 +86,8 @@ class Wording:
             peers = self._ranks(root.waits_in.finished)[0]
             return f"{who} has not finished {root.waits_in}, which {peers} finished{called_in}"
         if root.cause is Cause.UNREACHABLE:
-            return (
-                f"there is no data from {who}, which others wait for in {awaited or 'rendezvous'}"
-            )
+            where = awaited or "rendezvous"
+            return f"there is no data from {who}, which others wait for in {where}"
         if root.cause is Cause.DEAD and snapshot.end:
             what = f"{who} is dead: {snapshot.end.how}"
             what += f" while others waited in {awaited}" if awaited else ""
@@ -135,7 +134,7 @@ class Wording:
     def _ranks(self, ranks: list[int]) -> tuple[str, str]:
         """The result is cached, since each of many culprits may name the same 100,000 waiters."""
         if id(ranks) not in self._formatted:
-            self._formatted[id(ranks)] = spoken(ranks), to_ranges(ranks)
+            self._formatted[id(ranks)] = in_words(ranks), to_ranges(ranks)
         return self._formatted[id(ranks)]
 
 
@@ -148,11 +147,11 @@ def describe_mismatch(
 
     where = f"{numbered('collective', found.seq)} of {found.group}"
     if found.is_tie:
-        sides = ", ".join(f"{spoken(side)} {called(side)}" for side in found.sides[:_MAX_CLAUSES])
+        sides = ", ".join(f"{in_words(side)} {called(side)}" for side in found.sides[:_MAX_CLAUSES])
         return f"a mismatch in {where} is a tie, so either side may be wrong: {sides}"
     odd = found.culprits[0] if rank is None else rank
     place = f" in {site}" if site else ""
-    majority = f"{spoken(found.sides[0])} {called(found.sides[0])}"
+    majority = f"{in_words(found.sides[0])} {called(found.sides[0])}"
     return f"{who or f'rank {odd}'} {called([odd])} as {where}{place}, where {majority}"
 
 
@@ -178,13 +177,13 @@ def chain(waits: Sequence[Wait], culprits: Sequence[int]) -> tuple[Link, ...]:
 
 
 def _link(wait: Wait) -> Link:
-    text = f"{spoken(wait.waiters)} {_verb(wait.waiters, 'wait')} in {_with_shapes(wait)}"
+    text = f"{in_words(wait.waiters)} {_verb(wait.waiters, 'wait')} in {_with_shapes(wait)}"
     if wait.awaited:
-        text += f" for {spoken(wait.awaited)}"
+        text += f" for {in_words(wait.awaited)}"
     elif wait.finished:
-        text += f", which {spoken(wait.finished)} finished"
+        text += f", which {in_words(wait.finished)} finished"
     elif wait.unseen:
-        text += f", with no data from {spoken(wait.unseen)}"
+        text += f", with no data from {in_words(wait.unseen)}"
     elif wait.is_complete:
         text += ", which all have enqueued"
     awaited = to_ranges(wait.awaited or wait.unseen)

@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from rankwatch.dumps import Unusable, limits, naming, reading
 from rankwatch.dumps.sources import Source
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records.snapshot import Snapshot, Track
 from rankwatch.records.timeline import Span
 
@@ -30,7 +30,7 @@ class Loaded:
         rank, name = self.example
         head, found, tail = PurePath(name).name.rpartition(str(rank))
         like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}" if found else ""
-        return [f"there is no usable dump of {spoken(ranks)}{like}"]
+        return [f"there is no usable dump of {in_words(ranks)}{like}"]
 
 
 def load(

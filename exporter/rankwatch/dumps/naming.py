@@ -28,7 +28,7 @@ def assign(files: Sequence[File], warnings: list[str]) -> dict[int, list[File]]:
                 says = "has no rank in its name" if rank is None else f"cannot be rank {rank}'s"
                 warnings.append(
                     f"{file.name} {says}, and its rank is ambiguous: by its groups it is one of "
-                    f"{ranks.spoken(possible)}; {_RENAME}"
+                    f"{ranks.in_words(possible)}; {_RENAME}"
                 )
                 continue
             if rank is not None:

@@ -139,6 +139,6 @@ def _parse(source: Source, with_spans: bool) -> _Outcome:
 def _reduce(name: str, data: bytes, with_spans: bool) -> File:
     dump = read_dump(data, is_confined=True)
     about = dump.raw.get("rankwatch")
-    told = about.get("rank") if isinstance(about, dict) else None
-    told = told if type(told) is int and 0 <= told < ranks.MAX_RANKS else None
-    return File(name, reduce(dump), told, tuple(timeline.spans(dump)) if with_spans else ())
+    rank = about.get("rank") if isinstance(about, dict) else None
+    rank = rank if type(rank) is int and 0 <= rank < ranks.MAX_RANKS else None
+    return File(name, reduce(dump), rank, tuple(timeline.spans(dump)) if with_spans else ())

@@ -224,8 +224,8 @@ def dashboard(
     for height, row in rows:
         width = _COLUMNS // len(row)
         for index, panel in enumerate(row):
-            place = {"x": index * width, "y": top, "w": width, "h": height}
-            panels.append({**panel, "id": len(panels) + 1, "gridPos": place})
+            position = {"x": index * width, "y": top, "w": width, "h": height}
+            panels.append({**panel, "id": len(panels) + 1, "gridPos": position})
         top += height
     source = {
         "name": "datasource",

@@ -126,17 +126,17 @@ class Journal:
 
     def _rotate(self) -> None:
         """Continue in a new file. The first file stays, since it holds the lock."""
-        text, draft, sequel = self._summary.text(), self.directory / f".{runtime.SEQUEL}", None
+        text, draft, file = self._summary.text(), self.directory / f".{runtime.NEXT_JOURNAL}", None
         try:
-            sequel = _File(draft, len(text) + max(len(text), _ROTATE_SIZE))
-            sequel.append(text)
-            draft.rename(self.directory / runtime.SEQUEL)
+            file = _File(draft, len(text) + max(len(text), _ROTATE_SIZE))
+            file.append(text)
+            draft.rename(self.directory / runtime.NEXT_JOURNAL)
         except OSError:  # the disk is full: use the reserved space, and try again later
             self._latest.room += _RESERVE // 4
-            if sequel:
-                sequel.close()
+            if file:
+                file.close()
             return
-        ended, self._latest = self._latest, sequel
+        ended, self._latest = self._latest, file
         ended.append(_line("continued", {}))
         if ended is not self._first:
             ended.close()

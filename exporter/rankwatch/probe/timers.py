@@ -40,9 +40,9 @@ def _request(directory: Path, run_id: str, timers: list[dict[str, Any]]) -> Path
         "kills": any(timer.get("signal", 1) > 0 for timer in timers),
         "at": min((timer.get("expiration_time", 0) for timer in timers), default=0) or time.time(),
     }
-    draft = directory / f".{runtime.EXPIRED}"
-    draft.write_bytes(json.dumps(expiry, ensure_ascii=False).encode(errors="replace"))
-    return draft.replace(directory / runtime.EXPIRED)
+    path = directory / runtime.EXPIRED
+    runtime.write_atomically(path, json.dumps(expiry, ensure_ascii=False).encode(errors="replace"))
+    return path
 
 
 def _fields(timer: Any) -> dict[str, Any]:

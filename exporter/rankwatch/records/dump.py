@@ -19,11 +19,11 @@ from rankwatch import ranks
 from rankwatch.records import JSON_ERRORS, RecordError, pickles
 from rankwatch.records.bounds import Amount, Int64, Name, count_members
 
-MOST_NESTING = 100
-MOST_MEMBERSHIPS = 20_000_000
+MAX_NESTING = 100
+MAX_MEMBERSHIPS = 20_000_000
 # A pickle can refer to one value many times, and every later step pays for each time.
-_MOST_VALUES_PER_BYTE, _MOST_CHARACTERS_PER_BYTE, _MOST_CHARACTERS = 16, 500, 1 << 30
-_TOO_DEEP = f"it is nested more than {MOST_NESTING} levels deep"
+_MAX_VALUES_PER_BYTE, _MAX_CHARACTERS_PER_BYTE, _MAX_CHARACTERS = 16, 500, 1 << 30
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 _TOO_SHARED = "it repeats its own parts far more often than a dump does"
 _CONTAINERS = {dict, list, tuple}
 
@@ -158,7 +158,7 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
     return Dump(body.pg_status or {}, body.entries or (), config, raw, data)
 
 
-def read_looks(data: bytes) -> list[set[int]]:
+def read_status_samples(data: bytes) -> list[set[int]]:
     """For each line of status, the ``pg_id`` of the groups that have something in flight."""
     busy = {}
     for line in filter(None, set(lines := data.split(b"\n"))):
@@ -197,13 +197,13 @@ def _check_extent(raw: object, size: int, may_share: bool) -> None:
     """Walk the value level by level, as it would be written out in full."""
     level: list[Any] = [raw]
     values = characters = 0
-    most_characters = min(_MOST_CHARACTERS_PER_BYTE * size, _MOST_CHARACTERS)
-    for _ in range(MOST_NESTING + 1):
+    max_characters = min(_MAX_CHARACTERS_PER_BYTE * size, _MAX_CHARACTERS)
+    for _ in range(MAX_NESTING + 1):
         if may_share:
             characters += sum(map(operator.length_hint, level))
             level = [value for value in level if type(value) in _CONTAINERS]
             values += sum(map(len, level))
-            if values > _MOST_VALUES_PER_BYTE * size or characters > most_characters:
+            if values > _MAX_VALUES_PER_BYTE * size or characters > max_characters:
                 raise ValueError(_TOO_SHARED)
             keys = itertools.chain.from_iterable(value for value in level if type(value) is dict)
             characters += sum(map(operator.length_hint, keys))
@@ -228,8 +228,8 @@ def _configs(listed: Mapping[str, _Config | tuple[int, ...]]) -> dict[str, Confi
         desc, members = (found.desc, found.ranks) if isinstance(found, _Config) else ("", found)
         spans, count = _spans(members)
         configs[name] = Config(desc, spans)
-        if (memberships := memberships + count) > MOST_MEMBERSHIPS:
-            raise ValueError(f"its groups have more than {MOST_MEMBERSHIPS} members in all")
+        if (memberships := memberships + count) > MAX_MEMBERSHIPS:
+            raise ValueError(f"its groups have more than {MAX_MEMBERSHIPS} members in all")
     return configs
 
 

@@ -17,7 +17,7 @@ from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
 
 _P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?", re.DOTALL)
 _UNLISTED = Config("", ())
-_MOST_STACKS = 16
+_MAX_STACKS = 16
 
 
 class Operation(NamedTuple):
@@ -67,10 +67,10 @@ def reduce(
             tracks[name] = Track(
                 config.desc, spans=config.spans, counted=counted, backlog=_backlog(status.get(name))
             )
-    # A whole ring that shows nothing pending, beside a status that does: the entry has been lost.
-    is_whole = "" in dump.config or any(finished)
+    # If the status shows pending work and the complete ring does not, that entry was overwritten.
+    is_complete = "" in dump.config or any(finished)
     unlisted = dump.status.keys() - {entry.pg_id for entry in dump.entries}
-    is_cut = is_whole and all(finished) and any(_backlog(dump.status[i]) for i in unlisted)
+    is_cut = is_complete and all(finished) and any(_backlog(dump.status[i]) for i in unlisted)
     if not entries:
         return Recording(tracks, is_cut=is_cut)
     last = entries[-1]
@@ -96,9 +96,8 @@ def op_of(entry: Entry) -> str:
 
 
 def _backlog(status: Status | None) -> int:
-    return (
-        max(status.last_enqueued_collective - status.last_completed_collective, 0) if status else 0
-    )
+    ahead = status.last_enqueued_collective - status.last_completed_collective if status else 0
+    return max(ahead, 0)
 
 
 def _is_torchcomms(entry: Entry, dump: Dump) -> bool:
@@ -109,15 +108,13 @@ def _is_torchcomms(entry: Entry, dump: Dump) -> bool:
 def _unnumbered(entries: Sequence[Entry], config: Config) -> Track:
     """TorchComms numbers operations per process, not per group, so ranks cannot be compared.
 
-    Its members' first pending collectives are taken for the same one.
+    We assume that the first pending collective of each member is the same collective.
     """
     pending: dict[bool, Pending] = {}
     for entry in entries:
         if not entry.retired:
-            is_p2p = _name(entry.profiling_name)[2] or entry.profiling_name.endswith(
-                "batch_op_issue"
-            )
-            overtaken = entries[-1].retired
+            name, overtaken = entry.profiling_name, entries[-1].retired
+            is_p2p = _name(name)[2] or name.endswith("batch_op_issue")
             found = Pending(0, call_of(entry), entry.time_created_ns, is_p2p, None, overtaken)
             pending.setdefault(is_p2p, found)
     return Track(config.desc, "torchcomms", config.spans, pending=tuple(pending.values()))
@@ -148,8 +145,8 @@ def _pair_by_order(dump: Dump, linked: Mapping[str, int]) -> dict[str, Status]:
 
 
 class _Calls:
-    """Numbers a group's distinct calls. A ring repeats a few, and stacks are quicker to compare
-    than to search for the site."""
+    """Numbers a group's distinct calls. A ring repeats the same few, and comparing two stacks is
+    quicker than finding the user's line in each."""
 
     def __init__(self) -> None:
         self.numbers: dict[Call, int] = {}
@@ -162,7 +159,7 @@ class _Calls:
             if frames == entry.frames:
                 return number
         number = self.numbers.setdefault(call_of(entry), len(self.numbers))
-        if len(known) < _MOST_STACKS:
+        if len(known) < _MAX_STACKS:
             known.append((entry.frames, number))
         return number
 
@@ -215,7 +212,7 @@ class _Reader:
         """Each operation's entries, and whether it has finished.
 
         The members of a coalesced batch stay "scheduled" for good, and the entry that closes the
-        batch speaks for them. A dump of unfinished entries leaves that one out once it is done.
+        batch has their real state. A dump of unfinished entries leaves it out once it is done.
         """
         entries, finished = self._entries, self._finished
         batches = numbered_alike(entries, indices)
@@ -256,7 +253,7 @@ class _Reader:
             seq = entry.collective_seq_id
             return Pending(seq, call_of(entry), order, overtaken=seq < newest_done)
         overtaken = index < self._last_finished
-        if status and self._last_finished < 0:  # only unfinished entries, so status has to tell
+        if status and self._last_finished < 0:  # the dump has no finished entry to go by
             overtaken = status.last_completed_collective == status.last_enqueued_collective
         seq = entry.p2p_seq_id or entry.collective_seq_id
         return Pending(seq, call_of(entry), order, True, _name(entry.profiling_name)[3], overtaken)
@@ -282,16 +279,14 @@ def call_of(entry: Entry) -> Call:
 
 
 def _site(frames: Any) -> Site | None:
-    """Frames are most of a dump, so they are not checked until one is needed."""
+    """Frames make up most of a dump, so their types are checked only here, when one is used."""
     try:
         site = user_site((f["name"], f["filename"], f.get("line")) for f in frames)
     except (TypeError, KeyError, AttributeError):
         return None
-    if site is None or not (
-        site.line is None or (type(site.line) is int and abs(site.line) < 2**31)
-    ):
+    if site is None:
         return None
+    has_line = site.line is None or (type(site.line) is int and abs(site.line) < 2**31)
     names = site.function, site.file, "" if site.inside is None else site.inside
-    return (
-        site if all(type(name) is str and len(name) <= MAX_NAME_LENGTH for name in names) else None
-    )
+    has_names = all(type(name) is str and len(name) <= MAX_NAME_LENGTH for name in names)
+    return site if has_line and has_names else None

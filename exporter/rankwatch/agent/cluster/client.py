@@ -84,10 +84,8 @@ class JobClient:
             tokens = sorted({read_token(Path(path)) for path in self.token_files})
         except ValueError:
             return None
-        secret = self.roster.secret
-        return (
-            secret and hmac.new("\n".join(tokens).encode(), secret.encode(), "sha256").hexdigest()
-        )
+        secret, key = self.roster.secret, "\n".join(tokens).encode()
+        return secret and hmac.new(key, secret.encode(), "sha256").hexdigest()
 
     @property
     def user_sources(self) -> list[str]:

@@ -90,9 +90,9 @@ class Roster:
         if joined != self._joined:  # the rendezvous is over, so any late host has registered by now
             self._joined, self._wait, self._next_try = joined, 0.0, 0.0
         local = address, {worker.journal.name for worker in workers.values()}
-        is_whole = not self.is_seed or len(self.hosts) >= (world_size or 0)
+        has_all = not self.is_seed or len(self.hosts) >= (world_size or 0)
         has_ended = all(worker.has_ended for worker in workers.values())
-        if (is_whole and local == self._registered) or has_ended or self._clock() < self._next_try:
+        if (has_all and local == self._registered) or has_ended or self._clock() < self._next_try:
             return
         known = dict(self._peers)
         try:
@@ -131,10 +131,8 @@ class Roster:
         host = self._listen.host
         if host in ("", "0.0.0.0", "::"):  # the address that the job's network knows us by
             host = "" if is_loopback(local_address) else local_address
-        hostname = next(iter(workers.values())).info.hello.host
-        return Peer(
-            self.own_id, index, host, self._listen.port, hostname, to_spans(sorted(workers))
-        )
+        name = next(iter(workers.values())).info.hello.host
+        return Peer(self.own_id, index, host, self._listen.port, name, to_spans(sorted(workers)))
 
     def _save(self, workers: Mapping[int, Worker]) -> None:
         """Save the roster for an agent that starts again after the store has gone."""

@@ -46,35 +46,31 @@ class Question(Generic[_T]):
         self.name = name
         self.decode: Callable[[msgspec.Raw], _T] = decode or msgspec.msgpack.Decoder(shape).decode
         self._read = read
-        self._running: dict[Worker, asyncio.Task[_T | _Refusal]] = {}
+        self._running: dict[Worker, asyncio.Task[_T | Unavailable]] = {}
 
     async def ask(self, workers: Mapping[int, Worker], deadline: float) -> Answers[_T]:
         answers: Answers[_T] = Answers()
         tasks = {rank: self._join(worker) for rank, worker in sorted(workers.items())}
         if tasks:
             await asyncio.wait(tasks.values(), timeout=deadline)
+        late = f"no answer within {deadline:g} s"
         for rank, task in tasks.items():
-            result = task.result() if task.done() else _Refusal(f"no answer within {deadline:g} s")
-            if isinstance(result, _Refusal):
-                answers.errors[rank] = result.why
+            result = task.result() if task.done() else Unavailable(late)
+            if isinstance(result, Unavailable):
+                answers.errors[rank] = str(result)
             else:
                 answers.found[rank] = result
         return answers
 
-    def _join(self, worker: Worker) -> asyncio.Task[_T | _Refusal]:
+    def _join(self, worker: Worker) -> asyncio.Task[_T | Unavailable]:
         if worker not in self._running:
             self._running[worker] = asyncio.create_task(self._attempt(worker))
         return self._running[worker]
 
-    async def _attempt(self, worker: Worker) -> _T | _Refusal:
+    async def _attempt(self, worker: Worker) -> _T | Unavailable:
         try:
             return await self._read(worker)
         except (Unavailable, RecordError) as error:
-            return _Refusal(str(error))
+            return Unavailable(str(error))  # a new one, whose traceback holds no large reply
         finally:
             del self._running[worker]
-
-
-@dataclass(frozen=True)
-class _Refusal:
-    why: str

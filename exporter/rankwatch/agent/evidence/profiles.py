@@ -25,6 +25,7 @@ _PING_TIMEOUT = 2.0
 # py-spy's own duration leaves out its start, which on a busy host would make the answer too late.
 _SAMPLE_FOR = 1.8
 _MIN_SAMPLES = 50
+_HOLDS_GIL = "a thread holds its GIL, so the profiler cannot start; see /stacks"
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
 
@@ -38,9 +39,7 @@ async def profile(seconds: float, worker: Worker) -> bytes:
         # A request cannot be taken back, and one that waited would start the profiler much later.
         await asyncio.wait_for(probe.ask("ping"), _PING_TIMEOUT)
     except asyncio.TimeoutError:
-        raise Unavailable(
-            "a thread holds its GIL, so the profiler cannot start; see /stacks"
-        ) from None
+        raise Unavailable(_HOLDS_GIL) from None
     await probe.ask(f"profile {seconds}")
     parts: dict[str, bytes] = {}
     while "done" not in parts:

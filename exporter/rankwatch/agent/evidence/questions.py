@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import re
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable
+from typing import Any
 
 import msgspec
 
@@ -22,9 +22,7 @@ from rankwatch.records.incident import WorkerDetails
 from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Site, Snapshot, read_snapshot
 
-_T = TypeVar("_T")
 _READ_TIMEOUT = 2.0
-_BY_NAME: dict[str, Question[Any]] = {}
 
 
 class Health(msgspec.Struct, frozen=True):
@@ -89,7 +87,7 @@ async def _details(worker: Worker) -> WorkerDetails:
         rankwatch=info.hello.rankwatch,
         state=worker.view().condition.state,
         end=worker.end(),
-        exception=info.farewell.traceback if info.farewell else None,
+        exception=info.shutdown.traceback if info.shutdown else None,
         history=worker.history(),
     )
 
@@ -103,9 +101,8 @@ async def _user_source(name: str, worker: Worker) -> Any:
         _, parts = await worker.client.probe.ask(f"{request} {name}")
         if "value" in parts:
             try:
-                return msgspec.msgpack.decode(
-                    msgspec.msgpack.encode(msgspec.json.decode(parts["value"]))
-                )
+                value = msgspec.json.decode(parts["value"])
+                return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
             except (msgspec.MsgspecError, OverflowError, RecursionError) as error:
                 raise Unavailable(f"what it returned cannot be passed on: {error}") from None
         request = "source-again"
@@ -123,56 +120,48 @@ def profile(milliseconds: int) -> Question[bytes]:
     return Question(f"profile {milliseconds}", bytes, read)
 
 
-def stacks_with(*, native: bool = False, subprocesses: bool = False) -> Question[Stacks]:
-    return _BY_NAME["stacks" + "-native" * native + "-subprocesses" * subprocesses]
+@functools.cache
+def stacks_with(*, native: bool, subprocesses: bool) -> Question[Stacks]:
+    read = functools.partial(stacks.take, native=native, subprocesses=subprocesses)
+    return Question("stacks" + "-native" * native + "-subprocesses" * subprocesses, Stacks, read)
 
 
 def by_name(name: str) -> Question[Any] | None:
     kind, _, rest = name.partition(" ")
     if kind == "profile" and re.fullmatch("[0-9]{1,6}", rest):
         return profile(int(rest))
-    return (
-        user_source(rest)
-        if kind == "source" and SOURCE_NAME.fullmatch(rest)
-        else _BY_NAME.get(name)
-    )
-
-
-def _known(
-    name: str,
-    shape: type[_T],
-    read: Callable[[Worker], Coroutine[Any, Any, _T]],
-    decode: Callable[[msgspec.Raw], _T] | None = None,
-) -> Question[_T]:
-    _BY_NAME[name] = question = Question(name, shape, read, decode)
-    return question
+    if kind == "source" and SOURCE_NAME.fullmatch(rest):
+        return user_source(rest)
+    return _BY_NAME.get(name)
 
 
 def _trace(depth: traces.Depth, *, asked: bool) -> Question[bytes]:
     name = f"trace-{depth.name.lower()}{'' if asked else '-unasked'}"
-    return _known(name, bytes, functools.partial(traces.take_packed, depth=depth, asked=asked))
+    return Question(name, bytes, functools.partial(traces.take_packed, depth=depth, asked=asked))
 
 
-HEALTH = _known("health", Health, _health)
-DETAILS = _known("details", WorkerDetails, _details)
-WAIT_COUNTERS = _known("wait-counters", dict[str, WaitCounter], _wait_counters)
-TIME_SPENT = _known("time-spent", list[tuple[Site, float]], profiles.time_spent)
-CACHED_SNAPSHOT = _known("glance", Snapshot, _cached_snapshot, read_snapshot)
+HEALTH = Question("health", Health, _health)
+DETAILS = Question("details", WorkerDetails, _details)
+WAIT_COUNTERS = Question("wait-counters", dict[str, WaitCounter], _wait_counters)
+TIME_SPENT = Question("time-spent", list[tuple[Site, float]], profiles.time_spent)
+CACHED_SNAPSHOT = Question("glance", Snapshot, _cached_snapshot, read_snapshot)
 """From what the agent has already read, so it costs the worker nothing."""
-SNAPSHOT = _known("snapshot", Snapshot, _snapshot_with_stack, read_snapshot)
+SNAPSHOT = Question("snapshot", Snapshot, _snapshot_with_stack, read_snapshot)
 """The same, with the stack of a quiet worker."""
-FRESH_SNAPSHOT = _known("thorough-snapshot", Snapshot, _fresh_snapshot, read_snapshot)
+FRESH_SNAPSHOT = Question("thorough-snapshot", Snapshot, _fresh_snapshot, read_snapshot)
 """Reads the worker's trace and stacks first. It is only for a person's request."""
 TRACE = _trace(traces.Depth.BEST, asked=True)
 INCIDENT_TRACES = {
     asked: (_trace(traces.Depth.PLAIN, asked=asked), _trace(traces.Depth.FRAMES, asked=asked))
     for asked in (False, True)
 }
-STACKS = _known("stacks", Stacks, stacks.take)
-NATIVE_STACKS_UNASKED = _known("stacks-native-unasked", Stacks, stacks.take_native_unasked)
-for _native, _below in [(True, False), (False, True), (True, True)]:
-    _known(
-        "stacks" + "-native" * _native + "-subprocesses" * _below,
-        Stacks,
-        functools.partial(stacks.take, native=_native, subprocesses=_below),
-    )
+STACKS = stacks_with(native=False, subprocesses=False)
+NATIVE_STACKS_UNASKED = Question("stacks-native-unasked", Stacks, stacks.take_native_unasked)
+
+# Another agent may ask any of the questions above by its name.
+_FIXED: list[Question[Any]] = [
+    *(value for value in globals().values() if isinstance(value, Question)),
+    *(question for pair in INCIDENT_TRACES.values() for question in pair),
+    *(stacks_with(native=n, subprocesses=s) for n in (False, True) for s in (False, True)),
+]
+_BY_NAME = {question.name: question for question in _FIXED}

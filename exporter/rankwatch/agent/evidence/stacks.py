@@ -14,7 +14,7 @@ from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis.stacks import merge
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records.replies import Stacks, Thread
 
 SLOW_DEADLINE = 20.0
@@ -64,5 +64,5 @@ def as_text(found: Mapping[int, Stacks], errors: Mapping[int, str]) -> str:
     remarks |= {rank: taken.note for rank, taken in found.items() if taken.note}
     merged = merge({rank: taken.threads for rank, taken in found.items()})
     blocks = [stack.as_text() for stack in merged]
-    blocks += [f"{spoken(ranks)}: {why}" for why, ranks in by_reason(remarks).items()]
+    blocks += [f"{in_words(ranks)}: {why}" for why, ranks in by_reason(remarks).items()]
     return "\n\n".join(blocks) + "\n"

@@ -73,11 +73,9 @@ async def _take_part(worker: Worker, recorder: Recorder, depth: Depth) -> Part:
         return await asyncio.wait_for(reading, _PROBE_TIMEOUT * (1 if recorder.handler else 2))
     if depth is Depth.FRAMES:
         raise Unavailable("Python cannot run in the worker")
-    request = recorder.trace_request()
-    if request.gives is Read.UNFINISHED and (
-        dump := await _through_dump_file(worker, request.backend)
-    ):
-        return Part.of(recorder.backend, dump, frames=False)
+    request, backend = recorder.trace_request(), recorder.backend
+    if request.gives is Read.UNFINISHED and (dump := await _through_dump_file(worker, backend)):
+        return Part.of(backend, dump, frames=False)
     return plain or await worker.read_trace(request)
 
 

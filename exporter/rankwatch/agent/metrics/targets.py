@@ -14,7 +14,6 @@ import os
 import random
 import re
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -35,7 +34,7 @@ _SWEEP_EVERY = 600.0
 # A thousand agents that each looked at every file would flood the file server.
 _MAX_SWEPT = 32
 _REMOVAL_TAKES = 2.0
-_OURS = re.compile(r"rankwatch-.*-\d+-[0-9a-f]{12}\.json(\.\w+\.draft)?")
+_OURS = re.compile(r"\.?rankwatch-.*-\d+-[0-9a-f]{12}\.json(\.\w+\.draft)?")
 
 
 class Targets:
@@ -64,9 +63,8 @@ class Targets:
             if listing.is_over:
                 del self.listings[directory]
         for directory in filter(None, named - self.listings.keys()):
-            self.listings[directory] = Listing(
-                Path(directory), self._listen, self._clock(), tls=self._tls
-            )
+            listing = Listing(Path(directory), self._listen, self._clock(), self._tls)
+            self.listings[directory] = listing
         usable = (each.began for each in self.listings.values() if not each.problem)
         self._scrapers.invited_at = max(usable, default=None)
 
@@ -84,9 +82,7 @@ class Targets:
 class Listing:
     """One file, kept by a thread of its own, which a hung file system may hold for good."""
 
-    def __init__(
-        self, directory: Path, listen: Address, began: float, *, tls: bool = False
-    ) -> None:
+    def __init__(self, directory: Path, listen: Address, began: float, tls: bool = False) -> None:
         self.directory = directory
         self.began = began
         self.is_named = True
@@ -125,7 +121,8 @@ class Listing:
                 if not (self.address and _renew(path)):
                     if self.address and not self.is_named:
                         return  # its job is over, and someone has cleared up
-                    _write(path, json.dumps([group]) + "\n")
+                    runtime.make_public_directory(path.parent)
+                    runtime.write_atomically(path, f"{json.dumps([group])}\n".encode(), 0o644)
                     logs.info(f"listed as {address} in {path}")
                 self.address, self.problem = address, None
             except OSError as error:
@@ -146,27 +143,9 @@ def file_name(hostname: str, address: Address, directory: Path) -> str:
     directory nobody can replace another's file, and on the path because two paths to one directory
     are withdrawn separately.
     """
-    key = repr((hostname, str(address), os.getuid(), str(directory)))
+    key = repr((hostname, str(address), os.getuid(), str(directory))).encode()
     readable = re.sub(r"[^A-Za-z0-9.-]", "_", hostname)
-    return (
-        f"rankwatch-{readable}-{address.port}-{hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
-    )
-
-
-def _write(path: Path, text: str) -> None:
-    runtime.make_public_directory(path.parent)
-    # Prometheus's `*.json` matches hidden files too, so the draft needs another suffix.
-    fd, draft = tempfile.mkstemp(".draft", f"{path.name}.", path.parent)
-    try:
-        with open(fd, "w") as file:
-            with contextlib.suppress(PermissionError):  # some file systems have no modes
-                os.fchmod(fd, 0o644)
-            file.write(text)
-        os.replace(draft, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
+    return f"rankwatch-{readable}-{address.port}-{hashlib.sha256(key).hexdigest()[:12]}.json"
 
 
 def _renew(path: Path) -> bool:

@@ -12,10 +12,8 @@ from rankwatch.catalogue import Sample
 
 def state(worker: WorkerView) -> Iterator[Sample]:
     info, condition = worker.info, worker.condition
-    local_rank, version = (
-        info.identity and info.identity.local_rank,
-        info.torch and info.torch.version,
-    )
+    local_rank = info.identity and info.identity.local_rank
+    version = info.torch and info.torch.version
     known = (info.hello.host, local_rank, version, info.hello.attempt, info.gpu_uuid)
     yield catalogue.WORKER_INFO, tuple("" if value is None else str(value) for value in known), 1
     yield catalogue.WORKER_HEALTHY, (), condition.is_healthy

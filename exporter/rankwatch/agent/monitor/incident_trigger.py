@@ -27,7 +27,7 @@ _MAX_WHOLE_JOB_SAVERS = 4
 
 @dataclass(eq=False)
 class Incident:
-    """Something that is worth acting on. The sink that saves it fills in the last four fields."""
+    """Something that is worth acting on. The sink that saves it fills in from ``path`` on."""
 
     job: JobClient
     trigger: str
@@ -37,6 +37,8 @@ class Incident:
     """Whether it is about this host's ranks alone, because every host has one like it."""
     follows: Incident | None = None
     """The open incident in whose hang this death or timer happened."""
+    notes: dict[object, Any] = field(default_factory=dict)
+    """What a sink keeps for its follow-up, under the sink as the key. It goes with the incident."""
     path: Path | None = None
     problem: str | None = None
     opened: asyncio.Event = field(default_factory=asyncio.Event)

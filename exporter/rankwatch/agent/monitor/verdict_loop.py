@@ -88,11 +88,8 @@ class VerdictLoop:
         failed = [worker for worker in job.workers.values() if worker.failure]
         if failed and all(worker.failure_is_settling for worker in failed):
             return
-        if not (
-            failed
-            or began < self._leads_until
-            or any(map(policy.needs_verdict, job.workers.values()))
-        ):
+        is_needed = bool(failed) or began < self._leads_until
+        if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
             self.verdict = self.exported = None
             self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
             self.incidents.all_clear()
@@ -148,9 +145,7 @@ class VerdictLoop:
             verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
         if any(s.has_failed for s in snapshots) or self._debouncer.is_steady(self._job.clock()):
             self.verdict = verdict
-            self.states = {
-                snapshot.rank: snapshot.state for snapshot in snapshots if snapshot.state
-            }
+            self.states = {one.rank: one.state for one in snapshots if one.state}
             self.incidents.consider(verdict, snapshots)
             self.exported = verdict if policy.should_export(verdict, snapshots) else None
 

@@ -95,13 +95,15 @@ class Recorder:
     def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:
         operations = list(tracks.operations(dump))
         counts, groups = self._by_group(dump, operations)
-        is_whole = request.gives is Read.EVERYTHING
-        ring = Ring(dump, operations, counts, groups, is_whole, request.frames)
+        is_complete = request.gives is Read.EVERYTHING
+        ring = Ring(dump, operations, counts, groups, is_complete, request.frames)
         self.in_flight.observe_entries(ring, now, wall_ns)
         # After Gloo finishes operations out of order, its status looks busy until the next one.
-        is_disordered = any(counts[i].backlog and not own.unfinished for i, own in groups.items())
-        if is_whole and self.backend == "gloo" and is_disordered:
-            self._hide_waits(now + _DISORDER_MATTERS_FOR)
+        # torch reads the status after the entries, so it may also just show a newer operation.
+        for pg_id, own in groups.items() if is_complete and self.backend == "gloo" else ():
+            is_newer = dump.status[pg_id].last_enqueued_collective > own.newest.op_id
+            if counts[pg_id].backlog and not own.unfinished and not is_newer:
+                self._hide_waits(now + _DISORDER_MATTERS_FOR)
         return ring
 
     def _all_counts(self, dump: Dump) -> dict[int, Counts]:

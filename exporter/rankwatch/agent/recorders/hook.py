@@ -15,10 +15,8 @@ class HookRecorder(Recorder):
     def server_request(self, read: Read) -> Request | None:
         if self.handler is None or read is Read.EVERYTHING:
             return None
-        parameters, is_for_status = {"backend": self.backend}, read is Read.STATUS
-        return Request(
-            self.backend, Read.UNFINISHED, self.handler, parameters, is_for_status=is_for_status
-        )
+        query, for_status = {"backend": self.backend}, read is Read.STATUS
+        return Request(self.backend, Read.UNFINISHED, self.handler, query, is_for_status=for_status)
 
     def counts(self, status: Status) -> Counts:
         enqueued, completed = status.last_enqueued_collective, status.last_completed_collective

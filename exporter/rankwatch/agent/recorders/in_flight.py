@@ -52,7 +52,7 @@ class Ring:
     operations: Sequence[Operation]
     counts: Mapping[int, Counts]
     groups: Mapping[int, GroupEntries]
-    is_whole: bool
+    is_complete: bool
     """False if it lists only the unfinished entries."""
     has_frames: bool
 
@@ -171,7 +171,7 @@ class InFlightTracker:
         self.observe_status(ring.counts, now)
         for pg_id in ring.counts.keys() & self._states.keys():
             state, found = self._states[pg_id], ring.groups.get(pg_id)
-            state.was_looked_up |= ring.is_whole or found is not None
+            state.was_looked_up |= ring.is_complete or found is not None
             if found:
                 state.name = found.newest.group
                 state.newest_ns = max(state.newest_ns, found.newest.time_created_ns)
@@ -181,11 +181,9 @@ class InFlightTracker:
         self._wall_clock_ahead, self._entries_read_at = wall_ns / 1e9 - now, now
         self._match_ids()
         # A read that shows the same work as the last is kept only if it has more detail.
-        shown = (
-            ring.counts,
-            [op.entries[-1].record_id for op in ring.operations if not op.is_finished],
-        )
-        has_more = ring.has_frames or (ring.is_whole and not self._has_frames)
+        unfinished = [op.entries[-1].record_id for op in ring.operations if not op.is_finished]
+        shown = ring.counts, unfinished
+        has_more = ring.has_frames or (ring.is_complete and not self._has_frames)
         if has_more or (shown, self._groups) != self._recorded:
             self.recording = reduce(ring.dump, self._renewed_since)
             self._recorded, self._has_frames = (shown, self._groups), ring.has_frames
@@ -240,7 +238,7 @@ class InFlightTracker:
         return {pg_id: name for name, pg_id in self._ids.items()}
 
     def busy_groups(self) -> set[str]:
-        """By the status alone, since a dump's entries are from a moment later than its status."""
+        """By the status alone, since a dump's entries and its status are of two moments."""
         live = self._live().items()
         return {name for name, state in live if state.counts.enqueued > state.counts.completed}
 

@@ -98,7 +98,7 @@ class RecorderSet:
             recorder.observe_status(dump, now)
         else:
             ring = recorder.observe_entries(dump, request, now, time.time_ns())
-            if ring.is_whole and recorder.is_read_periodically:
+            if ring.is_complete and recorder.is_read_periodically:
                 self.op_totals.observe(recorder.backend, dump, ring.operations)
                 recorder.budget.note_ring_read(len(dump.entries), now)
         if request.is_for_status and recorder.in_flight.status_interval:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from rankwatch.agent import memory
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
-from rankwatch.records.dump import Dump, read_dump, read_looks
+from rankwatch.records.dump import Dump, read_dump, read_status_samples
 from rankwatch.records.replies import ProbeHeader
 
 
@@ -43,9 +43,8 @@ class Request:
         else:
             detail = "frames" if self.frames else "entries"
             data = (await worker.probe.ask(f"{detail} {self.backend}"))[1].get(self.backend, b"")
-        return (
-            read_dump(data) if self.is_for_status else await memory.one_at_a_time(read_dump, data)
-        )
+        is_small = self.is_for_status
+        return read_dump(data) if is_small else await memory.one_at_a_time(read_dump, data)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Heartbeat:
     def parse(cls, header: ProbeHeader, parts: Mapping[str, bytes]) -> Heartbeat:
         statuses = {name: read_dump(data) for name, data in parts.items() if " " not in name}
         samples = {
-            name.removeprefix("looks "): read_looks(data)
+            name.removeprefix("looks "): read_status_samples(data)
             for name, data in parts.items()
             if name.startswith("looks ") and data
         }

@@ -41,10 +41,8 @@ class StatusSchedule:
 
     def note_read(self, recorder: Recorder, dump: Dump, size: int, *, by_probe: bool) -> None:
         """Call once the recorder has seen the status. ``size`` is of all that torch wrote."""
-        tracker, cost = (
-            recorder.in_flight,
-            len(dump.status) * _COST_PER_GROUP + size * _COST_PER_BYTE,
-        )
+        tracker = recorder.in_flight
+        cost = len(dump.status) * _COST_PER_GROUP + size * _COST_PER_BYTE
         if cost < _COSTLY:
             recorder.budget.status_cost = tracker.status_interval = 0.0
             return

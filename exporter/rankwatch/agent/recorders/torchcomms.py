@@ -46,7 +46,7 @@ class TorchCommsRecorder(Recorder):
     def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:
         """An operation that starts and finishes between two polls shows only in a full read."""
         ring = super().observe_entries(dump, request, now, wall_ns)
-        if ring.is_whole:
+        if ring.is_complete:
             done = [found.entries[-1] for found in ring.operations if found.is_finished]
             newest = max(done, key=lambda entry: entry.record_id, default=None)
             finished = len(done), newest.record_id if newest else -1

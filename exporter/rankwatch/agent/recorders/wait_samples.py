@@ -39,9 +39,8 @@ class WaitSamples:
         total = len(samples) + held_up
         counts = collections.Counter(name for sample in samples for name in sample)
         if samples:
-            self.seconds = {
-                n: self.seconds.get(n, 0.0) + elapsed * counts[n] / total for n in groups
-            }
+            each = elapsed / total
+            self.seconds = {n: self.seconds.get(n, 0.0) + each * counts[n] for n in groups}
             self._batches.append(_Batch(now, total, sum(map(bool, samples))))
         if quiet > _STALLED or not groups:
             self._batches.clear()

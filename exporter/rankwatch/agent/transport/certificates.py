@@ -13,8 +13,9 @@ from pathlib import Path
 from rankwatch import tls
 from rankwatch.agent import logs
 
-_LOOK_EVERY = 2.0
+_CHECK_EVERY = 2.0
 # asyncio gives each connection a buffer of 256 KB, and a large job's diagnosis opens thousands.
+# It has no argument for the size. Only the agent's own process imports this module.
 setattr(asyncio.sslproto.SSLProtocol, "max_size", 1 << 15)  # noqa: B010
 
 
@@ -52,7 +53,7 @@ class Certificates:
 
     def _follow(self) -> None:
         while True:
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_CHECK_EVERY)
             try:
                 self._load()
             except ValueError as error:

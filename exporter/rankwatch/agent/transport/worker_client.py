@@ -54,7 +54,7 @@ class WorkerClient:
             yield
         finally:
             if self.process:
-                self.process.look()
+                self.process.refresh()
             self.is_paused_by_us = False
             self.probe.excuse_silence(began)
             self.server.excuse_silence(began)

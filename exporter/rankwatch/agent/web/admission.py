@@ -53,7 +53,7 @@ class ReadThrottle:
 class _Queue:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
-        self._places = asyncio.Semaphore(AT_ONCE)
+        self._slots = asyncio.Semaphore(AT_ONCE)
         self._inside = 0
 
     async def take_turn(self) -> None:
@@ -72,15 +72,15 @@ class _Queue:
             self._inside -= 1
 
     @contextlib.asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
+    async def slot(self) -> AsyncIterator[None]:
         try:
-            await asyncio.wait_for(self._places.acquire(), _TIMEOUT)
+            await asyncio.wait_for(self._slots.acquire(), _TIMEOUT)
         except asyncio.TimeoutError:
             raise replies.too_many("earlier requests for this route are still under way") from None
         try:
             yield
         finally:
-            self._places.release()
+            self._slots.release()
 
 
 class Admission:
@@ -113,7 +113,7 @@ class Admission:
                 connection.owner.make_room_for_reply(has_access=False)
                 return await _deliver(request, connection, await _if_awaited(request, handler))
             with queue.waiting():
-                async with queue.place():
+                async with queue.slot():
                     if not connection.owner.make_room_for_reply(has_access=has_access):
                         raise replies.too_many("earlier replies are still being read")
                     connection.is_admitted = has_access
@@ -138,7 +138,7 @@ class Admission:
         give_up_at = time.monotonic() + _TIMEOUT
         while left := throttle.left(began := time.monotonic()):
             if began + left > give_up_at:
-                raise replies.too_many("the workers are resting from earlier requests", left)
+                raise replies.too_many("the workers have been read too often just now", left)
             await asyncio.sleep(left)
         try:
             return await _if_awaited(request, handler)

@@ -40,18 +40,16 @@ def make_app(host: Host) -> web.Application:
     async def explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
         error = request.match_info.http_exception
         if isinstance(error, web.HTTPNotFound):
-            raise queries.not_found(
-                f"there is no route {request.path!r}; routes: {' '.join(routes)}"
-            )
+            known = " ".join(routes)
+            raise queries.not_found(f"there is no route {request.path!r}; routes: {known}")
         if isinstance(error, web.HTTPMethodNotAllowed):
             allowed = " or ".join(sorted(error.allowed_methods - {"HEAD"}))
             text = f"{request.path} answers {allowed}, not {request.method}\n"
             raise web.HTTPMethodNotAllowed(request.method, error.allowed_methods, text=text)
         return await handler(request)
 
-    app = web.Application(
-        middlewares=[Admission(host).admit, explain_refusals], client_max_size=_MAX_REQUEST
-    )
+    app = web.Application(client_max_size=_MAX_REQUEST)
+    app.middlewares.extend([Admission(host).admit, explain_refusals])
     for path, handler in routes.items():
         app.router.add_get(path, handler)
     app.router.add_post("/incidents", incidents.capture)

@@ -146,11 +146,11 @@ class Connections:
     def _drop_one(self) -> bool:
         """The oldest from the address that has the most, so that a flood displaces itself."""
         spare = [connection for connection in self.open if not connection.is_admitted]
-        crowd = Counter(connection.address for connection in spare)
-        oldest = min(spare, key=lambda c: (-crowd[c.address], c.since), default=None)
+        by_address = Counter(connection.address for connection in spare)
+        oldest = min(spare, key=lambda c: (-by_address[c.address], c.since), default=None)
         if oldest is None:
             return False
-        grace = _GRACE if crowd[oldest.address] > 1 else _GRACE_ALONE
+        grace = _GRACE if by_address[oldest.address] > 1 else _GRACE_ALONE
         if time.monotonic() - oldest.since < grace:
             return False
         oldest.drop()

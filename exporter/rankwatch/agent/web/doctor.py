@@ -15,7 +15,7 @@ from rankwatch.agent.sinks.incidents import IncidentSaver
 from rankwatch.agent.workers.view import COLLECTIVES
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Options, is_loopback
-from rankwatch.ranks import spoken
+from rankwatch.ranks import in_words
 from rankwatch.records.checks import Check, check_torch
 
 
@@ -73,7 +73,7 @@ async def _of_job(job: JobClient, saver: IncidentSaver) -> list[Check]:
         fix = "run every host under rankwatch, and let the hosts reach each other's port"
         alike[Check("peers", "problem", why, fix)].append(rank)
     checks = [
-        Check(check.name, check.result, f"{job.run}, {spoken(ranks)}: {check.detail}", check.fix)
+        Check(check.name, check.result, f"{job.run}, {in_words(ranks)}: {check.detail}", check.fix)
         for check, ranks in alike.items()
     ]
     if not health.errors:

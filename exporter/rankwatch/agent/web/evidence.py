@@ -6,8 +6,7 @@ import asyncio
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -32,18 +31,6 @@ _T = TypeVar("_T")
 _MAX_TRACES = 1024
 
 
-@dataclass(frozen=True)
-class _Reply(Generic[_T]):
-    run: str
-    answers: Answers[_T]
-
-    def as_json(self, ranks: Mapping[int, object], **more: object) -> web.Response:
-        errors = self.answers.errors
-        return as_json(
-            {"run": self.run, "ranks": ranks, **more, "no_data": list(errors), "errors": errors}
-        )
-
-
 class EvidenceRoutes:
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -55,51 +42,40 @@ class EvidenceRoutes:
             raise queries.bad("format=pickle is one rank's file: add rank=N, or use format=tar")
         if len(query.ranks or range(job.world_size or 0)) > _MAX_TRACES:
             raise queries.bad(f"ask for at most {_MAX_TRACES} traces, such as rank=0-1023")
-        reply = await _ask(request, job, questions.TRACE, query)
-        found, rank = reply.answers.found, query.rank
+        answers = await _ask(request, job, questions.TRACE, query)
+        found, errors, rank = answers.found, answers.errors, query.rank
         if query.format == "tar":
-            archive = await asyncio.to_thread(trace.to_tar, found)
-            return download(archive, "trace.tar", reply.answers.errors)
+            return download(await asyncio.to_thread(trace.to_tar, found), "trace.tar", errors)
         if query.format == "perfetto":
-            return download(
-                await asyncio.to_thread(_timeline, found), "collectives.json", reply.answers.errors
-            )
+            return download(await asyncio.to_thread(_timeline, found), "collectives.json", errors)
+        encode = trace.to_pickle if query.format == "pickle" else trace.to_json
+        encoded = {n: await memory.one_at_a_time(encode, one) for n, one in found.items()}
         if rank is None:
-            encoded = {
-                n: await memory.one_at_a_time(trace.to_json, one) for n, one in found.items()
-            }
-            return reply.as_json({n: msgspec.Raw(data) for n, data in encoded.items()})
+            return _as_json(job, answers, ranks={n: msgspec.Raw(one) for n, one in encoded.items()})
         if query.format == "pickle":
-            return download(
-                await memory.one_at_a_time(trace.to_pickle, found[rank]), f"rank_{rank}"
-            )
-        return as_json(msgspec.Raw(await memory.one_at_a_time(trace.to_json, found[rank])))
+            return download(encoded[rank], f"rank_{rank}")
+        return as_json(msgspec.Raw(encoded[rank]))
 
     async def stacks(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["text", "json"], ["rank", "native", "subprocesses"])
         more = {name: queries.switch(request, name) for name in ("native", "subprocesses")}
         deadline = stacks.SLOW_DEADLINE if any(more.values()) else DEADLINE
-        reply = await _ask(request, job, questions.stacks_with(**more), query, deadline)
+        answers = await _ask(request, job, questions.stacks_with(**more), query, deadline)
         if query.format == "text":
-            return web.Response(text=stacks.as_text(reply.answers.found, reply.answers.errors))
-        found = reply.answers.found
-        return reply.as_json(found, merged=merge({n: one.threads for n, one in found.items()}))
+            return web.Response(text=stacks.as_text(answers.found, answers.errors))
+        merged = merge({rank: found.threads for rank, found in answers.found.items()})
+        return _as_json(job, answers, merged=merged)
 
     async def wait_counters(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["json"])
-        reply = await _ask(request, job, questions.WAIT_COUNTERS, query)
-        return reply.as_json(reply.answers.found)
+        return _as_json(job, await _ask(request, job, questions.WAIT_COUNTERS, query))
 
     async def profile(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["perfetto"], ["rank", "seconds"])
-        text = request.query.get("seconds", "2")
-        if (
-            not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?", text)
-            or not 0.01 <= float(text) <= profiles.MAX_SECONDS
-        ):
-            raise queries.bad(
-                f"seconds must be from 0.01 to {profiles.MAX_SECONDS:g}, not {text!r}"
-            )
+        text, longest = request.query.get("seconds", "2"), profiles.MAX_SECONDS
+        is_number = re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?", text)
+        if not (is_number and 0.01 <= float(text) <= longest):
+            raise queries.bad(f"seconds must be from 0.01 to {longest:g}, not {text!r}")
         if len(query.ranks or range(job.world_size or 0)) > profiles.MAX_RANKS:
             raise queries.bad(f"profile at most {profiles.MAX_RANKS} ranks, such as rank=0-3,17")
         if job.run in self._profiling:
@@ -109,9 +85,7 @@ class EvidenceRoutes:
             question, ranks = questions.profile(round(1000 * float(text))), _wanted(job, query)
             answers = await job.ask(question, ranks, float(text) + profiles.SAVE_TIMEOUT)
             if not answers.found:
-                lines = [
-                    f"rank {rank}: no profile: {why}\n" for rank, why in answers.errors.items()
-                ]
+                lines = [f"rank {n}: no profile: {why}\n" for n, why in answers.errors.items()]
                 raise web.HTTPConflict(text="".join(lines))
             merged = await asyncio.to_thread(_merged_profiles, answers)
         except RecordError as error:
@@ -124,10 +98,9 @@ class EvidenceRoutes:
         job, _ = self._select(request, ["json"], ["prefix", "offset", "limit"])
         offset = queries.number(request, "offset", 0, 0, 10**9)
         limit = queries.number(request, "limit", 100, 1, 1000)
+        prefix = request.query.get("prefix", "")
         try:
-            return as_json(
-                await store_keys.list_keys(job, request.query.get("prefix", ""), offset, limit)
-            )
+            return as_json(await store_keys.list_keys(job, prefix, offset, limit))
         except Unavailable as error:
             raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
 
@@ -138,20 +111,16 @@ class EvidenceRoutes:
         if name is None:
             return as_json({"run": job.run, "sources": known})
         # A name that is unknown here may still have been registered on another host.
-        is_possible = SOURCE_NAME.fullmatch(name) and (name in known or job.roster.others)
-        if not is_possible:
-            raise queries.not_found(
-                f"there is no source {name!r}; sources: {', '.join(known) or 'none'}"
-            )
-        reply = await _ask(request, job, questions.user_source(name), query)
-        return reply.as_json(reply.answers.found)
+        if not (SOURCE_NAME.fullmatch(name) and (name in known or job.roster.others)):
+            listed = ", ".join(known) or "none"
+            raise queries.not_found(f"there is no source {name!r}; sources: {listed}")
+        return _as_json(job, await _ask(request, job, questions.user_source(name), query))
 
     async def doctor(self, request: web.Request) -> web.Response:
         query = queries.parse(request, more=())
         queries.check_run(self._host, query)
-        return as_json(
-            await doctor.examine(self._host, queries.intended_runs(self._host, query.run))
-        )
+        runs = queries.intended_runs(self._host, query.run)
+        return as_json(await doctor.examine(self._host, runs))
 
     def _select(
         self, request: web.Request, formats: Sequence[str], more: Sequence[str] = ("rank",)
@@ -166,12 +135,17 @@ async def _ask(
     question: Question[_T],
     query: queries.Query,
     deadline: float = DEADLINE,
-) -> _Reply[_T]:
+) -> Answers[_T]:
     answers = await job.ask(question, _wanted(job, query), deadline)
     if query.rank is not None and (why := answers.errors.get(query.rank)):
         what = request.path.lstrip("/")
         raise web.HTTPServiceUnavailable(text=f"rank {query.rank}: {what} unavailable: {why}\n")
-    return _Reply(job.run, answers)
+    return answers
+
+
+def _as_json(job: JobClient, answers: Answers[_T], **more: object) -> web.Response:
+    found, errors = {"run": job.run, "ranks": answers.found, **more}, answers.errors
+    return as_json(found | {"no_data": list(errors), "errors": errors})
 
 
 def _wanted(job: JobClient, query: queries.Query) -> frozenset[int] | None:

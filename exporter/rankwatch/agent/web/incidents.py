@@ -35,20 +35,14 @@ class IncidentRoutes:
         if incident.path is None:
             raise web.HTTPInsufficientStorage(text=f"{incident.problem}\n")
         if "text/html" in request.headers.get("Accept", ""):  # the status page's button
-            raise web.HTTPSeeOther(
-                str(request.rel_url.with_path("/", keep_query=True)) + "#incidents"
-            )
+            raise web.HTTPSeeOther(f"{request.rel_url.with_path('/', keep_query=True)}#incidents")
         stored = await asyncio.to_thread(storage.look_up, incident.path.parent, incident.path.name)
         return as_json(stored and _describe(stored), 201)
 
     async def download(self, request: web.Request) -> web.StreamResponse:
         name, file = request.match_info["id"].removesuffix(".tar"), request.match_info.get("file")
-        run = queries.parse(request, more=()).run
-        found = await asyncio.to_thread(
-            lambda: [
-                storage.look_up(directory, name) for directory in _directories(self._host, run)
-            ]
-        )
+        directories = _directories(self._host, queries.parse(request, more=()).run)
+        found = await asyncio.to_thread(lambda: [storage.look_up(d, name) for d in directories])
         stored = next(filter(None, found), None)
         if stored is None or (file and file not in stored.files):
             raise queries.not_found(_NO_SUCH)

@@ -55,10 +55,10 @@ def switch(request: web.Request, name: str) -> bool:
     return value in ("1", "true", "")
 
 
-def number(request: web.Request, name: str, default: int, least: int, most: int) -> int:
+def number(request: web.Request, name: str, default: int, low: int, high: int) -> int:
     text = request.query.get(name, str(default))
-    if not (re.fullmatch(r"[0-9]{1,12}", text) and least <= int(text) <= most):
-        raise bad(f"{name} must be a whole number from {least} to {most}, not {text!r}")
+    if not (re.fullmatch(r"[0-9]{1,12}", text) and low <= int(text) <= high):
+        raise bad(f"{name} must be a whole number from {low} to {high}, not {text!r}")
     return int(text)
 
 
@@ -74,7 +74,7 @@ def check_is_here(host: Host, query: Query) -> None:
     }
     if query.ranks and not query.ranks & here:
         listed = ", ".join(map(str, sorted(here))) or "none"
-        raise not_found(f"{ranks.spoken(query.ranks)}: not on this host; ranks here: {listed}")
+        raise not_found(f"{ranks.in_words(query.ranks)}: not on this host; ranks here: {listed}")
 
 
 def check_is_in_job(jobs: Sequence[JobMonitor], query: Query) -> None:

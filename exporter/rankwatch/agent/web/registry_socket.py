@@ -27,18 +27,17 @@ _UNSCRAPED_AFTER = 130.0
 
 
 @contextlib.asynccontextmanager
-async def serving(host: Host, place: runtime.AgentDir) -> AsyncIterator[None]:
+async def serving(host: Host, agent_dir: runtime.AgentDir) -> AsyncIterator[None]:
     with contextlib.ExitStack() as cleanup:
         try:
-            directory = os.open(place.path, os.O_RDONLY | os.O_DIRECTORY)
+            directory = os.open(agent_dir.path, os.O_RDONLY | os.O_DIRECTORY)
             cleanup.callback(os.close, directory)
             path = runtime.socket_path(directory, runtime.SERIES_SOCKET)
             server = await asyncio.start_unix_server(_Series(host).answer, path)
             cleanup.callback(server.close)
         except OSError as error:
-            logs.warn_once(
-                f"collectors get nothing: {runtime.unwritable(f'{place.path} ({error})')}"
-            )
+            why = runtime.unwritable(f"{agent_dir.path} ({error})")
+            logs.warn_once(f"collectors get nothing: {why}")
         yield
 
 

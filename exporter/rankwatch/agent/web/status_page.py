@@ -23,7 +23,7 @@ from rankwatch.agent.web import access, incidents, queries, wait_graph
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import Verdict
-from rankwatch.ranks import spoken, to_ranges
+from rankwatch.ranks import in_words, to_ranges
 from rankwatch.records.replies import WaitCounter
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ async def _fill(content: Content, found: JobMonitor) -> None:
         )
         states = {snapshot.rank: snapshot.state for snapshot in snapshots if snapshot.state}
         content.evidence = {
-            "sample": sample and spoken(sample),
+            "sample": sample and in_words(sample),
             "stacks": merge({rank: taken.threads for rank, taken in stacks.found.items()}),
             "silent": by_reason(stacks.errors),
             "tables": await asyncio.to_thread(tables, snapshots, 3),
@@ -144,7 +144,7 @@ def render(content: Content) -> str:
         most_rows=_MAX_ROWS,
         link=lambda path, **more: _link(path, {"run": content.run, **more}),
         profiled=to_ranges(_worth_profiling(verdict, content.size)),
-        spoken=spoken,
+        in_words=in_words,
         version=rankwatch.__version__,
         **content.evidence,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankwatch.diagnosis.verdict import Verdict
-from rankwatch.ranks import from_ranges, spoken
+from rankwatch.ranks import from_ranges, in_words
 
 WIDTH, HEIGHT = 250, 52
 _GAP_X, _GAP_Y = 56, 14
@@ -53,7 +53,7 @@ def draw(verdict: Verdict) -> Picture | None:
         awaited = from_ranges(link.awaited) if link.awaited else frozenset()
         number = f" #{link.seq}" if link.seq else ""
         detail = _short(f"{link.op}{number}, group {link.group}")
-        box = Box(waiters, _short(spoken(waiters, most=3)), detail, link.text, False)
+        box = Box(waiters, _short(in_words(waiters, limit=3)), detail, link.text, False)
         blamed = [other for other in boxes if other.is_culprit and other.ranks & awaited]
         targets = blamed or [other for other in boxes if other.ranks & awaited]
         box.column = min((target.column + 1 for target in targets), default=0)

@@ -56,13 +56,12 @@ class Discovery:
         self._assign_ranks()
 
     def judge_endings(self, run: str, is_explained: Callable[[Worker], bool]) -> None:
-        ended = {worker: worker.outcome for worker in self.runs[run].values() if worker.outcome}
-        for outcome in ended.values():
-            if outcome.final_since is None and outcome.ending().status == -signal.SIGKILL:
-                outcome.is_out_of_memory |= self.host_sources.get(OomKills).just_happened()
-        failures = endings.judge([outcome.ending() for outcome in ended.values()])
-        for (worker, outcome), failure in zip(ended.items(), failures, strict=True):
-            outcome.judge(failure, self._clock(), is_explained=is_explained(worker))
+        workers, oom_kills = self.runs[run].values(), self.host_sources.get(OomKills)
+        ended = {worker: worker.outcome.ending() for worker in workers if worker.outcome}
+        for worker, failure in zip(ended, endings.judge(list(ended.values())), strict=True):
+            was_just_killed = worker.final_since is None and ended[worker].status == -signal.SIGKILL
+            is_oom = was_just_killed and oom_kills.just_happened()
+            worker.set_judgement(failure, is_explained=is_explained(worker), is_oom=is_oom)
 
     def drop_run(self, run: str) -> None:
         for worker in self.runs.pop(run).values():

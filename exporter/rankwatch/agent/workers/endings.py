@@ -32,7 +32,7 @@ class Ending:
     at: float
     status: int | None = None
     gone_at: float | None = None
-    farewell: Shutdown | None = None
+    shutdown: Shutdown | None = None
     was_stuck: bool = False
     left_groups: bool = False
     restarts_left: bool = False
@@ -58,7 +58,7 @@ class Ending:
         """A stop on another host explains a lost connection, but not a crash."""
         is_explained = self.cancelled_elsewhere and _kind(self) in _EFFECTS
         if self.signalled_at and self.at > self.signalled_at - _TORCHRUN_STOPS_WITHIN:
-            is_explained |= _kind(self) is not _Kind.CRASHED or not (self.status or self.farewell)
+            is_explained |= _kind(self) is not _Kind.CRASHED or not (self.status or self.shutdown)
         return is_explained or _was_cancelled(self, self.stop_requested_at)
 
     @property
@@ -75,10 +75,10 @@ class Ending:
         return _kind(self) in (*_FAILURES, _Kind.UNKNOWN) and not self.was_cancelled
 
     def describe(self) -> str:
-        if self.farewell and self.farewell.error and self.status != 0:
-            return f"raised {self.farewell.error}"
+        if self.shutdown and self.shutdown.error and self.status != 0:
+            return f"raised {self.shutdown.error}"
         if self.status is None:
-            return "ended without an exception" if self.farewell else "ended, with unknown status"
+            return "ended without an exception" if self.shutdown else "ended, with unknown status"
         if self.status >= 0:
             return f"exited with status {self.status}"
         names = {member.value: member.name for member in signal.Signals}
@@ -121,15 +121,14 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
             reasons[i] = Reason.VANISHED
         elif failed:
             # A rank that raises and then closes its groups in `finally` ends after its peers do.
-            has_raised = kind is _Kind.CRASHED and ending.farewell is not None
+            has_raised = kind is _Kind.CRASHED and ending.shutdown is not None
             is_cause = has_raised and ending.at - failed_at < _PEER_NOTICES_WITHIN
             is_first = is_cause and Reason.DEAD not in reasons
             reasons[i] = Reason.DEAD if is_first else Reason.ABORTED
         else:
             failed, failed_at = True, ending.at
-            follows = (
-                departed is not None and ending.at - endings[departed].at < _PEER_NOTICES_WITHIN
-            )
+            left_at = -math.inf if departed is None else endings[departed].at
+            follows = ending.at - left_at < _PEER_NOTICES_WITHIN
             unclear = kind is _Kind.LOST_PEER or (kind is _Kind.ERROR_STATUS and follows)
             reasons[i] = Reason.ABORTED if unclear else Reason.DEAD
             if kind is _Kind.LOST_PEER and follows and departed is not None:
@@ -138,22 +137,22 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
 
 
 def _kind(ending: Ending) -> _Kind:
-    status, farewell = ending.status, ending.farewell
-    error = farewell.error if farewell else None
+    status, shutdown = ending.status, ending.shutdown
+    error = shutdown.error if shutdown else None
     if status == 0:
         return _Kind.CLEAN
     if ending.timer:  # the first timer to run out may well be that of a waiting rank
         return _Kind.LOST_PEER if ending.was_waiting else _Kind.CRASHED
     if error == "KeyboardInterrupt":
         return _Kind.STOPPED
-    if farewell and error:
-        return _Kind.LOST_PEER if farewell.lost_peer else _Kind.CRASHED
+    if shutdown and error:
+        return _Kind.LOST_PEER if shutdown.lost_peer else _Kind.CRASHED
     if status is None:
-        if farewell or ending.left_groups or ending.launcher_status == 0:
+        if shutdown or ending.left_groups or ending.launcher_status == 0:
             return _Kind.CLEAN
         return _Kind.UNKNOWN if ending.launcher_status is None else _Kind.CRASHED
     if -status in _STOP_SIGNALS:
-        return _Kind.CLEAN if farewell else _Kind.STOPPED  # it was already leaving by itself
+        return _Kind.CLEAN if shutdown else _Kind.STOPPED  # it was already leaving by itself
     if status - 128 in _STOP_SIGNALS:
         return _Kind.STOPPED
     if ending.was_stuck and (ending.was_aborted or status > 0):  # NCCL's watchdog, or a timeout
@@ -162,35 +161,33 @@ def _kind(ending: Ending) -> _Kind:
 
 
 def _causal_order(endings: Sequence[Ending], kinds: Sequence[_Kind]) -> list[int]:
-    # A worker that the launcher had to stop did not cause that, even if it had raised.
-    set_off = [
-        e for e in endings if _kind(e) in _FAILURES and -(e.status or 0) not in _STOP_SIGNALS
-    ]
-    cleared_up_from = min((e.gone_at for e in set_off if e.gone_at), default=math.inf)
+    # A worker that the launcher stopped did not cause the stopping, even if it had raised.
+    causes = [e for e in endings if _kind(e) in _FAILURES and -(e.status or 0) not in _STOP_SIGNALS]
+    cleared_up_from = min((e.gone_at for e in causes if e.gone_at), default=math.inf)
     if any(ending.launcher_gave_up for ending in endings):
         # torchrun says that a worker failed, so a crash came first, even if a late agent noticed
         # the stops before it.
-        crashes = [e.gone_at for e in set_off if e.gone_at and _kind(e) is _Kind.CRASHED]
+        crashes = [e.gone_at for e in causes if e.gone_at and _kind(e) is _Kind.CRASHED]
         cleared_up_from = min([cleared_up_from, *(at - _SAME_MOMENT for at in crashes)])
     times = [_causal_time(*pair, cleared_up_from) for pair in zip(endings, kinds, strict=True)]
     # Older torchrun does not tell the statuses of those that it stopped.
-    is_unknown = [ending.status is None and not ending.farewell for ending in endings]
+    is_unknown = [ending.status is None and not ending.shutdown for ending in endings]
     effects = [at for i, at in enumerate(times) if kinds[i] in _EFFECTS or is_unknown[i]]
     for i, ending in enumerate(endings):
         # The worker that torchrun found dead first did end first, however late we noticed it. An
         # abort does not count, since Gloo may abort a rank that has lost its peer.
-        is_sudden = kinds[i] in (_Kind.STOPPED, _Kind.CRASHED) and not ending.farewell
+        is_sudden = kinds[i] in (_Kind.STOPPED, _Kind.CRASHED) and not ending.shutdown
         if ending.launcher_saw_it_first and is_sudden and not ending.was_aborted:
             times[i] = min([times[i], *(t for t in effects if ending.at - t < _NOTICED_WITHIN)])
     return sorted(range(len(times)), key=lambda i: (times[i], not endings[i].launcher_saw_it_first))
 
 
 def _causal_time(ending: Ending, kind: _Kind, cleared_up_from: float) -> float:
-    """A farewell is timed by the worker, but a sudden end only when we notice, which is later.
+    """A worker records when it shuts down. A sudden end is dated when we notice, which is late.
 
     A launcher stops the others once a failed worker is gone, so such a stop came last.
     """
-    if ending.farewell or kind is _Kind.LOST_PEER:
+    if ending.shutdown or kind is _Kind.LOST_PEER:
         return ending.at
     if kind is _Kind.STOPPED and ending.at >= cleared_up_from:
         return ending.at

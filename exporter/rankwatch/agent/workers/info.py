@@ -1,4 +1,4 @@
-"""What a worker's journal has told so far."""
+"""What a worker's journal says so far."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class WorkerInfo:
         self.torch: journal.Torch | None = None
         self.gpu_uuid: str | None = None
         self.dump_file: str | None = None
-        self.farewell: journal.Shutdown | None = None
+        self.shutdown: journal.Shutdown | None = None
         self.switched_on: dict[str, journal.RecorderInfo] = {}
         self.switched_off: list[str] = []
         self.unrecorded: list[str] = []
@@ -40,7 +40,7 @@ class WorkerInfo:
             case journal.DumpFile():
                 self.dump_file = event.path
             case journal.Shutdown():
-                self.farewell = event
+                self.shutdown = event
             case journal.RecorderInfo(kind="none"):
                 self.unrecorded = sorted({*self.unrecorded, event.backend})
             case journal.RecorderInfo(on=False):

@@ -46,21 +46,21 @@ class JournalReader:
         return self._holder() is not None
 
     def poll(self) -> list[journal.Event]:
-        """Look at the process, and return what it has written since the last look."""
+        """Check on the process, and return what it has written since the last poll."""
         if self._file.closed:
             return []
         if self.gone_at is None:
             held = self.is_alive()
             if self.process:
-                self.process.look()
+                self.process.refresh()
             if not held:
                 self._note_end()
         events, self._unread = self._unread + self._read(), []
         if self._is_continued:
-            with contextlib.suppress(OSError):  # tried again at the next look
-                sequel = open(self.directory / runtime.SEQUEL, "rb", buffering=0)  # noqa: SIM115
-                self._close_sequel()
-                self._latest, self._partial, self._is_continued = sequel, b"", False
+            with contextlib.suppress(OSError):  # tried again at the next poll
+                file = open(self.directory / runtime.NEXT_JOURNAL, "rb", buffering=0)  # noqa: SIM115
+                self._close_next_file()
+                self._latest, self._partial, self._is_continued = file, b"", False
                 events += [journal.Continued(), *self._read()]
         return events
 
@@ -69,7 +69,7 @@ class JournalReader:
         self._is_continued |= _pop_continued(events)
         return events
 
-    def _close_sequel(self) -> None:
+    def _close_next_file(self) -> None:
         if self._latest is not self._file:
             self._latest.close()
 
@@ -77,7 +77,7 @@ class JournalReader:
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def close(self) -> None:
-        self._close_sequel()
+        self._close_next_file()
         self._file.close()
         if self.process:
             self.process.close()

@@ -1,4 +1,4 @@
-"""How one worker ended: the facts from all who know, and what ``endings.judge`` made of them."""
+"""How one worker ended: what the kernel, probe and launcher say, and the judgement of it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Outcome:
         self.is_cancelled_elsewhere = self.is_out_of_memory = False
         self.shown: Reason | None = None
         self._journal, self._launcher, self._noticed_at = journal, launcher, now
-        self._on_the_wall = time.time() - (time.monotonic() - self.ending().at)
+        self._wall_time = time.time() - (time.monotonic() - self.ending().at)
 
     @property
     def reason(self) -> Reason | None:
@@ -49,20 +49,20 @@ class Outcome:
 
     def ending(self) -> Ending:
         view, launcher = self.last_view, self._launcher
-        hello, farewell = view.info.hello, view.info.farewell
+        hello, shutdown = view.info.hello, view.info.shutdown
         finished = launcher.finished if launcher else None
         gave_up = launcher.gave_up if launcher else None
         signalled_at = launcher.signalled_at if launcher else None
         statuses = dict(gave_up.statuses) if gave_up else {}
         if finished:
             statuses[finished.pid] = finished.status
-        if farewell and farewell.status is not None:
-            statuses[hello.pid] = farewell.status
+        if shutdown and shutdown.status is not None:
+            statuses[hello.pid] = shutdown.status
         return Ending(
-            at=farewell.at if farewell else self._journal.gone_at or 0.0,
+            at=shutdown.at if shutdown else self._journal.gone_at or 0.0,
             status=statuses.get(hello.pid, self._journal.status),
             gone_at=self._journal.gone_at,
-            farewell=farewell,
+            shutdown=shutdown,
             was_stuck=view.condition.state is State.STUCK,
             left_groups=view.has_joined and not view.progress.groups,
             restarts_left=hello.restarts_left,
@@ -87,7 +87,7 @@ class Outcome:
         ending = self.ending()
         return End(
             how=ending.describe(),
-            at=self._on_the_wall,
+            at=self._wall_time,
             reason=self.reason,
             stopped=self.failure is None and (ending.was_cancelled or ending.was_stopped),
             cancelled=ending.was_cancelled,

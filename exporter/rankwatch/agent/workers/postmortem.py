@@ -34,7 +34,7 @@ class Postmortem:
         self._recordings: dict[str, Recording] | None = None
 
     def note_waits(self, tracks: Mapping[str, tuple[Track, bool]]) -> None:
-        """Remember where it waits, since older Gloo calls that finished as soon as a peer dies."""
+        """Remember where it waits, since older Gloo marks the wait finished when a peer dies."""
         if waits := {name: track for name, (track, _) in tracks.items() if track.pending}:
             self._waits, self._waits_at = waits, time.monotonic()
 
@@ -59,8 +59,8 @@ class Postmortem:
     def recordings(self) -> dict[str, Recording]:
         """Of the traces that it saved itself. They are parsed once, when first needed."""
         if self._recordings is None and self._saved:
-            farewell, since = self._info.farewell, self._info.renewed_since()
-            site = frames.user_site(farewell.frames) if farewell and farewell.lost_peer else None
+            shutdown, since = self._info.shutdown, self._info.renewed_since()
+            site = frames.user_site(shutdown.frames) if shutdown and shutdown.lost_peer else None
             self._recordings = {name: reduce(d, since, site) for name, d in self._saved_dumps()}
         return self._recordings or {}
 

@@ -30,7 +30,7 @@ def build(
     info, progress, saved = view.info, alive.progress, postmortem.recordings()
     # What a rank did in its last second is known only from a trace that it saved, or because it
     # had already been waiting for long.
-    waits = {} if saved and info.farewell else postmortem.interrupted_waits
+    waits = {} if saved and info.shutdown else postmortem.interrupted_waits
     is_known = end is None or progress.is_quiet or bool(waits or saved)
     shown = {}
     for name, (track, _) in tracks.items():
@@ -41,11 +41,11 @@ def build(
     recordings = {one.backend: one.in_flight.recording for one in recorders} | saved
     newest = max(recordings.values(), key=lambda found: found.newest_ns, default=Recording({}))
     site, blocked = None, None
-    if info.farewell and info.farewell.frames:
-        site = frames.user_site(info.farewell.frames)
+    if info.shutdown and info.shutdown.frames:
+        site = frames.user_site(info.shutdown.frames)
     elif view.stack and (progress.is_quiet or postmortem.rescued):
         site, blocked = view.stack.site, view.stack.blocked
-    is_seen = is_known and not view.is_frozen and all(is_whole for _, is_whole in tracks.values())
+    is_seen = is_known and not view.is_frozen and all(complete for _, complete in tracks.values())
     return Snapshot(
         rank=info.rank,
         tracks=shown,
@@ -68,25 +68,31 @@ def build(
 
 
 def group_tracks(
-    progress: Progress, recorders: RecorderSet, postmortem: Postmortem, now: float, *, is_mute: bool
+    progress: Progress,
+    recorders: RecorderSet,
+    postmortem: Postmortem,
+    now: float,
+    *,
+    is_blind: bool,
 ) -> dict[str, tuple[Track, bool]]:
     """Each group's track, and whether that shows all that is in flight there.
 
-    A worker ``is_mute`` if its GIL is held, and torch has no way to read it without that.
+    ``is_blind`` says that its GIL is held, and that this torch cannot be read without the GIL.
     """
     found, saved = {}, postmortem.recordings()
     for group in (view.group for view in progress.groups):
         if not (used := recorders.of_group(group)):
             found[group.name] = Track(group.desc, spans=group.spans), False
         for recorder in used:
-            backend, tracker, counted, is_whole = recorder.backend, recorder.in_flight, None, True
+            backend, tracker = recorder.backend, recorder.in_flight
+            counted, is_complete = None, True
             if backend in saved:
                 track = saved[backend].tracks.get(group.name, Track())
             else:
                 track = tracker.track(group.name, recorders.progress_at)
                 activity = tracker.activity(group.name, now, recorders.progress_at)
                 is_hidden = (activity is None or activity.in_flight > 0) and not track.pending
-                is_whole = not (is_mute or (is_hidden and progress.is_quiet))
+                is_complete = not (is_blind or (is_hidden and progress.is_quiet))
                 if recorder.has_status and backend != "gloo":
                     counted = tracker.enqueued(group.name)
                 # A rank that makes progress is waiting for nobody, whatever it has in flight.
@@ -96,7 +102,7 @@ def group_tracks(
             is_second = used[1:] and backend in ("gloo", "torchcomms")
             known = {"desc": group.desc, "spans": group.spans, "backend": backend, "earlier": None}
             track = msgspec.structs.replace(track, **known, counted=counted)
-            found[f"{group.name}:{backend}" if is_second else group.name] = track, is_whole
+            found[f"{group.name}:{backend}" if is_second else group.name] = track, is_complete
     return found
 
 

@@ -79,7 +79,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Progress:
-    """Whether a worker gets on, and what it waits in. It is empty for one that has ended."""
+    """Whether a worker makes progress, and what it waits in. It is empty for one that has ended."""
 
     stuck_after: float
     groups: Sequence[GroupView] = ()
@@ -155,7 +155,6 @@ class WorkerView:
     @functools.cached_property
     def exported_groups(self) -> list[GroupView]:
         ranked, urgent = self.progress.by_urgency()
-        shown = [
-            v for v in ranked if v.group.name in self.admitted_groups or v.group.name in urgent
-        ]
+        admitted = self.admitted_groups
+        shown = [one for one in ranked if one.group.name in admitted or one.group.name in urgent]
         return shown[:MAX_EXPORTED_GROUPS]

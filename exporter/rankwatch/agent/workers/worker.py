@@ -73,10 +73,10 @@ class Worker:
         self.info = WorkerInfo(reader.hello, defaults)
         self.client = WorkerClient(reader.directory, reader.process, clock)
         self.outcome: Outcome | None = None
-        """Set from the farewell on, although tearing torch down can take the process a while."""
+        """Set as soon as the script exits, although torch can take a while longer to shut down."""
         self.user_sources: tuple[str, ...] = ()
         """The names that its script has given to ``register_source``."""
-        self.has_incident = (reader.directory / runtime.COVERED).exists()
+        self.has_incident = (reader.directory / runtime.HAS_INCIDENT).exists()
         """Whether its present problem has an incident already, on any host."""
         self.polled_at = 0.0
         self._tasks = Tasks(self._warn)
@@ -105,15 +105,17 @@ class Worker:
     @property
     def has_joined(self) -> bool:
         """A job that uses TorchComms alone has groups, but never calls ``init_process_group``."""
-        identity, has_own_groups = (
-            self.info.identity,
-            self._recorders.groups.keys() - self.info.groups,
-        )
-        return bool(has_own_groups) or (identity is not None and identity.joined)
+        has_own_groups = not self._recorders.groups.keys() <= self.info.groups.keys()
+        return has_own_groups or (self.info.identity is not None and self.info.identity.joined)
 
     @property
     def failure(self) -> Reason | None:
         return self.outcome.failure if self.outcome else None
+
+    @property
+    def final_since(self) -> float | None:
+        """Since when the judgement of how it ended has stood."""
+        return self.outcome.final_since if self.outcome else None
 
     @property
     def failure_is_settling(self) -> bool:
@@ -129,9 +131,8 @@ class Worker:
         """It has just made progress, and all is well. This is far cheaper than a view."""
         still = self._recorders.without_progress(self.clock())
         is_recent = still is not None and still < min(_JUST_NOW, self.info.stuck_after() / 3)
-        return is_recent and not (
-            self._rendezvous_began or self._health.fault or self._phases.active
-        )
+        needs_watching = self._rendezvous_began or self._health.fault or self._phases.active
+        return is_recent and not needs_watching
 
     @property
     def expiry(self) -> Expiry | None:
@@ -209,10 +210,8 @@ class Worker:
         ]
         is_known = any(view.activity for view in groups)
         last_progress = recorders.without_progress(now) if is_known else None
-        rendezvous = None if began is None else now - began
-        return Progress(
-            self.info.stuck_after(), groups, last_progress, self._quiet(now), rendezvous
-        )
+        rendezvous, quiet = None if began is None else now - began, self._quiet(now)
+        return Progress(self.info.stuck_after(), groups, last_progress, quiet, rendezvous)
 
     def _quiet(self, now: float) -> float:
         still = self._recorders.without_progress(now)
@@ -220,8 +219,8 @@ class Worker:
 
     def _tracks(self, progress: Progress) -> dict[str, tuple[Track, bool]]:
         recorders, now = self._recorders, self.clock()
-        is_mute = self.client.probe_is_late and recorders.needs_gil
-        return snapshot.group_tracks(progress, recorders, self._postmortem, now, is_mute=is_mute)
+        is_blind = self.client.probe_is_late and recorders.needs_gil
+        return snapshot.group_tracks(progress, recorders, self._postmortem, now, is_blind=is_blind)
 
     def end(self) -> End | None:
         has_trace = bool(self._postmortem.recordings() or self._postmortem.rescued)
@@ -232,7 +231,7 @@ class Worker:
     def set_has_incident(self, has_incident: bool) -> None:
         """It is kept in a file too, so that an agent which starts again saves no second one."""
         if has_incident != self.has_incident:
-            self.has_incident, marker = has_incident, self.client.directory / runtime.COVERED
+            self.has_incident, marker = has_incident, self.client.directory / runtime.HAS_INCIDENT
             with contextlib.suppress(OSError):
                 marker.touch() if has_incident else marker.unlink()
 
@@ -241,6 +240,11 @@ class Worker:
 
     def set_straggler_score(self, score: float | None, *, sample_closely: bool) -> None:
         self._straggler_score, self._samples_closely = score, sample_closely
+
+    def set_judgement(self, failure: Reason | None, *, is_explained: bool, is_oom: bool) -> None:
+        assert self.outcome
+        self.outcome.is_out_of_memory |= is_oom
+        self.outcome.judge(failure, self.clock(), is_explained=is_explained)
 
     def note_cancellation(self) -> None:
         """The job was cancelled on another host. A failure that was already shown stays one."""
@@ -263,10 +267,10 @@ class Worker:
             self._apply(events)
         if self.outcome:
             return
-        if self.info.farewell or self.journal.gone_at is not None:
+        if self.info.shutdown or self.journal.gone_at is not None:
             self.outcome = Outcome(self.view(), self.journal, self.launcher, now)
             self.outcome.is_cancelled_elsewhere = self._is_cancelled_elsewhere
-            self._history.append(_moment(self.outcome.last_view))
+            self._history.append(_status_sample(self.outcome.last_view))
             self._postmortem.note_end(self.client.directory, self.outcome.ending().at)
             return
         sources, quiet = self._sampler.poller.sources, self._quiet(now)
@@ -280,7 +284,7 @@ class Worker:
             self._note_waits()
         if not self._history or abs(time.time() - self._history[-1].at) >= _HISTORY_STEP:
             view = self.view()
-            self._history.append(_moment(view))
+            self._history.append(_status_sample(view))
             self._admit_groups(view.progress)
 
     def _apply(self, events: Sequence[journal.Event]) -> None:
@@ -328,8 +332,8 @@ class Worker:
 
     async def read_trace(self, request: Request) -> Part:
         self._observe(request, dump := await request.send(self.client))
-        is_whole = request.gives is Read.EVERYTHING
-        return Part.of(request.backend, dump, frames=request.frames, complete=is_whole)
+        is_complete = request.gives is Read.EVERYTHING
+        return Part.of(request.backend, dump, frames=request.frames, complete=is_complete)
 
     def _observe(self, request: Request, dump: Dump) -> None:
         self.poll()  # the dump may show groups that the journal has only just announced
@@ -371,7 +375,7 @@ class Worker:
                     self._postmortem.rescued[recorder.backend] = part
 
     async def _attempt(self, what: str, read: Callable[[], Awaitable[None]]) -> None:
-        if self.info.farewell:
+        if self.info.shutdown:
             return
         try:
             await read()
@@ -386,7 +390,7 @@ class Worker:
         logs.warn_once(message, self.info.run, self.info.rank)
 
 
-def _moment(view: WorkerView) -> StatusSample:
+def _status_sample(view: WorkerView) -> StatusSample:
     groups = {
         found.group.name: (found.activity.completed, found.activity.in_flight)
         for found in view.progress.groups[:MAX_EXPORTED_GROUPS]

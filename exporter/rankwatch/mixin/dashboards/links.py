@@ -22,12 +22,12 @@ def _to(uid: str, source: str, labels: list[str], *more: str) -> str:
     return f"/d/{uid}?" + "&".join(["var-datasource=${datasource:percentencode}", *values, *more])
 
 
-_PLACE = ["cluster", "namespace"]
-ROWS_JOB = Link("This job", _to(JOB, _ROW, [*_PLACE, "run"], _SAME_TIME))
-ROWS_JOB_THEN = Link("The job at that time", _to(JOB, _ROW, [*_PLACE, "run"], _AROUND_VALUE))
-ROWS_RANK = Link("This rank", _to(RANK, _ROW, [*_PLACE, "rank"], f"var-run={_RUN}", _SAME_TIME))
+_SCOPE = ["cluster", "namespace"]
+ROWS_JOB = Link("This job", _to(JOB, _ROW, [*_SCOPE, "run"], _SAME_TIME))
+ROWS_JOB_THEN = Link("The job at that time", _to(JOB, _ROW, [*_SCOPE, "run"], _AROUND_VALUE))
+ROWS_RANK = Link("This rank", _to(RANK, _ROW, [*_SCOPE, "rank"], f"var-run={_RUN}", _SAME_TIME))
 SERIES_RANK = Link(
-    "This rank", _to(RANK, _SERIES, [*_PLACE, "rank"], f"var-run={_RUN}", _SAME_TIME)
+    "This rank", _to(RANK, _SERIES, [*_SCOPE, "rank"], f"var-run={_RUN}", _SAME_TIME)
 )
 
 

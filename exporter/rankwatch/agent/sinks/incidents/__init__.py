@@ -23,11 +23,10 @@ class IncidentSaver(Sink):
         self.problems = weakref.WeakKeyDictionary[JobClient, str | None]()
         """Why a job's latest incident could not be saved in full."""
         self._counts = weakref.WeakKeyDictionary[JobClient, collections.Counter[str]]()
-        self._captures = weakref.WeakKeyDictionary[Incident, Capture]()
 
     async def act(self, incident: Incident) -> None:
         job, trigger = incident.job, incident.trigger
-        capture = self._captures[incident] = Capture(job, trigger)
+        capture = incident.notes[self] = Capture(job, trigger)
         try:
             await capture.run(incident)
         finally:
@@ -36,9 +35,8 @@ class IncidentSaver(Sink):
             incident.local_part_saved.set()
         if incident.path:
             self._counts.setdefault(job, collections.Counter())[trigger] += 1
-            message = (
-                f"saved an incident; see: rankwatch diagnose {shlex.quote(str(incident.path))}"
-            )
+            path = shlex.quote(str(incident.path))
+            message = f"saved an incident; see: rankwatch diagnose {path}"
             logs.info(message, job.run)
             if trigger not in ("periodic", "request"):
                 job.notify("info", message)
@@ -49,7 +47,7 @@ class IncidentSaver(Sink):
 
     async def follow_up(self, incident: Incident) -> None:
         assert incident.follows
-        capture, incident.path = self._captures[incident.follows], incident.follows.path
+        capture, incident.path = incident.follows.notes[self], incident.follows.path
         incident.opened.set()
         try:
             if incident.trigger == "timer":

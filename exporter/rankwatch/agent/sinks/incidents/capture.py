@@ -192,16 +192,14 @@ class Capture:
 
     async def _write_traces(self, step: str, traces: Mapping[int, bytes]) -> None:
         for rank, packed in traces.items():
-            if not await self._write(
-                f"rank_{rank}", await memory.one_at_a_time(trace.to_pickle, packed)
-            ):
+            pickled = await memory.one_at_a_time(trace.to_pickle, packed)
+            if not await self._write(f"rank_{rank}", pickled):
                 self._gathered[step].errors[rank] = "it could not be written"
 
     async def _write_json(self, step: str, found: Mapping[int, Any]) -> None:
-        self._gathered[step].found |= found
-        await self._write(
-            f"{step}.json", self._json(dict(sorted(self._gathered[step].found.items())))
-        )
+        gathered = self._gathered[step].found
+        gathered |= found
+        await self._write(f"{step}.json", self._json(dict(sorted(gathered.items()))))
 
     async def _write_stacks(self, step: str, found: Mapping[int, Any]) -> None:
         await self._write_json(step, found)

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import tarfile
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import IO
 
 import msgspec
 
+from rankwatch import runtime
 from rankwatch.records.incident import MANIFEST, NAME, Manifest
 
 
@@ -40,21 +40,11 @@ class Folder:
         self._sizes: dict[str, int] = {}
 
     def write(self, name: str, data: bytes) -> None:
-        """Atomically. An older file of that name stays until the new one is whole."""
+        """Atomically. An older file of that name stays until the new one is complete."""
         others = sum(size for other, size in list(self._sizes.items()) if other != name)
         if others + len(data) > self._budget and name != MANIFEST:
             raise OSError(errno.EDQUOT, "over --incident-bytes")
-        fd, draft = tempfile.mkstemp(dir=self.path, prefix=".")
-        try:
-            with open(fd, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(fd)
-            os.replace(draft, self.path / name)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-            raise
+        runtime.write_atomically(self.path / name, data, sync=True)
         self._sizes[name] = len(data)
 
     def remove_if_empty(self) -> None:
@@ -64,14 +54,10 @@ class Folder:
 
 def listing(directory: Path) -> list[Stored]:
     """Newest first. Whatever is not named like an incident is not ours, and is left alone."""
-    found = []
+    found: list[Stored] = []
     with contextlib.suppress(OSError):
-        for path in directory.iterdir():
-            if stored := look_up(directory, path.name):
-                found.append(stored)
-    return sorted(
-        found, key=lambda s: (s.manifest.created if s.manifest else "", s.path), reverse=True
-    )
+        found += filter(None, (look_up(directory, name) for name in os.listdir(directory)))
+    return sorted(found, key=lambda s: (s.manifest.created if s.manifest else "", s.path))[::-1]
 
 
 def look_up(directory: Path, name: str) -> Stored | None:
@@ -87,8 +73,8 @@ def look_up(directory: Path, name: str) -> Stored | None:
     manifest = None
     with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeError):
         manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
-    whole = sorted(name for name in sizes if not name.startswith("."))
-    return Stored(path, sum(sizes.values()), whole, manifest)
+    files = sorted(name for name in sizes if not name.startswith("."))
+    return Stored(path, sum(sizes.values()), files, manifest)
 
 
 def prune(newest: Path, max_count: int, max_bytes: int) -> None:
@@ -97,9 +83,7 @@ def prune(newest: Path, max_count: int, max_bytes: int) -> None:
     count, size = len(stored), sum(found.size for found in stored)
 
     def worth(found: Stored) -> int:
-        return {"periodic": 0, "request": 1}.get(
-            found.manifest.trigger if found.manifest else "", 2
-        )
+        return {"periodic": 0, "request": 1}.get(getattr(found.manifest, "trigger", ""), 2)
 
     oldest_first = [found for found in reversed(stored) if found.path != newest or not worth(found)]
     for found in sorted(oldest_first, key=worth):

@@ -105,8 +105,8 @@ class OtlpPusher(Sink):
 
     def _collect_if_due(self) -> None:
         """Waits for the push in progress, unless a worker has ended and will soon be gone."""
-        ends = (w.outcome for run in self.agent.runs.values() for w in run.values() if w.outcome)
-        if any(end.final_since and end.final_since > self._collected_at for end in ends):
+        ends = (w.final_since for run in self.agent.runs.values() for w in run.values())
+        if any(since is not None and since > self._collected_at for since in ends):
             self._collect()
             self._trace_queue.retry_now()
         elif self.agent.clock() >= self._due_at and self._sent_up_to >= self._collected_at:
