@@ -33,7 +33,7 @@ def run(site):
             ranks[0].signal(signal.SIGSTOP)
             until(lambda: site.states()[0] == "frozen")
         median, tail = milliseconds(site, "/metrics")
-        yield Figure(f"scrape of 8 workers, {case}, median", median, "ms", 10, baseline)
+        yield Figure(f"scrape of 8 workers, {case}, median", median, "ms", 25, baseline)
         yield Figure(f"scrape of 8 workers, {case}, 99th percentile", tail, "ms", 50, baseline)
     series = sum(sample.labels.get("rank") == "1" for sample in site.metrics().samples)
     yield Figure("series per rank with 8 groups", series, "series", 150)

@@ -1,5 +1,6 @@
 """When the agent exports a verdict, and which agent does. The threshold is 20 s."""
 
+import collections
 import json
 import signal
 import time
@@ -156,3 +157,37 @@ def test_an_agent_that_starts_in_a_hang_knows_how_old_it_is(start_job):
     host.start_agent()
     assert job.seconds_until(host.named) <= 6
     assert host.named() == {0: "absent"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reading_a_worker_changes_nothing(start_job, kind):
+    job = start_job(kind=kind)
+    job.ranks[2].trains = False
+    job.run_for(25)
+    for number in range(1, 200):  # more new names than the limiter has credit for
+        job.ranks[0].make_group(number)
+    job.ranks[3].kill(signal.SIGKILL)
+    job.run_for(1)
+    agent = job.hosts[0].agent
+    workers = list(agent.runs["llm"].values())
+    before = state_of(workers)
+    for worker in workers:
+        assert worker.snapshot().rank == worker.view().info.rank
+    assert list(agent.metrics())
+    assert state_of(workers) == before
+
+
+def state_of(value, seen=None):
+    """Everything that can be reached through our own objects and plain containers."""
+    seen = {} if seen is None else seen
+    if isinstance(value, int | float | str | bytes | None):
+        return value
+    if id(value) in seen:
+        return "again"
+    seen[id(value)] = value
+    if isinstance(value, dict):
+        return [(state_of(key, seen), state_of(item, seen)) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | collections.deque):
+        return [state_of(item, seen) for item in value]
+    is_ours = type(value).__module__.startswith("rankwatch") and hasattr(value, "__dict__")
+    return state_of(vars(value), seen) if is_ours else id(value)

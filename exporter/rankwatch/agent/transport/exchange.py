@@ -1,7 +1,7 @@
 """One HTTP request on a connection of its own, to a worker's server or to another agent.
 
-aiohttp's client takes twice as long over each, and they are most of the work in a large job's
-diagnosis. Both servers that we call give a reply's length, or close after it.
+These are most of the work in a large job's diagnosis, and the benchmark ``http-client`` shows what
+aiohttp's client would cost. Both servers that we call give a reply's length, or close after it.
 """
 
 from __future__ import annotations
