@@ -3,8 +3,6 @@
 Prometheus keeps each series for hours, so a script that makes a group at every step would fill it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 
 _MAX_CREDIT = 64

@@ -1,7 +1,5 @@
 """Every metric, declared once for the collectors, dashboards, rules and reference page."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
@@ -91,9 +89,7 @@ WORKER_HEALTHY = _metric(
     "The worker's own health, 1 or 0. One that only waits for another is healthy.",
 )
 WORKER_STATE = _metric(
-    "torch_worker_state",
-    "run rank state",
-    "1 for the worker's current state and 0 for the others.",
+    "torch_worker_state", "run rank state", "1 for the worker's current state and 0 for the others."
 )
 CURRENT_STATE = _metric(
     "torch_worker_current_state",
@@ -116,9 +112,7 @@ RENDEZVOUS = _metric(
     "Time spent in init_process_group so far. Absent before and after.",
 )
 STEPS = _metric(
-    "torch_worker_steps_total",
-    "run rank",
-    "Calls of rankwatch.step(). Absent until the first.",
+    "torch_worker_steps_total", "run rank", "Calls of rankwatch.step(). Absent until the first."
 )
 STEP_SECONDS = _metric(
     "torch_worker_step_seconds",
@@ -157,25 +151,13 @@ EXPIRED = _metric(
     "Deadlines that have passed. The source is timer, for torch's elastic timers, or phase.",
 )
 WAIT_ACTIVE = _metric(
-    "torch_wait_active",
-    "run rank counter",
-    "Waits in progress on one of torch's wait counters.",
+    "torch_wait_active", "run rank counter", "Waits in progress on one of torch's wait counters."
 )
-WAIT_CALLS = _metric(
-    "torch_wait_calls_total",
-    "run rank counter",
-    "Waits begun on the counter.",
-)
+WAIT_CALLS = _metric("torch_wait_calls_total", "run rank counter", "Waits begun on the counter.")
 WAIT_SECONDS = _metric(
-    "torch_wait_seconds_total",
-    "run rank counter",
-    "Time spent in waits that have ended.",
+    "torch_wait_seconds_total", "run rank counter", "Time spent in waits that have ended."
 )
-WAIT_MAX = _metric(
-    "torch_wait_max_seconds",
-    "run rank counter",
-    "The longest wait that has ended.",
-)
+WAIT_MAX = _metric("torch_wait_max_seconds", "run rank counter", "The longest wait that has ended.")
 IN_FLIGHT = _metric(
     "torch_collectives_in_flight",
     "run rank group",
@@ -215,7 +197,7 @@ HOST_TIME_LEFT = _metric(
 HOST_IN_FLIGHT = _metric(
     "torch_host_collectives_in_flight",
     "run group",
-    "The operations that those that wait have in flight.",
+    "How many operations the waiting workers have in flight.",
 )
 WAITED = _metric(
     "torch_collective_wait_seconds_total",
@@ -288,9 +270,7 @@ COLLECTOR_DROPPED = _metric(
     "Groups or wait counters left out to bound the series and their churn. Absent when none are.",
 )
 STUCK_AFTER = _metric(
-    "rankwatch_stuck_after_seconds",
-    "run",
-    "The job's threshold, which the alert rules read.",
+    "rankwatch_stuck_after_seconds", "run", "The job's threshold, which the alert rules read."
 )
 GROUP_STUCK_AFTER = _metric(
     "rankwatch_group_stuck_after_seconds",
@@ -303,17 +283,7 @@ INCIDENTS = _metric(
     "Incidents that this agent has saved of the job. Absent until the first.",
 )
 RUN_LIVE_WORKERS = _metric(
-    "rankwatch_run_live_workers",
-    "run",
-    "The job's workers in this scrape that have not ended.",
+    "rankwatch_run_live_workers", "run", "The job's workers in this scrape that have not ended."
 )
-LIVE_WORKERS = _metric(
-    "rankwatch_live_workers",
-    "",
-    "Workers in this scrape that have not ended.",
-)
-BUILD_INFO = _metric(
-    "rankwatch_build_info",
-    "version",
-    "Always 1.",
-)
+LIVE_WORKERS = _metric("rankwatch_live_workers", "", "Workers in this scrape that have not ended.")
+BUILD_INFO = _metric("rankwatch_build_info", "version", "Always 1.")

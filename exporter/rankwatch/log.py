@@ -3,8 +3,6 @@
 The ``logging`` module is left alone in a training process: its configuration is the user's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

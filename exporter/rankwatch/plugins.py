@@ -1,7 +1,5 @@
 """Finding the classes in a package's files, so that adding a source or a sink edits no list."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil

@@ -1,7 +1,5 @@
 """Everything that rankwatch reads from /proc. The probe uses it too, so it needs no library."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import ipaddress

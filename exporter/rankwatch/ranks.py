@@ -1,7 +1,5 @@
 """Sets of ranks, written compactly for programs and for people."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -4,8 +4,6 @@ It runs in the training process, on the thread of the user's scrape, and relays 
 in memory. ``agent/web/registry_socket.py`` is the other end.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

@@ -14,8 +14,6 @@ pid as the asker's pid namespace sees it. It is also dropped when the holder clo
 descriptor of the file, so a holder never opens its own file twice.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl

@@ -1,7 +1,5 @@
 """TLS contexts, from the files that the options name. Every refusal is a ValueError."""
 
-from __future__ import annotations
-
 import re
 import ssl
 from collections.abc import Iterable

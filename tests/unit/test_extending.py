@@ -111,3 +111,9 @@ def test_every_module_that_the_docs_name_exists():
     assert "agent/recorders/in_flight.py" in named
     roots = [ROOT, ROOT / "exporter/rankwatch", ROOT / "exporter/rankwatch/agent"]
     assert [path for path in named if not any((root / path).exists() for root in roots)] == []
+
+
+def test_every_metric_that_the_architecture_page_names_exists():
+    named = set(re.findall(r"`(torch_\w+)`", (ROOT / "docs/architecture.md").read_text()))
+    assert "torch_job_culprit_info" in named
+    assert named <= {metric.name for metric in catalogue.METRICS}

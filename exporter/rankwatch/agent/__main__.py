@@ -4,8 +4,6 @@ The command returns once the port is taken, and the agent goes on in the backgro
 of the job: a script that waits for all its children must not wait for this one.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

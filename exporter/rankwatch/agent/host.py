@@ -1,7 +1,5 @@
 """The agent's parts put together, and how long a job that has ended is kept."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path

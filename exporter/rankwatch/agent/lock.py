@@ -1,7 +1,5 @@
 """Becoming the one agent of a directory and a port. This needs no slow imports."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json
@@ -28,7 +26,7 @@ class AgentLock:
                 f"cannot listen on {agent_dir.listen}: an agent is already running there (pid "
                 f"{runtime.lock_holder(self._fd)}); use it, or choose another address with --listen"
             )
-        self._say(finished=False)
+        self._write_state(finished=False)
         self.socket = runtime.bind(agent_dir.listen)
         self.socket.listen(128)
         # systemd-tmpfiles leaves a locked directory alone, however long the job runs.
@@ -36,9 +34,9 @@ class AgentLock:
 
     def finish(self) -> None:
         """The agent is leaving for lack of work. A job that just arrived need not warn of it."""
-        self._say(finished=True)
+        self._write_state(finished=True)
 
-    def _say(self, *, finished: bool) -> None:
+    def _write_state(self, *, finished: bool) -> None:
         state = {"pid": os.getpid(), "standalone": self.standalone, "finished": finished}
         state["tls"] = self._tls
         with contextlib.suppress(OSError):  # a full disk; the lock is what matters

@@ -1,7 +1,5 @@
 """The agent's log. Lines from libraries get the same shape as ours."""
 
-from __future__ import annotations
-
 import functools
 import logging
 

@@ -1,7 +1,5 @@
 """Keeping a long-lived agent small."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ctypes

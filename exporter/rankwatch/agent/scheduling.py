@@ -1,7 +1,5 @@
 """The agent's clock, and its background tasks."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine

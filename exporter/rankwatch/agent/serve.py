@@ -1,7 +1,5 @@
 """Running the agent."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -4,8 +4,6 @@ The command stays in our process group, so the terminal and job control work as 
 us. Signals are taken synchronously and passed on, unless the command was sent them too.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """``rankwatch doctor``: what can and cannot be seen here, and how to fix it."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import shutil

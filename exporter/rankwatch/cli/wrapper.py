@@ -1,7 +1,5 @@
 """``rankwatch run``: the probe in every worker, an agent beside them, and nothing else changed."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import errno

@@ -7,8 +7,6 @@ one "dp" group ({0,2}, {1,3}). The chosen rank prints
 ``FAULT <name> rank=<r> t=<unix time>`` once, just before it misbehaves.
 """
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import os

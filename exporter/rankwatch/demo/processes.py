@@ -1,7 +1,5 @@
 """Starting programs on loopback, waiting for them, and ending them again."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import random

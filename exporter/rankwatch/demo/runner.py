@@ -1,7 +1,5 @@
 """Running the demo, and telling the person at the terminal what happens."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import json

@@ -1,7 +1,5 @@
 """A real Prometheus and Alertmanager on loopback, with the shipped rules and routing."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import shutil

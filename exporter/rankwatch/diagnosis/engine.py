@@ -1,7 +1,5 @@
 """The diagnosis. It takes every wait for a hang; ``stuck`` decides whether it is one yet."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Collectives that their members do not agree on."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What torch's operations mean: which are the same, and what all members must agree on."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

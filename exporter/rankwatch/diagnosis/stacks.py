@@ -1,7 +1,5 @@
 """Merging the stacks of a job, so that the rank that differs stands out."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass

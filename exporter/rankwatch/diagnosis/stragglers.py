@@ -5,8 +5,6 @@ that is late only because it waited in another group has waited too, so it does 
 rank measures its own waiting as a share of its own time, and no two clocks are compared.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

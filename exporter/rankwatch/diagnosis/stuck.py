@@ -3,8 +3,6 @@
 A wait is measured as a share of its threshold, since groups can have different thresholds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import msgspec

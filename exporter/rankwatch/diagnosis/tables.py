@@ -1,7 +1,5 @@
 """A job's recordings as four tables: groups, memberships, collectives and calls."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

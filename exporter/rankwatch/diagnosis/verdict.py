@@ -1,7 +1,5 @@
 """What a diagnosis says. Its JSON is a public format: fields are only ever added."""
 
-from __future__ import annotations
-
 from enum import Enum
 
 import msgspec

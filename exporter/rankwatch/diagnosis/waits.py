@@ -4,8 +4,6 @@ A rank waits in its oldest pending collective and in any older send or receive. 
 after those has not begun, since a device works through its queue in order.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Recognising a saved incident among the files that were named, also when it is partial."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import TypeVar

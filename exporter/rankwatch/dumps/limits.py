@@ -1,7 +1,5 @@
 """Limits on this process's CPU time and memory, for work whose size the input decides."""
 
-from __future__ import annotations
-
 import contextlib
 import resource
 import signal

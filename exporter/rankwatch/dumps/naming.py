@@ -1,7 +1,5 @@
 """Which rank wrote which file. torch does not put that into a dump."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Finding the files that may be dumps. Nothing is ever unpacked onto the disk."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

@@ -1,7 +1,5 @@
 """Reading packed files and archives in memory, within limits that no header can get past."""
 
-from __future__ import annotations
-
 import bz2
 import functools
 import gzip

@@ -3,8 +3,6 @@
 A query in a template has ``%s`` where the matchers for the alert's own job go.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import textwrap

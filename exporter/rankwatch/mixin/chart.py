@@ -7,8 +7,6 @@ Some settings change more than a value by being given at all. A line that starts
 ``+selector`` is kept only with a selector, and one that starts with ``-selector`` only without.
 """
 
-from __future__ import annotations
-
 import difflib
 import json
 import re

@@ -1,7 +1,5 @@
 """What ``rankwatch generate`` writes."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Iterator

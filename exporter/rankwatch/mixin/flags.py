@@ -1,7 +1,5 @@
 """Reading the flags of ``rankwatch generate``, and refusing those that would break the rules."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re

@@ -4,8 +4,6 @@ We declare a recent ``schemaVersion``, so Grafana migrates nothing and every fie
 today's shape.
 """
 
-from __future__ import annotations
-
 import json
 import string
 from collections.abc import Mapping, Sequence

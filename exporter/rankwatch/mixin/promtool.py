@@ -1,7 +1,5 @@
 """The parts of a promtool test: what is scraped, and what must be firing when."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Callable

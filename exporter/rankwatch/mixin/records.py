@@ -5,8 +5,6 @@ group. Waits come from each host's sum of them. The sampled ranks' own series ar
 that a hang pages even where Prometheus is set to keep only those.
 """
 
-from __future__ import annotations
-
 from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,

@@ -1,7 +1,5 @@
 """The generated tables of the docs: ``python -m rankwatch.mixin.reference`` rewrites them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

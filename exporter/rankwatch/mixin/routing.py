@@ -1,7 +1,5 @@
 """An Alertmanager configuration under which one hang is one notification."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from rankwatch.mixin.records import JOB

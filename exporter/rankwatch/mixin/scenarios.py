@@ -1,7 +1,5 @@
 """The scenarios that promtool runs against the rules."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Sequence

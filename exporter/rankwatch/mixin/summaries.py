@@ -4,8 +4,6 @@ They are by job, group or host, or else cut to a few ranks, so that no graph of 
 read the history of all its ranks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import IntEnum
 

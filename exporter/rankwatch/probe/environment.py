@@ -1,7 +1,5 @@
 """The variables that bring the probe into the Python processes that a command starts."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """Describing the exception on which a worker ends."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 

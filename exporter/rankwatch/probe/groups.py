@@ -1,7 +1,5 @@
 """This rank's process groups, and the recorders that they write to."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import time

@@ -1,7 +1,5 @@
 """What the launcher's variables say about a process: its rank, its job and its attempt."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ We never import it first: scripts set variables such as OMP_NUM_THREADS ahead of
 most processes of a job never need it.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence

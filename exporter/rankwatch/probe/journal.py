@@ -7,8 +7,6 @@ A job that keeps making groups would fill the disk with them. So a long journal 
 continues in the file ``sequel``, which starts with the events that still apply and is rotated too.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import errno

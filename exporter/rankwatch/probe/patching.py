@@ -1,7 +1,5 @@
 """Hooking a function of another library. Each caller says why there is no supported way."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -5,8 +5,6 @@ status 1 and no exit handlers. Two of its functions are patched, because its pub
 in the controller's process and only the script can register them.
 """
 
-from __future__ import annotations
-
 import signal
 import sys
 import threading

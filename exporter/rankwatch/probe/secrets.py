@@ -1,7 +1,5 @@
 """Keeping the values of secret variables out of text that leaves the worker."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -4,8 +4,6 @@ A request is a line of words. A reply is a JSON line, then the parts whose sizes
 An answer proves that Python can run, so the agent's regular request is also the heartbeat.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

@@ -4,8 +4,6 @@ A process becomes a rank when torchrun's variables say so, when it calls ``start
 launcher's variables, or when it initialises torch.distributed. Until then it gets no probe.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import dataclasses

@@ -4,8 +4,6 @@ The intervals are random, so that samples cannot fall into step with training. T
 them.
 """
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Keeping the host's agent running for as long as a job needs it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

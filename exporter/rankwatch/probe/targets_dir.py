@@ -1,7 +1,5 @@
 """Warning in the job's own log if the agent will be unable to write its target file."""
 
-from __future__ import annotations
-
 import threading
 
 from rankwatch import runtime

@@ -3,8 +3,6 @@
 This runs in the server's process, usually torchrun, which calls it ten times a second.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The values that readers accept, so that no arithmetic, encoder or loop later needs a check."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Meta

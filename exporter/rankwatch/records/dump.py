@@ -1,7 +1,5 @@
 """Reading a Flight Recorder dump, as JSON or as a pickle, from any torch."""
 
-from __future__ import annotations
-
 import codecs
 import functools
 import gc

@@ -1,7 +1,5 @@
 """What a stack says about a rank: where its own code is, and what it is busy with."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence

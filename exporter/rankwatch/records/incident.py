@@ -14,8 +14,6 @@
 Any file may be missing. Within a format, fields and files are only ever added.
 """
 
-from __future__ import annotations
-
 import re
 
 import msgspec

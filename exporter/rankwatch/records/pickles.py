@@ -4,8 +4,6 @@ A pickle that names no global runs no code. But a few bytes of one can still ask
 use as a key a tuple whose hash overflows the C stack or takes for ever.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 import re

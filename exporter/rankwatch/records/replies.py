@@ -1,7 +1,5 @@
 """The smaller replies of torch's worker server, the probe and py-spy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -3,8 +3,6 @@
 Snapshots travel between agents and are stored in incidents, so a field is only ever added.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import types

@@ -1,7 +1,5 @@
 """Timelines in the Trace Event format, which Perfetto opens. Each rank is one process."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reducing a dump to what a diagnosis needs."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

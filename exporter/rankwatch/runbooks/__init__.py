@@ -1,7 +1,5 @@
 """One runbook for each alert. Agents serve them, and ``rankwatch generate`` writes them out."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 

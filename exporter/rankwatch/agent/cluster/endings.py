@@ -1,7 +1,5 @@
 """Telling the job's other agents how this host's workers ended, since this agent may soon leave."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 

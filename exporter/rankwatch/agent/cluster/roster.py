@@ -4,8 +4,6 @@ Every agent adds one line to a list. Only the first few, the seeds, read the who
 rest read the seeds' lines and ask a seed for more. So the store's traffic grows linearly.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

@@ -4,8 +4,6 @@ Going through a worker instead would share the lock of training's own client, an
 GIL that may be held. The protocol has only gained queries since torch 2.2.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import struct

@@ -1,7 +1,5 @@
 """Listing the keys of the job's TCPStore."""
 
-from __future__ import annotations
-
 import asyncio
 
 import msgspec

@@ -1,7 +1,5 @@
 """Asking several workers at once, and answering partly rather than late."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping

@@ -1,7 +1,5 @@
 """Two ways to see where a worker's time goes: torch's profiler, and sampling its stack."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import re

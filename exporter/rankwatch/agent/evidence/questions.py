@@ -1,7 +1,5 @@
 """Everything that can be asked of each rank of a job. The names are part of the wire format."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import re

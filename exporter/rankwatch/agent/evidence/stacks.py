@@ -1,7 +1,5 @@
 """Stacks on demand, also with native frames or with those of subprocesses."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Taking a worker's whole trace, in the best way that works."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

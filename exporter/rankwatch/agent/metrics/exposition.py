@@ -1,7 +1,5 @@
 """The families of ``/metrics``, built afresh from the workers' views at each scrape."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

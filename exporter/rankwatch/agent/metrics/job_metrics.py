@@ -1,7 +1,5 @@
 """The samples of a job as a whole, and sums over this host's workers."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Who scrapes this agent, so that an ended job's last state can be held until they have seen it."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass
 

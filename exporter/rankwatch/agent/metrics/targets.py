@@ -4,8 +4,6 @@ The target is the agent, not a job, and has no labels that outlast relabelling. 
 jobs or files name it, Prometheus scrapes it once.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

@@ -1,7 +1,5 @@
 """One worker's samples, from its view. Their labels are those after ``run`` and ``rank``."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from rankwatch import catalogue

@@ -1,7 +1,5 @@
 """The loops that run for a job, for as long as it has workers on this host."""
 
-from __future__ import annotations
-
 import asyncio
 
 import msgspec

@@ -3,8 +3,6 @@
 Whether a wait is stuck at all is decided in ``diagnosis/stuck.py``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rankwatch.agent.workers.worker import Worker

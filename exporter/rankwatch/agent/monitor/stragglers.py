@@ -4,8 +4,6 @@ Every few seconds each agent tells the first agent that answers how much its ran
 hears what is typical. It then scores its own ranks.
 """
 
-from __future__ import annotations
-
 import collections
 import math
 

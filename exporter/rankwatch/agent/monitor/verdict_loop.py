@@ -5,8 +5,6 @@ leads: it gathers snapshots and exports the verdict. So nothing is elected and n
 and when the leader's host is lost the next agent simply finds nobody ahead of it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 

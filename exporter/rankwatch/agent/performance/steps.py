@@ -1,7 +1,5 @@
 """The time and the rate of the steps that ``rankwatch.step()`` counts."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Ranking a job's ranks by how much they wait. One agent does this for all hosts."""
 
-from __future__ import annotations
-
 import math
 
 import msgspec

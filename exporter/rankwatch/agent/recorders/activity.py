@@ -1,7 +1,5 @@
 """What one group has in flight on one rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What all kinds of Flight Recorder share. Each kind overrides what it does differently."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence

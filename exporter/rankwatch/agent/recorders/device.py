@@ -4,8 +4,6 @@ Reading its entries queries the GPU, which can block and can break a CUDA graph 
 mixes two numberings: one of collectives, and one of sends and receives.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ Sends and receives advance its numbers, but leave no entry and are never reporte
 torch's server gives its status only together with the whole ring.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from rankwatch.agent.recorders.base import Recorder

@@ -3,8 +3,6 @@
 It counts from 0, and torch's server lists only its unfinished entries.
 """
 
-from __future__ import annotations
-
 from rankwatch.agent.recorders.base import Recorder
 from rankwatch.agent.recorders.in_flight import Counts
 from rankwatch.agent.recorders.requests import Read, Request

@@ -5,8 +5,6 @@ and operations finish out of order. Entries are exact, but costly. So a group's 
 entries for as long as its status has not moved since they were read, and from the status otherwise.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Operations, bytes and durations by op, from reading a recorder's whole ring now and then."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import math

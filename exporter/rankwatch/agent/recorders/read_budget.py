@@ -1,7 +1,5 @@
 """How much of a worker's CPU time the agent may spend on reading entries without being asked."""
 
-from __future__ import annotations
-
 import math
 import random
 
@@ -18,7 +16,7 @@ _MIN_PERIOD = 5.0
 
 
 class ReadBudget:
-    """A busy job hardly touches it, and a blocked rank may overdraw it."""
+    """A job that makes progress needs few reads. Those of a blocked rank may exceed the budget."""
 
     def __init__(self, now: float) -> None:
         self.read_at = self.ring_read_at = -math.inf

@@ -1,7 +1,5 @@
 """All of one worker's recorders. It is given replies, and sends no request itself."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping

@@ -5,8 +5,6 @@ Such a status is read within a budget while the rank makes progress, and every s
 blocked. So whatever could raise a page rests on a status that is as fresh as any other.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Mapping
 

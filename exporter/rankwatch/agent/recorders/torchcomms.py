@@ -4,8 +4,6 @@ The probe does not know of it: the agent finds it among torch's handlers, and it
 dumps. Reading it does not query the GPU.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """How much of its time a rank waits, from the probe's samples of the recorders' status."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Callable, Collection, Sequence

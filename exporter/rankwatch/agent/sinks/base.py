@@ -1,7 +1,5 @@
 """What a sink is. Every subclass in this package is found, and is given every incident."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, Protocol

@@ -1,7 +1,5 @@
 """The health checks of torch's backends, and of TorchComms."""
 
-from __future__ import annotations
-
 from rankwatch.agent.sources.base import WorkerSource
 from rankwatch.records.replies import read_backend_health
 

@@ -1,7 +1,5 @@
 """What a source is. Every subclass in this package is found and polled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """The kernel's count of out-of-memory kills. To the victim's parent, one is an ordinary SIGKILL."""
 
-from __future__ import annotations
-
 import math
 
 from rankwatch import proc

@@ -1,7 +1,5 @@
 """Deciding which sources are due, and recording how each read went."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """A quiet worker's Python stacks, which show its line of code and whether it is in a pause."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

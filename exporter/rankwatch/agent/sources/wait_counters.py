@@ -1,7 +1,5 @@
 """torch's wait counters."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 

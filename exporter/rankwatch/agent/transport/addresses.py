@@ -1,7 +1,5 @@
 """The address at which other hosts can reach this agent. Finding it sends nothing to them."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import ipaddress

@@ -1,7 +1,5 @@
 """The agent's TLS files, which are read again when they change."""
 
-from __future__ import annotations
-
 import asyncio
 import asyncio.sslproto
 import contextlib

@@ -5,8 +5,6 @@ torch's server and leak descriptors in the worker. A caller that times out stops
 the channel stays busy until the worker answers or ends.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import fcntl

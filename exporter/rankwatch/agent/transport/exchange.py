@@ -4,8 +4,6 @@ These are most of the work in a large job's diagnosis, and the benchmark ``http-
 aiohttp's client would cost. Both servers that we call give a reply's length, or close after it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,7 +1,5 @@
 """Running py-spy, which reads a worker's stacks from outside and so needs no GIL."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import signal

@@ -1,7 +1,5 @@
 """The ways into one worker, and what its silence says about it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator

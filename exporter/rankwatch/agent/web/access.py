@@ -1,7 +1,5 @@
 """Who may use the routes that read from a worker."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import hmac

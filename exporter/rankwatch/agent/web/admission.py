@@ -4,8 +4,6 @@ Each route has one queue for clients with access and another for the rest, so ne
 other's room. The job's own agents skip the queues: one that was kept waiting would blame this host.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

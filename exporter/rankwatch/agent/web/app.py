@@ -1,7 +1,5 @@
 """The table of routes."""
 
-from __future__ import annotations
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 

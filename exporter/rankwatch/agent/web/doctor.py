@@ -1,7 +1,5 @@
 """What an agent can and cannot see of its jobs, for ``rankwatch doctor``."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The routes that read from the job's workers."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 import zlib

@@ -1,7 +1,5 @@
 """Listing, downloading and asking for incidents."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The routes that anyone may use. Only a client with access makes them read from the job."""
 
-from __future__ import annotations
-
 import asyncio
 import select
 

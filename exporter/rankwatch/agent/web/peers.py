@@ -1,7 +1,5 @@
 """What a job's agents ask of each other. The key that they send also says which job is meant."""
 
-from __future__ import annotations
-
 import hmac
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Reading a request's parameters, and refusing those that make no sense with the reason."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

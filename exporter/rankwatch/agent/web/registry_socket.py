@@ -5,8 +5,6 @@ reply is JSON, which costs the worker far less time under its GIL than the text 
 requests do not count as scrapes: a registry ends with its worker, so it can never see the ending.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

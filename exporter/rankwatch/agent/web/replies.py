@@ -1,7 +1,5 @@
 """The shapes that replies share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

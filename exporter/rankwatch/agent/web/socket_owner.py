@@ -1,7 +1,5 @@
 """Which user is at the other end of a TCP connection from this host."""
 
-from __future__ import annotations
-
 import socket
 import struct
 from ipaddress import IPv4Address, IPv6Address, ip_address

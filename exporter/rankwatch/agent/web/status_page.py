@@ -141,7 +141,7 @@ def render(content: Content) -> str:
         counts=[(state, counts[state]) for state in _WORST_FIRST if counts[state]],
         picture=wait_graph.draw(verdict) if verdict else None,
         box=(wait_graph.WIDTH, wait_graph.HEIGHT),
-        most_rows=_MAX_ROWS,
+        max_rows=_MAX_ROWS,
         link=lambda path, **more: _link(path, {"run": content.run, **more}),
         profiled=to_ranges(_worth_profiling(verdict, content.size)),
         in_words=in_words,

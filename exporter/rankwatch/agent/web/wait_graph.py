@@ -1,7 +1,5 @@
 """Laying out the chain of waits: culprits on the right, and each wait left of what it waits for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from rankwatch.diagnosis.verdict import Verdict

@@ -1,7 +1,5 @@
 """A worker's deadlines that have passed: those of its phases, and torch's elastic timers."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The workers and launchers of this host: finding them, and judging their ends together."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -5,8 +5,6 @@ second. When a job is cancelled, much the same happens. So the endings of a job'
 host are judged together.
 """
 
-from __future__ import annotations
-
 import math
 import signal
 from collections.abc import Sequence

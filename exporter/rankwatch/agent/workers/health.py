@@ -1,7 +1,5 @@
 """A live worker's state, from its waits and from whether its process responds."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What a worker's journal says so far."""
 
-from __future__ import annotations
-
 from rankwatch.diagnosis import stuck
 from rankwatch.options import DEFAULT_LINGER
 from rankwatch.records import journal

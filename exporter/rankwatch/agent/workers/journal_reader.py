@@ -1,7 +1,5 @@
 """Following the journal of a worker or a launcher, and noticing how its process ends."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import time

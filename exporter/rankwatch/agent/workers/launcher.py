@@ -1,7 +1,5 @@
 """A launcher: ``rankwatch run``, or a script that called ``start()`` and is not itself a rank."""
 
-from __future__ import annotations
-
 import contextlib
 
 from rankwatch import log, runtime

@@ -1,7 +1,5 @@
 """How one worker ended: what the kernel, probe and launcher say, and the judgement of it."""
 
-from __future__ import annotations
-
 import time
 
 from rankwatch.agent.workers.endings import Ending

@@ -1,7 +1,5 @@
 """A worker's phases: those that its script declares, and the pauses that a source detects."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """What is kept of a worker that has ended. It is in memory, since a restart removes its files."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """Sending a worker the reads that are due. The replies go to the caller, which applies them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import AsyncIterator, Callable
 

@@ -1,7 +1,5 @@
 """A worker as the diagnosis needs it, made from what the agent has already read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import msgspec

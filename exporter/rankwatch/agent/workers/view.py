@@ -1,7 +1,5 @@
 """What the agent knows of a worker at one moment. Making one changes nothing."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass

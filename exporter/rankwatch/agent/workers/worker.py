@@ -1,7 +1,5 @@
 """One worker's state. Only this class changes it: from its journal, and from what is read."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

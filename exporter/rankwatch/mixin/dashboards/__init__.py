@@ -1,7 +1,5 @@
 """The Grafana dashboards, one module for each."""
 
-from __future__ import annotations
-
 import copy
 
 from rankwatch.mixin.dashboards import fleet, job, rank

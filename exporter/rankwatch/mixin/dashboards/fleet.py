@@ -1,7 +1,5 @@
 """All jobs, and the hosts that keep being blamed."""
 
-from __future__ import annotations
-
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared
 from rankwatch.mixin.dashboards.shared import AGO, highest, milliseconds, of_fleet

@@ -1,7 +1,5 @@
 """One job. Its graphs read only recorded series, and show the worst ranks and groups."""
 
-from __future__ import annotations
-
 from rankwatch import catalogue
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared

@@ -3,8 +3,6 @@
 Grafana leaves ``&`` and ``#`` as they are in a value unless it is told to encode them.
 """
 
-from __future__ import annotations
-
 from rankwatch.mixin.panels import Link
 from rankwatch.mixin.settings import Settings
 

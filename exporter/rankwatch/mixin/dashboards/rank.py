@@ -1,7 +1,5 @@
 """One rank: its groups, its wait counters and its GPU."""
 
-from __future__ import annotations
-
 from rankwatch import catalogue
 from rankwatch.mixin import panels
 from rankwatch.mixin.dashboards import links, shared

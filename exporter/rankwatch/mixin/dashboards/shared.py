@@ -1,7 +1,5 @@
 """The selectors, queries and panels that more than one dashboard has."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from rankwatch import catalogue

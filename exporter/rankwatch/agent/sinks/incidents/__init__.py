@@ -1,7 +1,5 @@
 """The sink that saves each incident's evidence to a folder, where it outlives the job."""
 
-from __future__ import annotations
-
 import collections
 import shlex
 import weakref

@@ -1,7 +1,5 @@
 """Saving one incident: the safest evidence first, and each piece as it arrives."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import datetime

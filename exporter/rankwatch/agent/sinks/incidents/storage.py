@@ -1,7 +1,5 @@
 """The incident directory. These functions block and the disk may be remote, so use threads."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

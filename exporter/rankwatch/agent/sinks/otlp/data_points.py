@@ -4,8 +4,6 @@ The SDK's instruments are not used, because they cannot take a histogram that is
 and would remember the series of every rank that ever existed.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import struct

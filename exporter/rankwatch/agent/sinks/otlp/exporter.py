@@ -1,7 +1,5 @@
 """Sets up and calls the SDK's exporter for one signal. It blocks, so it runs off the event loop."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import logging

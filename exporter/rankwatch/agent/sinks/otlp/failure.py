@@ -1,7 +1,5 @@
 """Why a request failed, in our own words, because the SDK's may quote a header or the endpoint."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """An incident, reduced to what its trace shows. A large job's snapshots are too big to queue."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

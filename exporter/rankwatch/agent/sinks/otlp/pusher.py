@@ -1,7 +1,5 @@
 """Decides when metrics and traces are sent. This runs on the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import os

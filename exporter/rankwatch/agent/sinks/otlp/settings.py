@@ -5,8 +5,6 @@ because Python's SDK departs from the specification on them: it appends the sign
 query, takes milliseconds for seconds, and over gRPC raises on ``none`` and on an empty value.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

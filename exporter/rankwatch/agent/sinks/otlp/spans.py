@@ -4,8 +4,6 @@ No tracer is used, because the job's sampler must not drop an incident, and a ba
 would drop the spans that do not fit into its queue.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping

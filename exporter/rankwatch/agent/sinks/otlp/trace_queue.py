@@ -1,7 +1,5 @@
 """The bounded queue of incident traces that the collector has not accepted yet."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Callable
