@@ -11,7 +11,7 @@ import os
 import re
 import socket
 
-_warned: dict[str, socket.socket | None] = {}
+_warned: set[str] = set()
 
 
 def line(level: str, message: str, run: str | None = None, rank: int | None = None) -> str:
@@ -39,7 +39,7 @@ def warn_once(topic: str, message: str, run: str | None, rank: int | None, port:
         topic = f"{topic} {port}"
     if topic in _warned:
         return
-    _warned[topic] = None
+    _warned.add(topic)
     key = repr((os.getuid(), run or os.getppid(), topic)).encode()
     try:
         claim = socket.socket(socket.AF_UNIX)
@@ -53,5 +53,5 @@ def warn_once(topic: str, message: str, run: str | None, rank: int | None, port:
             if error.errno == errno.EADDRINUSE:
                 return
         else:
-            _warned[topic] = claim
+            claim.detach()  # never closed, since its number may come to be the script's
     write("warning", message, run, rank)

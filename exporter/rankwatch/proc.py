@@ -54,6 +54,13 @@ class Process:
         mask, status = _PIDFD_INFO.unpack(answer)
         return _exit_code(status) if mask & _PIDFD_INFO_EXIT else None
 
+    def has_lost_socket(self, number: int, inode: int) -> bool:
+        """False also where its descriptors may not be read."""
+        try:
+            return os.readlink(f"fd/{number}", dir_fd=self._directory) != f"socket:[{inode}]"
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+
     def path_to(self, name: str) -> str:
         """A file as the process sees it, since it may have other mounts or another directory."""
         return f"/proc/{self.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}"
@@ -66,6 +73,10 @@ class Process:
 
     def _read(self, name: str) -> bytes:
         return b"" if self._directory is None else _read(name, self._directory)
+
+
+def own_descriptors() -> list[int]:
+    return sorted(map(int, os.listdir("/proc/self/fd")))
 
 
 def is_stopped(pid: int) -> bool:
@@ -93,8 +104,11 @@ def descendants(ancestor: int) -> list[int]:
 
 def is_pending(pid: int, signal: int) -> bool:
     """Whether the signal has been sent to the process, which blocks it."""
-    mask = _value(f"/proc/{pid}/status", b"ShdPnd:")
-    return bool(int(mask or b"0", 16) & 1 << (signal - 1))
+    return _has_signal(pid, b"ShdPnd:", signal)
+
+
+def ignores(pid: int, signal: int) -> bool:
+    return _has_signal(pid, b"SigIgn:", signal)
 
 
 class Memory(NamedTuple):
@@ -137,6 +151,10 @@ def routed_interfaces() -> list[str]:
 def ipv6_addresses() -> list[str]:
     lines = _read("/proc/net/if_inet6").splitlines()
     return [str(ipaddress.IPv6Address(int(line.split()[0], 16))) for line in lines]
+
+
+def _has_signal(pid: int, mask: bytes, signal: int) -> bool:
+    return bool(int(_value(f"/proc/{pid}/status", mask) or b"0", 16) & 1 << (signal - 1))
 
 
 def _parent(pid: int) -> int:

@@ -46,6 +46,8 @@ HAS_INCIDENT = "covered"
 PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"
+FAILED = b"failed"
+"""What ``LINGERING`` holds if one of the launcher's workers has failed."""
 IS_ENDING = "the worker is ending"
 """The probe's reply from the start of Python's shutdown until its journal records the end."""
 
@@ -77,6 +79,11 @@ class AgentDir:
     path: Path
     listen: Address
 
+    def make(self) -> None:
+        """Create it again, after a cleaner has removed it."""
+        _make_directory(self.path.parent, private=self.path.parent in _default_roots())
+        _make_directory(self.path, private=True)
+
     def agent(self) -> AgentState:
         try:
             with open(self.path / AGENT_FILE, "rb") as file:
@@ -97,12 +104,8 @@ def open_agent_dir(options: Options, *, join: bool = True) -> AgentDir:
 
     With ``join``, a running agent that already has the port is used, however its host is spelled.
     """
-    if options.runtime_dir:
-        roots = [options.runtime_dir]
-    else:
-        roots = [Path(parent, f"rankwatch-{os.getuid()}") for parent in _SHARED_PARENTS]
     failures = []
-    for root in roots:
+    for root in [options.runtime_dir] if options.runtime_dir else _default_roots():
         try:
             # A directory that the user names may be a volume that someone else owns.
             _make_directory(root, private=not options.runtime_dir)
@@ -121,6 +124,13 @@ def unwritable(where: str) -> SetupError:
     return SetupError(
         f"cannot write to {where}; "
         "set --runtime-dir or RANKWATCH_RUNTIME_DIR to a writable local directory"
+    )
+
+
+def was_cleaned(agent_dir: AgentDir) -> str:
+    return (
+        f"files in {agent_dir.path} were removed while the job ran, and have been written again; "
+        "keep cleaners away from that directory, or choose another with --runtime-dir"
     )
 
 
@@ -248,6 +258,10 @@ def journal_holder(directory: Path) -> int | None:
 def socket_path(directory_fd: int, name: str) -> str:
     """A path to a socket that stays under the limit of 107 bytes, however deep the directory."""
     return f"/proc/self/fd/{directory_fd}/{name}"
+
+
+def _default_roots() -> list[Path]:
+    return [Path(parent, f"rankwatch-{os.getuid()}") for parent in _SHARED_PARENTS]
 
 
 def _running_agent(root: Path, listen: Address) -> AgentDir | None:

@@ -100,7 +100,8 @@ class Host:
             if launcher.is_running:
                 continue
             if launcher.journal.gone_at is None and self._must_wait(launcher):
-                launcher.ask_to_wait()
+                own = [w for w in discovery.workers.values() if w.launcher is launcher]
+                launcher.ask_to_wait(has_failure=any(worker.failure for worker in own))
             else:
                 discovery.drop_launcher(name)
 

@@ -17,6 +17,21 @@ class AgentLock:
         self.agent_dir = agent_dir
         self.standalone = standalone
         self._tls = tls
+        self._take()
+        self.socket = runtime.bind(agent_dir.listen)
+        self.socket.listen(128)
+
+    def restore(self) -> None:
+        """Without the file, which a cleaner may have removed, jobs take the agent for gone."""
+        if not (self.agent_dir.path / runtime.AGENT_FILE).exists():
+            old = self._fd, self._directory
+            self.agent_dir.make()
+            self._take()
+            for fd in old:
+                os.close(fd)
+
+    def _take(self) -> None:
+        agent_dir = self.agent_dir
         try:
             self._fd = os.open(agent_dir.path / runtime.AGENT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
@@ -27,10 +42,9 @@ class AgentLock:
                 f"{runtime.lock_holder(self._fd)}); use it, or choose another address with --listen"
             )
         self._write_state(finished=False)
-        self.socket = runtime.bind(agent_dir.listen)
-        self.socket.listen(128)
         # systemd-tmpfiles leaves a locked directory alone, however long the job runs.
-        fcntl.flock(os.open(agent_dir.path, os.O_RDONLY), fcntl.LOCK_SH)
+        self._directory = os.open(agent_dir.path, os.O_RDONLY)
+        fcntl.flock(self._directory, fcntl.LOCK_SH)
 
     def finish(self) -> None:
         """The agent is leaving for lack of work. A job that just arrived need not warn of it."""

@@ -13,16 +13,17 @@ import rankwatch
 from rankwatch.agent import logs, memory
 from rankwatch.agent.host import Host
 from rankwatch.agent.lock import AgentLock
-from rankwatch.agent.scheduling import Clock
+from rankwatch.agent.scheduling import Clock, Tasks
 from rankwatch.agent.transport.certificates import Certificates
-from rankwatch.agent.web import registry_socket
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
+from rankwatch.agent.web.registry_socket import RegistrySocket
 from rankwatch.options import Options
 from rankwatch.records.journal import Settings
 
 # More than requests can occupy at once, so that a diagnosis never waits for one.
 _THREADS = 80
+_RESTORE_INTERVAL = 1.0
 
 
 def serve(lock: AgentLock, options: Options) -> None:
@@ -54,12 +55,20 @@ async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates
     accepting = asyncio.create_task(Connections(runner.server, certificates).serve(lock.socket))
     where = f"{lock.agent_dir.listen}{' with TLS' if certificates else ''}"
     logs.info(f"agent {rankwatch.__version__} listening on {where}", defaults.run)
+    collectors, upkeep = RegistrySocket(host, lock.agent_dir), Tasks(logs.warn_once)
+
+    async def keep_files() -> None:
+        lock.restore()
+        await collectors.listen()
+
+    upkeep.repeat(keep_files, _RESTORE_INTERVAL)
     try:
-        async with registry_socket.serving(host, lock.agent_dir):
-            with contextlib.suppress(asyncio.CancelledError):
-                await following
-                lock.finish()
+        with contextlib.suppress(asyncio.CancelledError):
+            await following
+            lock.finish()
     finally:
+        upkeep.cancel()
+        collectors.close()
         await host.prepare_to_leave()
         accepting.cancel()
         await runner.cleanup()

@@ -55,6 +55,11 @@ class Child:
             os.kill(self.pid, received)
         return received
 
+    def ignores(self, number: int) -> bool:
+        """As SIGHUP is under nohup. A launcher may still handle what it has inherited so."""
+        is_inherited = signal.getsignal(number) is signal.SIG_IGN
+        return proc.ignores(self.pid, number) if self.status is None else is_inherited
+
     def _was_sent_too(self, number: int) -> bool:
         return self._detector.got(number) and os.getpgid(self.pid) == os.getpgrp()
 

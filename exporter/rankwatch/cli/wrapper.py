@@ -20,6 +20,7 @@ _CHECK_INTERVAL = 0.5
 _AGENT_TIMEOUT = 3.0
 _LINGER_NOTICE_DELAY = 5.0
 _STOP_GRACE = 60.0
+_JUDGED_WITHIN = 1.0
 _VERDICT_TIMEOUT = 7.0
 _TARGET_REMOVAL_TIMEOUT = 3.0
 
@@ -48,8 +49,7 @@ class _Wrapper:
         self._journal.write_settings(options)
         self._supervisor = Supervisor(self._agent_dir, options, warn=self._warn)
         self._stop_requested_at = -_STOP_GRACE
-        # Kept open, since the agent may remove the directory right after its last notice.
-        self._notices = os.open(self._journal.directory / runtime.NOTICES, os.O_CREAT, 0o600)
+        self._notices = self._open_notices()
 
     def run(self, command: Sequence[str]) -> int:
         if problem := runtime.incident_dir_problem(self._options):
@@ -60,13 +60,14 @@ class _Wrapper:
         try:
             child = Child(command, {**os.environ, **added})
             while child.status is None:
-                self._relay(child.wait(_CHECK_INTERVAL))
+                self._relay(child, child.wait(_CHECK_INTERVAL))
+                self._restore_files()
                 # A scheduler that cancels the job signals the agent too. That is no crash.
                 if child.status is None and not self._is_stopping():
                     self._supervisor.check()
             self._write("finished", pid=child.pid, status=child.status)
             self._linger(child)
-            self._relay(None)
+            self._relay(child, None)
         finally:
             self._journal.tidy()
         return child.status
@@ -82,10 +83,10 @@ class _Wrapper:
             unwanted_limit += _TARGET_REMOVAL_TIMEOUT
         has_said_why = False
         while directory.exists() and (agent := self._agent_dir.agent()).alive:
-            if self._is_stopping():
+            waited = time.monotonic() - began
+            if self._stop_requested_at > began or (self._is_stopping() and self._may_leave(waited)):
                 return
             self._supervisor.wake(agent)
-            waited = time.monotonic() - began
             is_wanted = (directory / runtime.LINGERING).exists()
             if waited >= (limit if is_wanted else unwanted_limit):
                 return
@@ -93,13 +94,32 @@ class _Wrapper:
                 has_said_why = True
                 message = f"waiting up to {linger:g} s for a last scrape; see --linger"
                 log.write("info", message, *self._who)
-            self._relay(child.wait(0.05))
+            self._relay(child, child.wait(0.05))
 
-    def _relay(self, received: int | None) -> None:
+    def _may_leave(self, waited: float) -> bool:
+        """After a stop signal we stay only for a failure, since the job may have survived it."""
+        try:
+            return (self._journal.directory / runtime.LINGERING).read_bytes() != runtime.FAILED
+        except OSError:
+            return waited > _JUDGED_WITHIN
+
+    def _open_notices(self) -> int:
+        """Kept open, since the agent may remove the directory right after its last notice."""
+        return os.open(self._journal.directory / runtime.NOTICES, os.O_CREAT, 0o600)
+
+    def _restore_files(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._journal.restore():
+                self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
+            if not os.fstat(self._notices).st_nlink:
+                old, self._notices = self._notices, self._open_notices()
+                os.close(old)
+
+    def _relay(self, child: Child, received: int | None) -> None:
         with contextlib.suppress(OSError):
             if notices := os.read(self._notices, 1 << 16):
                 os.write(2, notices)
-        if received in STOP_SIGNALS:
+        if received in STOP_SIGNALS and not child.ignores(received):
             self._stop_requested_at = time.monotonic()
             self._write("stop_requested", at=self._stop_requested_at)
 

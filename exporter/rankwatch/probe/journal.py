@@ -21,6 +21,7 @@ from typing import Any
 
 from rankwatch import proc, runtime
 from rankwatch.options import Options
+from rankwatch.probe.descriptors import Descriptor
 
 FORMAT = 1
 
@@ -30,36 +31,21 @@ _MAX_DESTROYED_GROUPS = 300
 _FALLOC_FL_KEEP_SIZE = 1
 
 
-class _File:
+class _File(Descriptor):
     """Its space is allocated ahead, so that the last event can be written on a full disk."""
 
     def __init__(self, path: Path, room: int) -> None:
+        super().__init__(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600))
         self.size = 0
         self.room = room
-        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
-        self._identity = os.fstat(self.fd)
         with contextlib.suppress(AttributeError, OSError):
             start, length = ctypes.c_int64(0), ctypes.c_int64(room + _RESERVE)
-            ctypes.CDLL(None).fallocate(self.fd, _FALLOC_FL_KEEP_SIZE, start, length)
+            ctypes.CDLL(None).fallocate(self.fileno(), _FALLOC_FL_KEEP_SIZE, start, length)
 
     def append(self, data: bytes) -> None:
-        if not self._is_ours():
-            raise OSError(errno.EBADF, "the journal's descriptor was closed by the script")
-        if os.write(self.fd, data) != len(data):
+        if os.write(self.fileno(), data) != len(data):
             raise OSError(errno.ENOSPC, "no space left for the journal")
         self.size += len(data)
-
-    def close(self) -> None:
-        if self._is_ours():
-            os.close(self.fd)
-        self.fd = -1
-
-    def _is_ours(self) -> bool:
-        """A script that closes all descriptors may have reused the number for its own file."""
-        try:
-            return os.path.samestat(os.fstat(self.fd), self._identity)
-        except OSError:
-            return False
 
 
 class _Summary:
@@ -75,7 +61,7 @@ class _Summary:
             self._groups[fields["serial"]] = line
         elif event == "destroyed":
             self._destroyed.append(self._groups.pop(fields["serial"], b"") + line)
-        elif event != "hello":
+        else:
             self._latest[event, fields.get("backend")] = line
 
     def text(self) -> bytes:
@@ -89,13 +75,16 @@ class Journal:
         self._agent_dir = agent_dir
         self._summary = _Summary()
         self._writing = threading.RLock()
+        hello = {"format": FORMAT, "pid": os.getpid(), "at": time.monotonic(), **hello}
+        self._hello = _line("hello", hello)
         # Built under a hidden name, so that the agent never finds a journal without its lock.
         draft = agent_dir.path / f".{self.name}"
         try:
             draft.mkdir(mode=0o700)
             self._first = self._latest = _File(draft / runtime.JOURNAL, _ROTATE_SIZE)
-            runtime.take_lock(self._first.fd)
-            self.write("hello", format=FORMAT, pid=os.getpid(), at=time.monotonic(), **hello)
+            self._locked = [self._first]
+            runtime.take_lock(self._first.fileno())
+            self._first.append(self._hello)
             draft.rename(self.directory)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
@@ -114,8 +103,39 @@ class Journal:
 
     def close(self) -> None:
         """Release the lock. The agent then forgets a live process, and does not call it dead."""
-        self._first.close()
-        self._latest.close()
+        for file in (*self._locked, self._latest):
+            file.close()
+
+    @property
+    def is_open(self) -> bool:
+        try:
+            return self._latest.fileno() >= 0
+        except OSError:
+            return False
+
+    def restore(self) -> bool:
+        """Write the files again if a cleaner has removed one. Returns whether it had.
+
+        The agent follows into the next file, as after a rotation, and goes on asking about the
+        old lock. An agent that starts later finds the new one.
+        """
+        path, next_path = self.directory / runtime.JOURNAL, self.directory / runtime.NEXT_JOURNAL
+        with self._writing:
+            has_first = self._first.is_at(path)
+            has_latest = self._latest is self._first or self._latest.is_at(next_path)
+            if (has_first and has_latest) or not self.is_open:
+                return False
+            self._agent_dir.make()
+            self.directory.mkdir(mode=0o700, exist_ok=True)
+            self._rotate()
+            if not has_first:
+                first = _File(draft := self.directory / f".{runtime.JOURNAL}", 0)
+                self._locked.append(first)
+                runtime.take_lock(first.fileno())
+                first.append(self._hello + self._summary.text() + _line("continued", {}))
+                draft.rename(path)
+                self._first = first
+            return True
 
     def tidy(self) -> None:
         """Removing the directory is the agent's job, unless there is no agent."""
@@ -136,13 +156,14 @@ class Journal:
             return
         ended, self._latest = self._latest, file
         ended.append(_line("continued", {}))
-        if ended is not self._first:
+        if ended not in self._locked:
             ended.close()
 
 
 def tell_launcher(directory: Path, event: str, **fields: object) -> None:
     """Add a line to the journal of the ``rankwatch run`` above this process."""
-    with contextlib.suppress(OSError), open(directory / runtime.JOURNAL, "ab") as file:
+    name = runtime.NEXT_JOURNAL if (directory / runtime.NEXT_JOURNAL).exists() else runtime.JOURNAL
+    with contextlib.suppress(OSError), open(directory / name, "ab") as file:
         file.write(_line(event, fields))
 
 

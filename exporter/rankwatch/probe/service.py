@@ -7,7 +7,6 @@ An answer proves that Python can run, so the agent's regular request is also the
 import contextlib
 import ctypes
 import json
-import os
 import select
 import signal
 import socket
@@ -18,6 +17,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from rankwatch import proc
+from rankwatch.probe.descriptors import Descriptor
 
 Reply = tuple[dict[str, object], dict[str, bytes]]
 
@@ -54,36 +54,38 @@ class Service:
         self._between_requests = between_requests
         self._answer = answer
         self._while_disconnected = while_disconnected
-        self._connection: socket.socket | None = None
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen()
-        self._listener.settimeout(_IDLE_INTERVAL)
+        self._connection: Descriptor | None = None
+        self._listener = _listen(path)
+
+    def listen_again(self, path: str) -> None:
+        """A connection that came through the old socket stays."""
+        old, self._listener = self._listener, _listen(path)
+        old.close()
 
     def serve_forever(self) -> None:
         while True:
             self._while_disconnected()
-            try:
-                self._connection, _ = self._listener.accept()
-            except TimeoutError:
+            if not _is_ready(self._listener, select.POLLIN, _IDLE_INTERVAL):
                 continue
-            with self._connection, contextlib.suppress(ConnectionError):
-                self._serve_connection(self._connection)
+            with contextlib.suppress(ConnectionError, BlockingIOError):
+                with self._listener.as_socket() as listener:
+                    self._connection = Descriptor(listener.accept()[0].detach())
+                with contextlib.closing(self._connection):
+                    self._serve_connection(self._connection)
 
     def close(self) -> None:
-        for sock in (self._listener, self._connection):
-            if sock and (fd := sock.detach()) >= 0:
-                with contextlib.suppress(OSError):
-                    os.close(fd)
+        self._listener.close()
+        if self._connection:
+            self._connection.close()
 
-    def _serve_connection(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
-        _let_peer_read_stacks(connection)
+    def _serve_connection(self, connection: Descriptor) -> None:
+        with connection.as_socket() as peer:
+            _let_peer_read_stacks(peer)
         unread = b""
         while received := self._receive(connection):
             *requests, unread = (unread + received).split(b"\n")
             for request in requests:
-                connection.sendall(self._reply(request), socket.MSG_NOSIGNAL)
+                _send(connection, self._reply(request))
             if len(unread) > _MAX_REQUEST:  # it will be refused, so keep no more of it
                 unread = unread[: _MAX_REQUEST + 1]
 
@@ -96,12 +98,35 @@ class Service:
             why = f"{type(error).__name__}: {error}"[:500]
             return _encode({"error": why}, {})
 
-    def _receive(self, connection: socket.socket) -> bytes:
-        ready = select.poll()
-        ready.register(connection, select.POLLIN)
-        while not ready.poll(1000 * self._between_requests()):
+    def _receive(self, connection: Descriptor) -> bytes:
+        while not _is_ready(connection, select.POLLIN, self._between_requests()):
             pass
-        return connection.recv(_MAX_REQUEST)
+        with connection.as_socket() as peer:
+            return peer.recv(_MAX_REQUEST, socket.MSG_DONTWAIT)
+
+
+def _listen(path: str) -> Descriptor:
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        listener.setblocking(False)
+        return Descriptor(listener.detach())
+
+
+def _is_ready(descriptor: Descriptor, event: int, timeout: float) -> bool:
+    ready = select.poll()
+    ready.register(descriptor.fileno(), event)
+    return bool(ready.poll(1000 * timeout))
+
+
+def _send(connection: Descriptor, data: bytes) -> None:
+    unsent = memoryview(data)
+    while unsent:
+        try:
+            with connection.as_socket() as peer:
+                unsent = unsent[peer.send(unsent, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            _is_ready(connection, select.POLLOUT, _IDLE_INTERVAL)
 
 
 def _encode(header: dict[str, object], parts: dict[str, bytes]) -> bytes:

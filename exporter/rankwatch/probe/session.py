@@ -185,6 +185,7 @@ class _Session:
 
     @_never_raises
     def _on_rendezvous(self, url: str, rank: int | None, world_size: int | None) -> None:
+        self._forget_closed_worker()
         launched = identity.launched_as(os.environ)
         if rank is not None:
             self._export(identity.position(os.environ, rank, world_size), url, initialising=True)
@@ -195,6 +196,7 @@ class _Session:
     def _on_group_created(self, *, just_now: bool = True) -> None:
         from rankwatch.probe import torch_api
 
+        self._forget_closed_worker()
         if not self._worker:
             world = torch_api.default_group()
             position = identity.position(os.environ, world.rank(), world.size())
@@ -204,6 +206,12 @@ class _Session:
         if not self._has_had_group:
             self._has_had_group = True
             ray_train.on_end(functools.partial(self.end, is_killed_next=True))
+
+    def _forget_closed_worker(self) -> None:
+        """The script has closed our descriptors, as some do when they start. Begin again."""
+        if self._worker and not self._worker.journal.is_open:
+            self._worker.abandon()
+            self._worker = None
 
     def _has_group(self) -> bool:
         if not self._attached:
@@ -272,7 +280,9 @@ class _Session:
 
     @_never_raises
     def _supervise_agent_for_children(self) -> None:
-        while self._parent_journal and not self.off:
+        while (own := self._parent_journal) and not self.off:
+            with contextlib.suppress(OSError):
+                own.restore()
             self._check_agent()
             time.sleep(1)
 

@@ -26,6 +26,7 @@ _STOPPED_GRACE = 1.5
 _MAX_CHECK_GAP = 3.0
 # A port that becomes free is left this long, so that another user's crashed agent can retake it.
 _PORT_GRACE = 5.0
+_RESTORE_GRACE = 10.0
 
 
 class Supervisor:
@@ -33,10 +34,12 @@ class Supervisor:
 
     def __init__(self, agent_dir: runtime.AgentDir, options: Options, *, warn: Warn) -> None:
         self._agent_dir = agent_dir
+        self._agent_file = agent_dir.path / runtime.AGENT_FILE
         self._options = options
         self._warn = warn
         self._began = time.monotonic()
         self._seen: runtime.AgentState | None = None
+        self._seen_at = -math.inf
         self._tries = 0
         self._next_try = 0.0
         self._port_free_since = -math.inf
@@ -56,10 +59,12 @@ class Supervisor:
                     "job's other hosts cannot reach it; give this job the same --tls-cert-file, "
                     "or another port with --listen",
                 )
-            self._seen = agent
+            self._seen, self._seen_at = agent, now
             self.wake(agent)
             if now > self._next_try + _MAX_BACKOFF:
                 self._tries = 0
+        elif now - self._seen_at < _RESTORE_GRACE and not self._agent_file.exists():
+            pass  # a cleaner has removed it, and the agent is about to write it again
         elif not self._options.spawn_agent or (self._seen and self._seen.standalone):
             # Start no agent: taking the port would keep the user's service from coming back.
             if self._seen or now - self._began > _SIDECAR_GRACE:
@@ -154,7 +159,7 @@ class Supervisor:
                 f"rankwatch agent --listen {self._agent_dir.listen}",
             )
         else:
-            self._seen = runtime.AgentState(alive=True)
+            self._seen, self._seen_at = runtime.AgentState(alive=True), time.monotonic()
 
 
 def _agent_environment(options: Options) -> dict[str, str]:

@@ -18,6 +18,7 @@ import rankwatch
 from rankwatch import runtime
 from rankwatch.options import Options
 from rankwatch.probe import exit_report, identity, profiling, progress, ray_train, service, sources
+from rankwatch.probe.descriptors import Descriptor, find_listener
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.status_sampler import StatusSampler, without_members
 from rankwatch.probe.supervisor import Warn
@@ -29,6 +30,7 @@ _LOCK_TIMEOUT = 1.0
 # The agent asks once a second.
 _HEARTBEAT_TIMEOUT = 1.5
 _CHECK_INTERVAL = 0.5
+_RESTORE_INTERVAL = 2.0
 
 
 class Worker:
@@ -46,6 +48,7 @@ class Worker:
     ) -> None:
         self.run: str | None = None
         self.position: identity.Position | None = None
+        self._agent_dir = agent_dir
         self._warn = warn
         self._supervise_agent = supervise_agent
         self._groups: GroupWatch | None = None
@@ -54,8 +57,8 @@ class Worker:
         self._status: dict[str, bytes] = {}
         self._status_since = time.monotonic()
         self._status_is_costly = False
-        self._check_agent_at = 0.0
-        self._closing = False
+        self._check_agent_at = self._restore_at = 0.0
+        self._closing = self._has_server = False
         self._reading = threading.Lock()  # held while the probe thread is inside torch
         self._scanning = threading.RLock()
         self.journal = Journal(
@@ -71,8 +74,8 @@ class Worker:
             restarts_left=identity.has_restarts_left(os.environ),
         )
         self.journal.write_settings(options)
-        self._directory_fd = os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY)
-        path = runtime.socket_path(self._directory_fd, runtime.PROBE_SOCKET)
+        self._directory = self._open_directory()
+        path = self._socket_path(runtime.PROBE_SOCKET)
         self._sampler = StatusSampler(self._sample_status)
         self._service = service.Service(
             path, self._answer, self._while_disconnected, self._between_requests
@@ -99,24 +102,29 @@ class Worker:
 
     def attach(self) -> None:
         """Call this once torch.distributed is loaded."""
-        from rankwatch.probe import groups, torch_api
+        from rankwatch.probe import groups
 
-        if self._groups:
-            return
-        self._groups = groups.GroupWatch(self.journal, self._warn)
+        if not self._groups:
+            self._groups = groups.GroupWatch(self.journal, self._warn)
+            self._start_server()
+
+    def _start_server(self) -> None:
+        from rankwatch.probe import torch_api
+
+        path = self._socket_path(runtime.TORCH_SOCKET)
         try:
             with service.signals_blocked():
-                path = runtime.socket_path(self._directory_fd, runtime.TORCH_SOCKET)
                 torch_api.start_worker_server(path)
-            has_server = True
+            self._has_server = True
         except Exception as error:
-            has_server = False
+            self._has_server = False
             self._warn(
                 "torch",
                 f"torch {torch_api.version()} has no usable worker server ({error}), so wait "
                 "counters and traces under a held GIL are missing; use torch 2.6 to 2.16",
             )
-        self.journal.write("torch", version=torch_api.version(), has_server=has_server)
+        server = {"has_server": self._has_server, "listener": find_listener(path)}
+        self.journal.write("torch", version=torch_api.version(), **server)
 
     def group_created(self, *, just_now: bool) -> None:
         """Runs on the training thread, so that a rank which hangs or dies at once is known."""
@@ -150,7 +158,7 @@ class Worker:
                 self._groups.save_traces()
             status = ray_train.status(error) if is_killed_next else None
             self.journal.write("farewell", at=at, status=status, **exit_report.describe(error))
-            os.unlink(runtime.TORCH_SOCKET, dir_fd=self._directory_fd)
+            (self.journal.directory / runtime.TORCH_SOCKET).unlink(missing_ok=True)
             self._wait_for_server()
         self.journal.tidy()
 
@@ -163,14 +171,14 @@ class Worker:
         """In a forked child, which must not keep the parent's sockets open."""
         self.journal.close()
         self._service.close()
-        os.close(self._directory_fd)
+        self._directory.close()
 
     def _wait_for_server(self) -> None:
         """The agent holds a shared lock on our directory while the C++ server works for it."""
         deadline = time.monotonic() + _LOCK_TIMEOUT
         while time.monotonic() < deadline:
             try:
-                fcntl.flock(self._directory_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._directory.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.005)
             else:
@@ -184,18 +192,51 @@ class Worker:
                 self.abandon()
                 self._warn(
                     "probe",
-                    f"the probe stopped ({error!r}), so this rank is no longer exported; "
-                    "check that the script leaves open the descriptors that it does not own",
+                    f"the probe stopped ({error}), so this rank is not exported until it next "
+                    "makes a group; have the script close only the descriptors that it opened",
                 )
 
+    def _open_directory(self) -> Descriptor:
+        return Descriptor(os.open(self.journal.directory, os.O_RDONLY | os.O_DIRECTORY))
+
+    def _socket_path(self, name: str) -> str:
+        return runtime.socket_path(self._directory.fileno(), name)
+
+    def _restore_files(self) -> None:
+        """Undo what a cleaner of temporary files has done."""
+        directory, now = self.journal.directory, time.monotonic()
+        if self._closing or now < self._restore_at:
+            return
+        self._restore_at = now + _RESTORE_INTERVAL
+        with contextlib.suppress(OSError):  # such as a full disk; this is tried again
+            if self.journal.restore():
+                self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
+                progress.publish_to(directory / runtime.PHASES)
+            if not (directory / runtime.PROBE_SOCKET).exists():
+                old, self._directory = self._directory, self._open_directory()
+                old.close()
+                self._service.listen_again(self._socket_path(runtime.PROBE_SOCKET))
+
     def _while_disconnected(self) -> None:
+        self._restore_files()
+        with self._reading:
+            # A server's threads never end, so there is a second one only for a new agent. The
+            # agent that knew the first still reaches it.
+            is_lost = not (self.journal.directory / runtime.TORCH_SOCKET).exists()
+            is_usable = self._directory.is_at(self.journal.directory) and not self._closing
+            if self._has_server and is_lost and is_usable:
+                self._start_server()
+        self._check_agent()
+
+    def _check_agent(self) -> None:
         if not self._closing:
             self._supervise_agent()
 
     def _between_requests(self) -> float:
         """Check on an agent that has gone silent, since a stopped one keeps its connection."""
+        self._restore_files()
         if time.monotonic() >= self._check_agent_at:
-            self._while_disconnected()
+            self._check_agent()
             self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
         return max(min(self._sampler.sample_if_due(), self._check_agent_at - time.monotonic()), 0.0)
 

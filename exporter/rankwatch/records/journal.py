@@ -80,6 +80,8 @@ class Identity(_Event, frozen=True, tag="identity"):
 class Torch(_Event, frozen=True, tag="torch"):
     version: str
     has_server: bool
+    listener: tuple[Count, Count] | None = None
+    """The descriptor on which torch's server listens, and the inode of that socket."""
 
 
 class Gpu(_Event, frozen=True, tag="gpu"):
@@ -166,10 +168,16 @@ class Shutdown(_Event, frozen=True, tag="farewell"):
     """Where it was raised: function, file and line, innermost first."""
     status: Int64 | None = None
     """Replaces the exit status, where the launcher kills even a worker that has finished."""
+    message: str = ""
+    """The first line of the exception's text, with secrets hidden."""
+
+    @property
+    def first_line(self) -> str | None:
+        return f"{self.error}: {self.message}" if self.error and self.message else self.error
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):
-    """The launcher was signalled to stop."""
+    """The launcher was signalled to stop. The job may or may not do so."""
 
     at: Instant
 

@@ -29,10 +29,37 @@ class Unavailable(Exception):
     """A worker cannot give what was asked. The message says why, for a person."""
 
 
+class _Handle:
+    """The file at a path or, once a cleaner has removed that, the one that was there last."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._flags = path, flags
+        self._fd: int | None = None
+
+    def fileno(self) -> int:
+        try:
+            fd = os.open(self._path, self._flags)
+        except FileNotFoundError:
+            if self._fd is None:
+                raise
+            return self._fd
+        self.close()
+        self._fd = fd
+        return fd
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+
 class _Channel:
+    socket_name: str
+
     def __init__(self, directory: Path, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        self._directory = _Handle(directory, os.O_RDONLY | os.O_DIRECTORY)
+        self._socket = _Handle(directory / self.socket_name, os.O_PATH)
         self._turn = asyncio.Lock()
         self._asked_at: float | None = None
         self._request: asyncio.Task[Any] | None = None
@@ -52,7 +79,12 @@ class _Channel:
         if self._request:
             self._request.cancel()
             await asyncio.wait([self._request])
-        os.close(self._directory)
+        self._directory.close()
+        self._socket.close()
+
+    def _socket_path(self) -> str:
+        """It stays under the limit of 107 bytes, and also leads to a socket that was removed."""
+        return f"/proc/self/fd/{self._socket.fileno()}"
 
     async def _send(self, exchange: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
         await self._turn.acquire()
@@ -78,6 +110,7 @@ class _Channel:
 class ProbeChannel(_Channel):
     """Needs the worker's GIL."""
 
+    socket_name = runtime.PROBE_SOCKET
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def ask(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
@@ -93,7 +126,7 @@ class ProbeChannel(_Channel):
     async def _exchange(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
         try:
             if not self._streams:
-                path = runtime.socket_path(self._directory, runtime.PROBE_SOCKET)
+                path = self._socket_path()
                 self._streams = await asyncio.open_unix_connection(path, limit=_MAX_HEADER)
             reader, writer = self._streams
             writer.write(f"{request}\n".encode())
@@ -112,6 +145,9 @@ class ProbeChannel(_Channel):
 class ServerChannel(_Channel):
     """Works without the GIL, as long as only handlers that need none are called."""
 
+    socket_name = runtime.TORCH_SOCKET
+    has_lost_socket: Callable[[], bool] = bool
+    """Whether the script has closed the server's socket. A connection would then abort it."""
     handlers: frozenset[str] | None = None
     """None until they have been listed."""
     is_on_device = False
@@ -138,12 +174,14 @@ class ServerChannel(_Channel):
         self, method: str, handler: str, parameters: Mapping[str, str] | None
     ) -> bytes:
         # An idle connection is not kept: the server would poll it, at the worker's expense.
-        path = runtime.socket_path(self._directory, runtime.TORCH_SOCKET)
-        connect = functools.partial(asyncio.get_running_loop().create_unix_connection, path=path)
+        connect = asyncio.get_running_loop().create_unix_connection
+        if self.has_lost_socket():
+            raise Unavailable("the script has closed the socket of torch's worker server")
         url = f"/handler/{handler}" + (f"?{urlencode(parameters)}" if parameters else "")
         try:
             with self._delaying_exit():
-                status, body = await exchange(connect, method, url, {"Host": "worker"})
+                to_worker = functools.partial(connect, path=self._socket_path())
+                status, body = await exchange(to_worker, method, url, {"Host": "worker"})
         except OSError as error:
             raise Unavailable(f"torch's worker server does not answer ({error})") from None
         if status != 200:
@@ -154,8 +192,8 @@ class ServerChannel(_Channel):
     @contextlib.contextmanager
     def _delaying_exit(self) -> Iterator[None]:
         """An exiting worker waits for this lock, so torch is not torn down under a handler."""
-        fcntl.flock(self._directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(directory := self._directory.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
         try:
             yield
         finally:
-            fcntl.flock(self._directory, fcntl.LOCK_UN)
+            fcntl.flock(directory, fcntl.LOCK_UN)

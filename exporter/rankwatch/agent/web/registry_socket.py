@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncIterator
 
 import msgspec
 
@@ -24,19 +23,30 @@ _TIMEOUT = 5.0
 _UNSCRAPED_AFTER = 130.0
 
 
-@contextlib.asynccontextmanager
-async def serving(host: Host, agent_dir: runtime.AgentDir) -> AsyncIterator[None]:
-    with contextlib.ExitStack() as cleanup:
+class RegistrySocket:
+    def __init__(self, host: Host, agent_dir: runtime.AgentDir) -> None:
+        self._series, self._directory = _Series(host), agent_dir.path
+        self._open = contextlib.ExitStack()
+        self._is_listening = False
+
+    async def listen(self) -> None:
+        """Does nothing while the socket is in its place, from which a cleaner may remove it."""
+        if self._is_listening and (self._directory / runtime.SERIES_SOCKET).exists():
+            return
+        self.close()
         try:
-            directory = os.open(agent_dir.path, os.O_RDONLY | os.O_DIRECTORY)
-            cleanup.callback(os.close, directory)
+            directory = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+            self._open.callback(os.close, directory)
             path = runtime.socket_path(directory, runtime.SERIES_SOCKET)
-            server = await asyncio.start_unix_server(_Series(host).answer, path)
-            cleanup.callback(server.close)
+            self._open.callback((await asyncio.start_unix_server(self._series.answer, path)).close)
+            self._is_listening = True
         except OSError as error:
-            why = runtime.unwritable(f"{agent_dir.path} ({error})")
+            why = runtime.unwritable(f"{self._directory} ({error})")
             logs.warn_once(f"collectors get nothing: {why}")
-        yield
+
+    def close(self) -> None:
+        self._is_listening = False
+        self._open.close()
 
 
 class _Series:

@@ -90,6 +90,8 @@ class Discovery:
                     self.launchers[name] = Launcher(JournalReader(self._directory / name))
                 elif name.startswith("worker-"):
                     self._adopt(JournalReader(self._directory / name))
+            except FileNotFoundError:
+                pass  # its process is writing the journal again, after a cleaner removed it
             except (OSError, RecordError) as error:
                 self._ignored.add(name)
                 logs.warn_once(f"ignoring {self._directory / name}: {error}")

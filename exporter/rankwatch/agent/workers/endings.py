@@ -6,6 +6,7 @@ host are judged together.
 """
 
 import math
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ _SAME_MOMENT = 1.0
 _PEER_NOTICES_WITHIN = 10.0
 _NOTICED_WITHIN = 60.0
 _MAX_STOP_TIME = 600.0
+_MAX_LAST_STEPS_TIME = 60.0
+_NOTICES_SIGNAL_WITHIN = 3.0
+_SPEAKS_OF_STOP = re.compile(
+    r"SIG(TERM|INT|HUP|QUIT)|Signal\w*(Exception|Error)|Interrupt|Hangup|Terminat|Shutdown|Cancel"
+    r"|(?i:preempt|(received|caught|got) signal|exited unexpectedly|graceful)"
+)
 # torchrun gives its workers 30 s, and then kills them.
 _TORCHRUN_STOPS_WITHIN = 35.0
 
@@ -41,6 +48,8 @@ class Ending:
     timer: str | None = None
     """The scopes of the elastic timers for which it was killed."""
     was_waiting: bool = False
+    quiet: float = 0.0
+    """How long before its end it last made progress."""
     out_of_memory: bool = False
     launcher_gave_up: bool = False
     launcher_saw_it_first: bool = False
@@ -57,7 +66,28 @@ class Ending:
         is_explained = self.cancelled_elsewhere and _kind(self) in _EFFECTS
         if self.signalled_at and self.at > self.signalled_at - _TORCHRUN_STOPS_WITHIN:
             is_explained |= _kind(self) is not _Kind.CRASHED or not (self.status or self.shutdown)
-        return is_explained or _was_cancelled(self, self.stop_requested_at)
+        return is_explained or self._has_obeyed_stop()
+
+    def _has_obeyed_stop(self) -> bool:
+        """A job can survive a stop signal. So the signal explains only an end that it can cause."""
+        asked_at, kind = self.stop_requested_at, _kind(self)
+        if asked_at is None or not _was_cancelled(self, asked_at):
+            return False
+        if self.signalled_at or self.at - asked_at <= _SAME_MOMENT:
+            return True
+        if self.launcher_gave_up or self.out_of_memory or self.timer:
+            return False
+        trained_on_for = self.at - self.quiet - asked_at
+        if kind is _Kind.ERROR_STATUS:  # a script may end its step, save, and exit with 1
+            return trained_on_for < _MAX_LAST_STEPS_TIME
+        if kind is not _Kind.CRASHED:
+            return True
+        if self.shutdown:  # without an exception, it crashed only while it was leaving
+            error = self.shutdown.first_line
+            return error is None or bool(_SPEAKS_OF_STOP.search(error))
+        # A launcher kills a rank that is slow to leave, and NCCL aborts one whose peers have left.
+        is_forced = self.status in (-signal.SIGKILL, -signal.SIGABRT, None)
+        return is_forced and trained_on_for < _NOTICES_SIGNAL_WITHIN
 
     @property
     def was_stopped(self) -> bool:
@@ -108,7 +138,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     failed, failed_at = False, 0.0
     for i in _causal_order(endings, kinds):
         ending, kind = endings[i], kinds[i]
-        if ending.was_cancelled or _was_cancelled(ending, stopped_at):
+        if (ending.was_cancelled and not failed) or _was_cancelled(ending, stopped_at):
             continue
         if kind is _Kind.CLEAN:
             departed = i

@@ -67,6 +67,10 @@ class WorkerInfo:
         return self.identity.rank if self.identity else -1
 
     @property
+    def listener(self) -> tuple[int, int] | None:
+        return self.torch.listener if self.torch else None
+
+    @property
     def linger(self) -> float:
         return DEFAULT_LINGER if self.settings.linger is None else self.settings.linger
 

@@ -43,6 +43,13 @@ class JournalReader:
     def is_alive(self) -> bool:
         return self._holder() is not None
 
+    def has_closed(self, socket: tuple[int, int] | None) -> bool:
+        """Whether the process has closed that descriptor. One that has closed its journal too
+        shows so even in another pid namespace."""
+        if self._file.closed or not self.is_alive():
+            return True
+        return bool(socket and self.process and self.process.has_lost_socket(*socket))
+
     def poll(self) -> list[journal.Event]:
         """Check on the process, and return what it has written since the last poll."""
         if self._file.closed:

@@ -15,6 +15,7 @@ class Launcher:
         self.signalled_at: float | None = None
         self.gave_up: journal.WorkersFailed | None = None
         self.finished: journal.Finished | None = None
+        self._told_of_failure: bool | None = None
 
     @property
     def is_running(self) -> bool:
@@ -40,7 +41,10 @@ class Launcher:
         with contextlib.suppress(OSError), open(path, "a", errors="replace") as notices:
             print(log.line(level, message, run), file=notices)
 
-    def ask_to_wait(self) -> None:
+    def ask_to_wait(self, *, has_failure: bool) -> None:
         """Without this file, the launcher takes a silent agent for a broken one and leaves."""
-        with contextlib.suppress(OSError):
-            (self.journal.directory / runtime.LINGERING).touch(0o600)
+        if has_failure != self._told_of_failure:
+            with contextlib.suppress(OSError):
+                path = self.journal.directory / runtime.LINGERING
+                runtime.write_atomically(path, runtime.FAILED * has_failure)
+                self._told_of_failure = has_failure

@@ -68,8 +68,9 @@ class Worker:
         self.journal = reader
         self.launcher = launcher
         self.clock = clock
-        self.info = WorkerInfo(reader.hello, defaults)
+        self.info = info = WorkerInfo(reader.hello, defaults)
         self.client = WorkerClient(reader.directory, reader.process, clock)
+        self.client.server.has_lost_socket = lambda: reader.has_closed(info.listener)
         self.outcome: Outcome | None = None
         """Set as soon as the script exits, although torch can take a while longer to shut down."""
         self.user_sources: tuple[str, ...] = ()
@@ -122,7 +123,7 @@ class Worker:
 
     @property
     def is_cancelled(self) -> bool:
-        return self.outcome is not None and self.outcome.ending().was_cancelled
+        return bool(self.outcome and self.outcome.ending().was_cancelled and not self.failure)
 
     @property
     def is_progressing(self) -> bool:
