@@ -1,6 +1,7 @@
-"""Every fault of the demo job, through a real Prometheus and Alertmanager at a 2 s interval.
+"""Faults and whole jobs, through a real Prometheus and Alertmanager at a 2 s interval.
 
-DRILL_FAULTS narrows it to some faults, and DRILL_ROUNDS repeats each with the next rank.
+The faults are those of the demo job, and the jobs those of tests/drill. DRILL_FAULTS narrows it to
+some of either, and DRILL_ROUNDS repeats them, each fault with the next rank.
 """
 
 import contextlib
@@ -10,6 +11,8 @@ import re
 import time
 from dataclasses import dataclass
 
+from tests.drill import runner
+from tests.drill.cases import CASES
 from tests.harness import needs
 from tests.harness.client import blame
 from tests.harness.monitoring import monitoring
@@ -89,29 +92,38 @@ def drill(site, fault, rank):
     said = ", ".join(f"{number} {cause}" for number, cause in sorted(named.items())) or "nobody"
     is_right = named == expected
     if fault == "size-mismatch" and not named:  # the traces did not survive the abort
-        is_right = "the cause is unknown" in alerts[0]["annotations"]["description"]
-        said = "nobody: cause unknown"
+        is_right = "a mismatch of sizes" in alerts[0]["annotations"]["description"]
+        said = "nobody: a mismatch"
     limit, since = (15, "the fault") if cannot_heal else (10, "the threshold")
     is_met = is_right and len(pages) == (fault not in UNPAGED) and (late or 0) <= limit
     when = "" if late is None else f"{late:.1f} s after {since}"
     return Row((fault, rank, said, len(pages), when, "met" if is_met else "MISSED"), not is_met)
 
 
+def drill_job(site, case):
+    found = runner.run(site, case, quiet_for=AFTER_THE_PAGE * (case.culprits is not None))
+    said = ", ".join(f"{rank} {cause}" for rank, cause in sorted(found.named.items())) or "nobody"
+    limit, since = (10, "it was due") if case.thresholds else (15, "the fault")
+    when = "" if found.late is None else f"{found.late:.1f} s after {since}"
+    faults = found.faults + ["late"] * ((found.late or 0) > limit)
+    result = f"MISSED: {'; '.join(faults)}; the page: {found.text}" if faults else "met"
+    return Row((case, "", said, found.pages, when, result), bool(faults))
+
+
 def run(parent):
     yield Row(("fault", "planted in rank", "named", "pages", "page arrived", "targets"))
-    faults = os.environ.get("DRILL_FAULTS", " ".join(FAULTS)).split()
+    chosen = os.environ.get("DRILL_FAULTS", "").split()
     for turn in range(int(os.environ.get("DRILL_ROUNDS", "1"))):
-        for fault in faults:
-            site = Site(parent.directory / f"{fault}-{turn}")
-            row = None
+        for index, fault in enumerate([*FAULTS, *CASES]):
+            if chosen and str(fault).split()[0] not in chosen:
+                continue
+            site, row = Site(parent.directory / f"{index}-{turn}"), None
             try:
-                row = drill(site, fault, (FAULTS.index(fault) + turn) % 4)
+                is_job = isinstance(fault, runner.Case)
+                row = drill_job(site, fault) if is_job else drill(site, fault, (index + turn) % 4)
             finally:
-                shows_logs = row is None or row.is_missed
-                with (
-                    contextlib.nullcontext()
-                    if shows_logs
-                    else contextlib.redirect_stdout(io.StringIO())
-                ):
+                with contextlib.redirect_stdout(io.StringIO()) as logs:
                     site.close()
+                if row is None or row.is_missed:
+                    print(logs.getvalue())
             yield row

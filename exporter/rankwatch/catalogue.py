@@ -33,10 +33,10 @@ STATE_MEANINGS = {
     State.INITIALIZING: "`init_process_group` has not returned yet.",
     State.RUNNING: "None of the others.",
     State.STUCK: (
-        "An operation is older than the threshold, and the rank has completed nothing in any "
-        "group for that long."
+        "Its training thread has waited for other ranks for the threshold, in an operation or in "
+        "a call that is not recorded, and has completed nothing in that time."
     ),
-    State.IDLE: "Nothing is in flight, and nothing has completed for the threshold.",
+    State.IDLE: "It waits for no rank, and has completed nothing for the threshold.",
     State.GIL: "The process runs, but no other Python thread has had the GIL for 2.5 s.",
     State.FROZEN: "The process is stopped, in uninterruptible sleep, or answers nothing at all.",
     State.FAILED: "It ended abnormally, or a backend reports an error.",
@@ -104,7 +104,7 @@ WORKER_UNHEALTHY = _metric(
 LAST_PROGRESS = _metric(
     "torch_worker_last_progress_seconds",
     "run rank",
-    "Time since an operation completed in any group, or since the worker joined.",
+    "Time since an operation of the training thread completed, or since the worker joined.",
 )
 RENDEZVOUS = _metric(
     "torch_worker_rendezvous_seconds",
@@ -143,7 +143,7 @@ PHASE_REMAINING = _metric(
 PAUSED = _metric(
     "torch_worker_paused",
     "run rank",
-    "1 during a phase that is not overdue, and after it for the threshold or 90 s if that is less.",
+    "1 in a phase that is not past its limit, and after it for the threshold or 90 s if less.",
 )
 EXPIRED = _metric(
     "torch_worker_deadlines_expired_total",
@@ -247,7 +247,18 @@ SUSPECT = _metric(
 VERDICT = _metric(
     "torch_job_verdict_info",
     "run status cause summary",
-    "1 while the verdict is not healthy, or has suspects. The summary is its sentence.",
+    "1 while the verdict is not healthy, or has suspects or a cause. The summary is its sentence.",
+)
+JOB_STALLED = _metric(
+    "torch_job_stalled_seconds",
+    "run",
+    "How long a wait that no recorder shows, or a pause in which nobody waits, has held the job.",
+)
+EXCUSED = _metric(
+    "torch_job_excused_info",
+    "run rank phase",
+    "1 for an awaited rank that is working or in a pause, and for as long afterwards as "
+    "torch_worker_paused.",
 )
 COLLECTOR_SUPPORTED = _metric(
     "rankwatch_collector_supported",

@@ -141,6 +141,28 @@ def _name(value: object) -> str:
     return name
 
 
+def _items(value: object) -> list[str]:
+    """A list, or a text with commas, as a variable holds it."""
+    texts = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return [item.strip() for text in texts for item in str(text).split(",") if item.strip()]
+
+
+def _function_patterns(value: object) -> tuple[str, ...]:
+    """Stacks have bare names, so ``Trainer.evaluate()`` means ``evaluate``."""
+    names = (item.removesuffix("()").replace(".*", "*") for item in _items(value))
+    found = tuple(re.split("[.:]", name)[-1] for name in names)
+    if not all(re.fullmatch(r"[\w*?]{1,200}", name) and name.strip("*?") for name in found):
+        raise ValueError("expected a function's name, such as evaluate, or eval_* for several")
+    return found
+
+
+def _packages(value: object) -> tuple[str, ...]:
+    found = tuple(item.replace("-", "_") for item in _items(value))
+    if not all(part.isidentifier() for name in found for part in name.split(".")):
+        raise ValueError("expected a package's name as it is imported, such as acme or acme.train")
+    return found
+
+
 def _path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ValueError("expected a path")
@@ -207,6 +229,7 @@ class Option(NamedTuple):
     commands: tuple[str, ...] = ("run", "agent")
     client_help: str = ""
     """Replaces the help in the commands that ask an agent."""
+    is_repeatable: bool = False
 
 
 def _option(*columns: Any, unset: object = None, **more: Any) -> Any:
@@ -240,6 +263,18 @@ class OptionTable(Generic[PathT]):
     stuck_after: float | None = _option(
         _threshold, "DURATION", "The wait that counts as stuck.", "5m, or half the group's timeout",
         docs="The default is the lesser of the two. A value that you give holds for every group.",
+    )
+    pause_limit: float | None = _option(
+        _threshold, "DURATION", "The longest work or pause that does not page.", "12 thresholds",
+        docs="See [pauses](alerts.md#work-and-pauses).",
+    )
+    pause_in: tuple[str, ...] | None = _option(
+        _function_patterns, "PATTERN", "More functions that count as a pause. May be repeated.",
+        docs="A function's name, in which `*` stands for any text.", is_repeatable=True,
+    )
+    user_code: tuple[str, ...] | None = _option(
+        _packages, "PACKAGE", "An installed package that is your own. May be repeated.",
+        docs="See [the source line](diagnosis.md#the-source-line).", is_repeatable=True,
     )
     linger: float | None = _option(
         parse_duration, "DURATION", "The longest wait for a last scrape.", f"{DEFAULT_LINGER:g}s"
@@ -311,7 +346,8 @@ class Options(OptionTable[Path]):
         return own | {name: str(value) for name, value in own.items() if isinstance(value, Path)}
 
     def as_environment(self) -> dict[str, str]:
-        return {variable(k): str(v) for k, v in vars(self).items() if v is not None}
+        given = {variable(name): value for name, value in vars(self).items() if value is not None}
+        return {k: ",".join(v) if isinstance(v, tuple) else str(v) for k, v in given.items()}
 
 
 def resolve(
@@ -326,7 +362,7 @@ def resolve(
     problems = []
     for name, option in OPTIONS.items():
         value, source = given.get(name), spell(name)
-        if value is None:
+        if value is None or value == []:
             value, source = environ.get(variable(name)) or None, f"{variable(name)} ({source})"
         if value is None:
             continue

@@ -9,12 +9,13 @@ import struct
 from collections import defaultdict
 from typing import NamedTuple
 
-_PF_EXITING = 0x4
+_PF_EXITING, _PF_DUMPCORE = 0x4, 0x200
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15
 _PIDFD_INFO_EXIT = 0x8
 _PIDFD_INFO = struct.Struct("Q52xi")
 # Positions in /proc/PID/stat, counted from after the command's name.
 _STATE, _PARENT, _FLAGS, _EXIT_CODE = 0, 1, 6, 49
+_CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 
 
 class Process:
@@ -26,6 +27,8 @@ class Process:
         """The main thread's letter in ps, at the latest ``refresh``. None once it was collected."""
         self.status: int | None = None
         """Its exit status, if that refresh found it ending. Negative for a signal."""
+        self.main_thread_faulted = False
+        """Whether that status is a signal such as SIGABRT, and the main thread took it."""
         self.pidfd: int | None = None
         self._directory: int | None = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
         with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
@@ -38,6 +41,7 @@ class Process:
             self.state = fields[_STATE].decode()
             if self.state in "ZX" or int(fields[_FLAGS]) & _PF_EXITING:
                 self.status = _exit_code(int(fields[_EXIT_CODE]))
+                self.main_thread_faulted = bool(int(fields[_FLAGS]) & _PF_DUMPCORE)
 
     def context_switches(self) -> bytes:
         """A value that changes whenever the main thread has run."""
@@ -73,6 +77,26 @@ class Process:
 
     def _read(self, name: str) -> bytes:
         return b"" if self._directory is None else _read(name, self._directory)
+
+
+class Usage(NamedTuple):
+    """Totals so far. What cannot be read is 0."""
+
+    cpu: float = 0.0
+    cpu_of_ended_children: float = 0.0
+    moved: int = 0
+    """Bytes read and written, also through pipes and terminals."""
+    sleeps: int = 0
+
+
+def usage(pid: int, *, main_thread_only: bool = False) -> Usage:
+    directory = f"/proc/{pid}/task/{pid}" if main_thread_only else f"/proc/{pid}"
+    fields, tick = _stat_fields(_read(f"{directory}/stat")), os.sysconf("SC_CLK_TCK")
+    cpu, of_children = (sum(map(int, fields[part])) / tick for part in (_CPU, _CPU_OF_CHILDREN))
+    if main_thread_only and (exact := _read(f"{directory}/schedstat").split()[:1]) > [b"0"]:
+        cpu = int(exact[0]) / 1e9
+    sleeps = int(_value(f"{directory}/status", b"voluntary_ctxt_switches:") or 0)
+    return Usage(cpu, of_children, sum(map(int, _read(f"{directory}/io").split()[1:4:2])), sleeps)
 
 
 def own_descriptors() -> list[int]:

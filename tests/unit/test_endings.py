@@ -10,7 +10,7 @@ def sudden_death(at, status, **more):
 
 
 def python_exit(at, status, error=None, lost_peer=False, **more):
-    shutdown = Shutdown(at, error, lost_peer)
+    shutdown = Shutdown(error, lost_peer, at=at)
     return Ending(at=at, gone_at=at + 0.5, status=status, shutdown=shutdown, **more)
 
 

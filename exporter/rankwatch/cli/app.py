@@ -36,7 +36,7 @@ def _command(name: str, **settings: Any) -> Callable[[Callable[..., None]], obje
         text = option.help + f" Default: {option.default}." * bool(option.default)
         if name not in ("run", "agent"):
             text = option.client_help or text
-        kind = str | None if option.metavar else bool | None
+        kind: Any = (list[str] if option.is_repeatable else str if option.metavar else bool) | None
         info = typer.Option(None, metavar=option.metavar or None, help=text, show_default=False)
         return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind)
 

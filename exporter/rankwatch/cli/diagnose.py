@@ -17,7 +17,7 @@ from rankwatch import log
 from rankwatch.cli import remote
 from rankwatch.diagnosis import engine
 from rankwatch.diagnosis.tables import Table, tables
-from rankwatch.diagnosis.verdict import Verdict
+from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
 from rankwatch.ranks import in_words
@@ -76,6 +76,7 @@ def from_files(paths: Sequence[Path]) -> Finding:
         if verdict and (final := saved.read(incident.FINAL_VERDICT, Verdict)):
             notes = (*verdict.notes, f"when the job then failed: {final.summary}")
             verdict = msgspec.structs.replace(verdict, notes=notes)
+        verdict = verdict and verdict.with_tracebacks(saved.tracebacks())
         warnings += saved.warnings
     if verdict is None:
         verdict = _diagnose(loaded.snapshots, loaded.size)
@@ -148,12 +149,22 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
         [verdict.summary],
         _section("Chain of waits", [link.text for link in verdict.waits]),
         _section("Culprits", culprits),
+        *_tracebacks(verdict),
         _section("Stragglers", [found.describe() for found in verdict.stragglers]),
         _section("Also found", verdict.notes),
         rest,
         *(map(_table, _tables(finding)) if with_tables else ()),
     ]
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+
+def _tracebacks(verdict: Verdict) -> list[list[str]]:
+    """Each once, since all ranks often raise the same."""
+    first = {c.traceback: c.rank for c in reversed(verdict.culprits) if c.traceback}
+    return [
+        [f"The exception of rank {rank}:", *(f"  {line}" for line in text.rstrip().split("\n"))]
+        for text, rank in list(reversed(first.items()))[:MAX_TRACEBACKS]
+    ]
 
 
 def printable(text: str) -> str:

@@ -34,7 +34,8 @@ class Cause(str, Enum):
         "absent",
         "the rank runs, but has not entered what the others wait in",
         "Read the source line. It is usually a data loader, a file system, or a branch that only "
-        "this rank took. If the wait is expected, wrap it in `rankwatch.phase()`",
+        "this rank took. If the wait is expected, name its function in `--pause-in`, or wrap it "
+        "in `rankwatch.phase()`",
         plural="have not entered what others wait in",
         excused_by_pause=True,
     )
@@ -58,8 +59,8 @@ class Cause(str, Enum):
     DEAD = CauseInfo(
         "dead",
         "it ended abnormally, or left while peers needed it",
-        "SIGKILL is usually the out-of-memory killer. Status 0 usually means uneven input. An "
-        "exception is in the rank's own log",
+        "SIGKILL is usually the out-of-memory killer. For uneven input, give all ranks the same "
+        "number of batches. For an exception, `rankwatch diagnose` prints the traceback",
         plural="are dead",
         needs_stacks=True,
     )
@@ -71,7 +72,7 @@ class Cause(str, Enum):
     )
     MISMATCH = CauseInfo(
         "mismatch",
-        "its op, number of elements or dtype differs from the majority's",
+        "its op, number of elements or dtype, or the members of its group, differ from the others'",
         "A bug in the script: ranks took different branches, or have different shapes. A restart "
         "will meet it again. In a tie, either side may be wrong",
         plural="differ from the majority",
@@ -98,4 +99,5 @@ class Cause(str, Enum):
         excused_by_pause=True,
     )
     NETWORK = CauseInfo("network", "no rank is the culprit: all have arrived, and none completes")
-    IDLE = CauseInfo("idle", "no rank is the culprit: nobody is in a collective, and nothing moves")
+    IDLE = CauseInfo("idle", "no rank is the culprit: nobody waits, and nobody communicates")
+    PAUSE = CauseInfo("pause", "no rank is the culprit: nobody waits, and the job is in a pause")

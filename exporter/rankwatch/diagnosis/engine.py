@@ -1,12 +1,12 @@
 """The diagnosis. It takes every wait for a hang; ``stuck`` decides whether it is one yet."""
 
-from collections import Counter
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 from rankwatch.catalogue import Reason, State
-from rankwatch.diagnosis import mismatch, stuck, wording
+from rankwatch.diagnosis import aborts, calm, mismatch, unrecorded, wording
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -22,11 +22,14 @@ def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = No
     case = _Case(job)
     verdict = (
         case.death()
+        or case.exception()
+        or case.group_mismatch()
         or case.hang()
         or case.rendezvous()
+        or case.unrecorded_hang()
         or case.silent_mismatch()
         or case.failure()
-        or case.calm()
+        or calm.verdict(job)
     )
     reasons = {s.end.reason for s in job.ranks.values() if s.end and s.end.reason}
     return msgspec.structs.replace(verdict, will_restart=reasons == {Reason.RESTARTING})
@@ -40,6 +43,8 @@ class _Case:
         self._waits = Waits(job)
         self._mismatches = mismatch.find(job)
         self._search = Search(job, self._waits, self._mismatches)
+        self._unrecorded = unrecorded.find(job, self._waits)
+        self._all_waits = [*self._search.active, *self._unrecorded]
         self._ends = {rank: s.end for rank, s in sorted(job.ranks.items()) if s.end}
         self._failed = [rank for rank, end in self._ends.items() if end.reason]
         self._erring = [r for r, s in job.ranks.items() if s.state is State.FAILED and not s.end]
@@ -49,27 +54,43 @@ class _Case:
         if not dead:
             return None
         crashed = [rank for rank in dead if not self._ends[rank].is_abort]
-        if not crashed:
-            # Gloo aborts the rank that receives a message of the wrong size, not its sender.
-            blamed = self._mismatched(self._mismatches)
-            if blamed and not any(root.mismatch and root.mismatch.is_tie for root in blamed):
-                return self._blame(blamed)
-            others = (s for rank, s in self._job.ranks.items() if rank not in dead)
-            has_gaps = self._job.no_data or any(map(_left_no_trace, others))
-            if blamed or has_gaps or self._has_lone_caller():
-                who = self._job.who(dead[0])
-                return self._verdict(
-                    Status.FAILED,
-                    f"{who} went first, {self._ends[dead[0]].how}; the cause is unknown, since "
-                    "a backend also aborts a rank for another rank's mistake",
-                )
+        if not crashed and (explained := self._abort(dead)):
+            return explained
+        # A rank that catches a peer's crash may go on to exit with 0.
+        crashed = [rank for rank in crashed if not self._ends[rank].has_finished] or crashed
         awaited = {r: w for w in self._search.active for r in (*w.unseen, *w.awaited)}
+        if all(self._ends[rank].has_finished for rank in crashed):
+            crashed = [rank for rank in crashed if rank in awaited] or crashed
         everyone = [r for r, s in self._job.ranks.items() if not (s.end and s.end.has_left)]
         in_order = sorted(crashed or dead, key=lambda rank: self._ends[rank].at)
         return self._blame(
             [Root(r, Cause.DEAD, awaited.get(r), cannot_heal=True) for r in in_order],
             victims=everyone,
         )
+
+    def _abort(self, dead: Sequence[int]) -> Verdict | None:
+        """A backend may abort a rank for another rank's mistake."""
+        job, first = self._job, self._ends[dead[0]]
+        aborted = [rank for rank, end in self._ends.items() if end.is_gloo_abort]
+        for found in self._mismatches:
+            if ranks := aborts.with_the_aborted(found, aborted):
+                side = sorted(found.sides, key=lambda side: side[0] in ranks)
+                settled = dataclasses.replace(found, sides=side, is_settled=True)
+                return self._blame(self._mismatched([settled]))
+        if not self._mismatches and (root := aborts.by_elimination(job, aborted)):
+            return self._blame([root])
+        if first.is_gloo_abort and job.size > 1:
+            summary = wording.describe_abort(job, dead[0], self._mismatches)
+            return self._verdict(Status.FAILED, summary, Cause.MISMATCH)
+        others = (snapshot for rank, snapshot in job.ranks.items() if rank not in dead)
+        has_gaps = job.no_data or any(map(_left_no_trace, others))
+        if self._mismatches or has_gaps or self._has_lone_caller():
+            return self._verdict(
+                Status.FAILED,
+                f"{job.who(dead[0])} went first, {first.how}; the cause is unknown, since "
+                "a backend also aborts a rank for another rank's mistake",
+            )
+        return None
 
     def _has_lone_caller(self) -> bool:
         """Whether some collective shows in one trace alone, with nothing to compare it to."""
@@ -79,9 +100,53 @@ class _Case:
                 return True
         return False
 
+    def exception(self) -> Verdict | None:
+        """A rank that has raised explains what its clean-up then waits in, or leaves waiting."""
+        awaited = {rank: wait for wait in self._all_waits for rank in wait.awaited}
+        raised = [s for _, s in sorted(self._job.ranks.items()) if s.stall and s.stall.raised]
+        roots = [Root(s.rank, cause_of_absence(s), awaited.get(s.rank)) for s in raised]
+        return self._blame(roots) if roots and not self._failed else None
+
+    def group_mismatch(self) -> Verdict | None:
+        held_up = [wait for wait in self._search.active if not wait.awaited]
+        if (found := unrecorded.group_mismatch(self._job, held_up)) is None:
+            return None
+        ranks = sorted(rank for side in found.sides[not found.is_tie :] for rank in side.ranks)
+        roots = [Root(r, Cause.MISMATCH, cannot_heal=True, group_mismatch=found) for r in ranks]
+        return self._blame(roots)
+
+    def _behind_unrecorded_waits(self, roots: Sequence[Root]) -> list[Root]:
+        """Replace the roots that wait themselves by the ranks that they wait for, if any."""
+        held = {rank for wait in self._unrecorded for rank in wait.waiters}
+        kept = [r for r in roots if r.cause is not Cause.ABSENT or r.rank not in held]
+        if kept:
+            return list(roots) if len(kept) == len(roots) else kept
+        awaited = {rank: wait for wait in reversed(self._unrecorded) for rank in wait.missing}
+        causes = {rank: cause_of_absence(self._job.ranks[rank]) for rank in sorted(awaited)}
+        return [Root(rank, cause, awaited[rank]) for rank, cause in causes.items()] or list(roots)
+
+    def unrecorded_hang(self) -> Verdict | None:
+        if not (waits := self._unrecorded) or self._failed:
+            return None
+        if roots := self._behind_unrecorded_waits([]):
+            return self._blame(roots)
+        if unseen := {rank: wait for wait in waits for rank in wait.unseen}:
+            if may_blame_unreachable(self._job):
+                return self._blame([Root(r, Cause.UNREACHABLE, w) for r, w in unseen.items()])
+            return self._verdict(
+                Status.UNKNOWN, f"{wording.start(waits[0])}, and most give no data"
+            )
+        if len({wait.call for wait in waits}) == 1 and waits[0].call.op not in ("send", "recv"):
+            site = self._job.ranks[waits[0].waiters[0]].site
+            where = f", called in {site}" if site else ""
+            summary = f"{wording.start(waits[0])}{where}, and no rank is left to end that wait"
+            return self._verdict(Status.STUCK, summary)
+        own = sorted((rank, wait) for wait in waits for rank in wait.waiters)
+        return self._blame([Root(rank, Cause.DEADLOCK, waits_in=wait) for rank, wait in own])
+
     def hang(self) -> Verdict | None:
         if roots := self._search.roots():
-            return self._blame(roots)
+            return self._blame(self._behind_unrecorded_waits(roots))
         # A wait that its peers have finished, and that holds nobody up, is just an older snapshot.
         waits = [w for w in self._search.active if self._job.is_live or not w.finished]
         if not waits:
@@ -90,7 +155,7 @@ class _Case:
             return self._blame(self._mismatched(earlier))
         ends = [wait for wait in waits if not wait.awaited] or waits
         wait = max(ends, key=lambda w: (bool(w.unseen), not w.is_complete, len(w.waiters)))
-        start = f"{in_words(wait.waiters)} {'wait' if wait.waiters[1:] else 'waits'} in {wait}"
+        start = wording.start(wait.by_call()[0])
         if outdated := self._waits.outdated.intersection(wait.unseen):
             ranks = in_words(outdated)
             why = f"the dump of {ranks} is older than the others, so they do not compare"
@@ -111,7 +176,9 @@ class _Case:
         early = [r for r, s in job.ranks.items() if s.in_rendezvous]
         late = [r for r, s in job.ranks.items() if not s.joined and not s.in_rendezvous]
         # With lazy initialisation the others return, and then block where nothing is recorded.
-        idle = [r for r, s in job.ranks.items() if s.joined and s.state is State.IDLE]
+        idle = [
+            r for r, s in job.ranks.items() if s.joined and (s.state is State.IDLE or s.held_in)
+        ]
         if late and (early or idle):
             roots = [Root(rank, cause_of_absence(job.ranks[rank])) for rank in late]
             return self._blame(roots, victims=early + idle)
@@ -136,7 +203,7 @@ class _Case:
         if self._failed:
             rank = min(self._failed, key=lambda rank: self._ends[rank].at)
             lost = self._ends[rank].reason is Reason.ABORTED and not self._job.ranks[rank].overdue
-            how = self._ends[rank].how + " on a timeout or a lost connection" * lost
+            how = wording.ending(self._ends[rank]) + " on a timeout or a lost connection" * lost
             summary = f"{self._job.who(rank)} {how}; the cause is unknown"
             return self._verdict(Status.FAILED, summary)
         if self._erring:
@@ -148,45 +215,6 @@ class _Case:
                 summary = f"{self._job.who(rank)} is past the deadline of {snapshot.overdue}{where}"
                 return self._verdict(Status.STUCK, summary)
         return None
-
-    def calm(self) -> Verdict:
-        job = self._job
-        living = [snapshot for snapshot in job.ranks.values() if not snapshot.end]
-        if not living:
-            how = "was stopped" if any(end.stopped for end in self._ends.values()) else "ended"
-            return self._verdict(Status.HEALTHY, f"the job {how}")
-        if blind := [snapshot.rank for snapshot in living if snapshot.blind]:
-            return self._verdict(Status.UNKNOWN, f"what {in_words(blind)} did cannot be seen")
-        if not job.is_live and not any(s.last_call or s.tracks for s in living):
-            return self._verdict(Status.UNKNOWN, "the dumps hold nothing: was the recorder on?")
-        is_still = all(stuck.is_stuck(s.waited) and s.joined for s in living)
-        if job.is_live and is_still and not job.no_data:
-            return self._idle(living)
-        rest = f"; there is no data from {in_words(job.no_data)}" if job.no_data else ""
-        calm = self._verdict(Status.HEALTHY, f"no rank is waiting for another{rest}")
-        return calm if job.is_live else msgspec.structs.replace(calm, notes=self._doubts()[:3])
-
-    def _doubts(self) -> tuple[str, ...]:
-        notes = []
-        for group in self._job.groups.values():
-            tracks = group.tracks.items()
-            entered = {r: t.entered for r, t in tracks if t.entered and t.backend == "gloo"}
-            last = max(entered.values(), default=0)
-            if behind := [rank for rank, seq in entered.items() if seq < last]:
-                notes.append(
-                    f"{in_words(behind)} had not reached #{last} of {group}. That is normal in a "
-                    "running job, but Gloo before torch 2.15 also records a timeout as finished"
-                )
-        return tuple(notes)
-
-    def _idle(self, living: Sequence[Snapshot]) -> Verdict:
-        summary = "the job is idle: nobody is in a collective and nothing moves"
-        if sites := Counter(snapshot.site for snapshot in living if snapshot.site).most_common(1):
-            there = [snapshot.rank for snapshot in living if snapshot.site == sites[0][0]]
-            summary += f"; {in_words(there)} {'are' if there[1:] else 'is'} in {sites[0][0]}"
-        if all(snapshot.phase for snapshot in living):
-            return self._verdict(Status.HEALTHY, f"the job is in the phase {living[0].phase}")
-        return self._verdict(Status.STUCK, summary, Cause.IDLE)
 
     @staticmethod
     def _mismatched(found: Sequence[mismatch.Mismatch]) -> list[Root]:
@@ -205,8 +233,9 @@ class _Case:
     ) -> Verdict:
         words = wording.Wording(self._job)
         ranks = [root.rank for root in roots]
-        named = {id(root.mismatch) for root in roots}
-        notes = [wording.describe_mismatch(m) for m in self._mismatches if id(m) not in named]
+        named = {(m.group, m.seq) for root in roots if (m := root.mismatch)}
+        unnamed = (m for m in self._mismatches if (m.group, m.seq) not in named)
+        notes = [wording.describe_mismatch(self._job, m) for m in unnamed]
         if any(root.cause is Cause.DEAD for root in roots):
             status = Status.FAILED
         return Verdict(
@@ -216,7 +245,7 @@ class _Case:
             culprits=tuple(map(words.culprit, roots)),
             victims=tuple(sorted({*victims, *self._victims()} - set(ranks))),
             no_data=tuple(self._job.no_data),
-            waits=wording.chain(self._search.active, ranks),
+            waits=wording.chain(self._all_waits, ranks),
             notes=tuple(notes[:10]),
             cannot_heal=all(root.cannot_heal for root in roots),
         )
@@ -232,11 +261,11 @@ class _Case:
             cause=cause,
             victims=tuple(sorted({*victims, *self._victims()})),
             no_data=tuple(self._job.no_data),
-            waits=wording.chain(self._search.active, []),
+            waits=wording.chain(self._all_waits, []),
         )
 
     def _victims(self) -> set[int]:
-        waiting = {rank for wait in self._search.active for rank in wait.waiters}
+        waiting = {rank for wait in self._all_waits for rank in wait.waiters}
         waiting.update(rank for wait in self._search.active for rank in wait.missing)
         cut_short = (r for r, end in self._ends.items() if end.reason or end.stopped)
         return waiting.union(cut_short if self._failed else ())

@@ -17,10 +17,12 @@ class Mismatch:
     sides: list[list[int]]
     """The ranks that agree with each other, the largest side first."""
     is_pending: bool
+    is_settled: bool = False
+    """Whether something other than the sizes of the sides has shown the first one to be right."""
 
     @property
     def is_tie(self) -> bool:
-        return len(self.sides[0]) == len(self.sides[1])
+        return len(self.sides[0]) == len(self.sides[1]) and not self.is_settled
 
     @property
     def culprits(self) -> list[int]:

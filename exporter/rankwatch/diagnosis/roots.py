@@ -10,6 +10,7 @@ from rankwatch.diagnosis.cycles import components
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
 from rankwatch.diagnosis.operations import needs_everyone
+from rankwatch.diagnosis.unrecorded import GroupMismatch
 from rankwatch.diagnosis.verdict import Cause
 from rankwatch.diagnosis.waits import Wait, Waits
 from rankwatch.records.snapshot import Snapshot
@@ -28,6 +29,7 @@ class Root:
     waits_in: Wait | None = None
     mismatch: Mismatch | None = None
     cannot_heal: bool = False
+    group_mismatch: GroupMismatch | None = None
 
 
 class Search:
@@ -218,5 +220,6 @@ def cause_of_absence(snapshot: Snapshot) -> Cause:
 
 
 def _is_in_unrecorded_wait(snapshot: Snapshot) -> bool:
-    """Older Gloo records neither send nor recv, but the stack shows them."""
-    return bool(snapshot.blocked and snapshot.site and snapshot.site.inside in _UNRECORDED_WAITS)
+    """An older agent's snapshots tell only the function that the user's line called."""
+    is_inside = snapshot.blocked and snapshot.site and snapshot.site.inside in _UNRECORDED_WAITS
+    return bool(snapshot.held_in or is_inside)

@@ -3,6 +3,7 @@
 A wait is measured as a share of its threshold, since groups can have different thresholds.
 """
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -12,6 +13,9 @@ from rankwatch.options import DEFAULT_STUCK_AFTER
 from rankwatch.records.snapshot import Snapshot
 
 SHORT_WAIT = "no wait has reached the threshold; so far, "
+# In thresholds.
+_BLOCKED_PAUSE, _PAUSE_LIMIT = 3, 12
+_MAX_GRACE = 90.0
 _CONFIRM_AFTER = 3.0
 _STEADY_AFTER = 1.5
 
@@ -19,6 +23,27 @@ _STEADY_AFTER = 1.5
 def threshold(chosen: float | None, timeout: float | None) -> float:
     """``chosen`` is the option ``--stuck-after``, and ``timeout`` is torch's for the group."""
     return chosen or min(DEFAULT_STUCK_AFTER, timeout / 2 if timeout else DEFAULT_STUCK_AFTER)
+
+
+def pause_limit(chosen: float | None, threshold: float) -> float:
+    """``chosen`` is the option ``--pause-limit``."""
+    return chosen or _PAUSE_LIMIT * threshold
+
+
+def longest_pause(threshold: float, limit: float, is_working: bool) -> float:
+    """How long work, or a pause in which the rank is blocked, holds a page back."""
+    return limit if is_working else min(_BLOCKED_PAUSE * threshold, limit)
+
+
+def grace(threshold: float) -> float:
+    """A pause goes on excusing waits for this long after it ends, because the waiting ranks look
+    stuck until the paused rank reaches them and their hosts are scraped."""
+    return min(threshold, _MAX_GRACE)
+
+
+def work_counts_for(threshold: float) -> float:
+    """Work has gaps, such as one long call. So a rank is blocked only after this long without."""
+    return threshold / 2
 
 
 def is_stuck(share: float) -> bool:
@@ -31,10 +56,30 @@ def is_suspect(share: float) -> bool:
 
 def longest_wait(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float:
     """A rank's idleness counts as a wait only when no rank is in an operation."""
-    waiting = [s for s in snapshots if s.in_rendezvous or any(t.pending for t in s.tracks.values())]
-    if not waiting and verdict.cause in (Cause.IDLE, Cause.INIT):
-        waiting = [snapshot for snapshot in snapshots if snapshot.joined]
-    return max((snapshot.waited for snapshot in waiting), default=0.0)
+    if recorded := [snapshot.waited for snapshot in snapshots if _is_recorded(snapshot)]:
+        return max(recorded)
+    if verdict.cause in (Cause.IDLE, Cause.INIT, Cause.PAUSE):
+        return max((snapshot.waited for snapshot in snapshots if snapshot.joined), default=0.0)
+    # A rank may wait in the store for hours while the others train. That is a hang only for as
+    # long as those that it waits for have stood still too.
+    named = {found.rank for found in (*verdict.culprits, *verdict.suspects)}
+    still = [s.waited for s in snapshots if s.rank in named and not (s.end or s.held_in)]
+    held = [s.waited for s in snapshots if s.held_in or (s.stall and s.stall.raised)]
+    return min(max(held, default=0.0), max(still, default=math.inf))
+
+
+def unrecorded_stall(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float | None:
+    """In seconds, how long the job has been held up by something that no worker exports."""
+    if verdict.cause in (Cause.IDLE, Cause.INIT) or any(map(_is_recorded, snapshots)):
+        return None
+    if verdict.status is Status.HEALTHY and not (verdict.suspects or verdict.cause):
+        return None
+    threshold = max((s.stall.threshold for s in snapshots if s.stall), default=0.0)
+    return longest_wait(verdict, snapshots) * threshold or None
+
+
+def _is_recorded(snapshot: Snapshot) -> bool:
+    return snapshot.in_rendezvous or any(track.pending for track in snapshot.tracks.values())
 
 
 class Debouncer:

@@ -1,10 +1,13 @@
 """What a diagnosis says. Its JSON is a public format: fields are only ever added."""
 
+from collections.abc import Mapping
 from enum import Enum
 
 import msgspec
 
 from rankwatch.diagnosis.causes import Cause as Cause
+
+MAX_TRACEBACKS = 3
 
 
 class Status(str, Enum):
@@ -30,6 +33,9 @@ class Culprit(msgspec.Struct, frozen=True):
     """The ranks that wait for it there, as ranges."""
     phase: str | None = None
     tie: bool = False
+    error: str | None = None
+    """The type and the first line of its exception, with secrets hidden."""
+    traceback: str | None = None
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -87,3 +93,10 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     cannot_heal: bool = False
     will_restart: bool = False
+
+    def with_tracebacks(self, by_rank: Mapping[int, str | None]) -> "Verdict":
+        culprits = [
+            msgspec.structs.replace(found, traceback=found.traceback or by_rank.get(found.rank))
+            for found in self.culprits
+        ]
+        return msgspec.structs.replace(self, culprits=tuple(culprits))

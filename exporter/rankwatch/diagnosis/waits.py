@@ -4,6 +4,7 @@ A rank waits in its oldest pending collective and in any older send or receive. 
 after those has not begun, since a device works through its queue in order.
 """
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from dataclasses import dataclass, field
 
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.job import Group, JobSnapshot
-from rankwatch.diagnosis.operations import needs_everyone, numbered
+from rankwatch.diagnosis.mismatch import call_at
+from rankwatch.diagnosis.operations import needs_everyone, numbered, signature
 from rankwatch.records.snapshot import Call, Pending, Snapshot, Track
 
 Head = tuple[Group, Pending]
@@ -42,7 +44,20 @@ class Wait:
         return self.missing + self.behind
 
     def __str__(self) -> str:
-        return f"{numbered(self.call.op, self.seq)} of {self.group}"
+        op = numbered(self.call.op, self.seq)
+        return f"{op} of {self.group}" if self.group.name else op
+
+    def by_call(self) -> list["Wait"]:
+        """Split so that each waiter is in the operation that it called, as in a mismatch."""
+        if self.is_p2p or len(self.group.alike) < 2:
+            return [self]
+        parts: dict[object, Wait] = {}
+        for rank in self.waiters:
+            call = call_at(self.group.tracks[rank], self.seq) or self.call
+            if (key := signature(call)) not in parts:
+                parts[key] = dataclasses.replace(self, call=call, waiters=[])
+            parts[key].waiters.append(rank)
+        return list(parts.values()) if len(parts) > 1 else [self]
 
 
 class Waits:

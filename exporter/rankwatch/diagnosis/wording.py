@@ -1,4 +1,4 @@
-"""Putting findings into sentences. They hold no ages, so one hang keeps one summary."""
+"""Putting findings into sentences. They hold no exact ages, so one hang has few summaries."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rankwatch.diagnosis import whereabouts
+from rankwatch.diagnosis.excuses import Excuses
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
 from rankwatch.diagnosis.operations import numbered, shapes
 from rankwatch.diagnosis.roots import Root
+from rankwatch.diagnosis.unrecorded import GroupMismatch
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link
 from rankwatch.diagnosis.waits import Wait
-from rankwatch.ranks import in_words, to_ranges
-from rankwatch.records.snapshot import Call, Site, Snapshot
+from rankwatch.ranks import from_spans, in_words, to_ranges
+from rankwatch.records.snapshot import Call, End, Site, Snapshot
 
 _MAX_LINKS = 200
 _MAX_CLAUSES = 3
@@ -22,6 +25,8 @@ _MAX_CLAUSES = 3
 class Wording:
     def __init__(self, job: JobSnapshot) -> None:
         self._job = job
+        self._excuses = Excuses(job)
+        self._split: dict[Wait, list[Wait]] = {}
         self._formatted: dict[int, tuple[str, str]] = {}
 
     def culprit(self, root: Root) -> Culprit:
@@ -32,11 +37,19 @@ class Wording:
         if found := root.mismatch:
             group, call, seq = found.group.name, found.calls[root.rank], found.seq
             waiters = self._ranks(found.sides[0])[1] if found.is_pending else None
+        elif root.group_mismatch:
+            group, call = root.group_mismatch.name, Call("new_group")
         elif wait := root.awaited_in or root.waits_in:
-            group, call, seq = wait.group.name, wait.call, wait.seq
+            group, call, seq = (
+                wait.group.name or None,
+                wait.call,
+                wait.seq if wait.group.name else None,
+            )
         if wait := root.awaited_in:
-            names, waiters = self._ranks(wait.waiters)
-            evidence.append(f"{names} {_verb(wait.waiters, 'wait')} for it in {_with_shapes(wait)}")
+            waiters = self._ranks(wait.waiters)[1]
+            for part in self._parts(wait)[:_MAX_CLAUSES]:
+                names, verb = self._ranks(part.waiters)[0], _verb(part.waiters, "wait")
+                evidence.append(f"{names} {verb} for it in {_with_shapes(part)}")
         if (last := snapshot.last_call) and snapshot.site and not (root.waits_in or root.mismatch):
             evidence.append(f"its last recorded operation is {numbered(last.call.op, last.seq)}")
         if snapshot.end and snapshot.end.doing:
@@ -52,8 +65,9 @@ class Wording:
             seq=seq,
             shapes=(shapes(call) or None) if call else None,
             waiters=waiters,
-            phase=snapshot.phase if root.cause.info.excused_by_pause else None,
-            tie=bool(root.mismatch and root.mismatch.is_tie),
+            phase=self._excuses.of(snapshot) if root.cause.info.excused_by_pause else None,
+            tie=bool((differs := root.mismatch or root.group_mismatch) and differs.is_tie),
+            error=snapshot.error,
         )
 
     def summary(self, roots: Sequence[Root]) -> str:
@@ -64,8 +78,12 @@ class Wording:
 
     def _sentence(self, alike: list[Root]) -> str:
         first, everyone = alike[0], in_words(root.rank for root in alike)
+        if first.group_mismatch:
+            return _describe_groups(first.group_mismatch)
         if first.mismatch and first.mismatch.is_tie:
-            return describe_mismatch(first.mismatch)
+            return describe_mismatch(self._job, first.mismatch)
+        if first.cause is Cause.DEAD and all(self._has_finished(root.rank) for root in alike):
+            return self._uneven_input(alike)
         if first.cause is Cause.DEADLOCK:
             steps = "; ".join(self._clause(root) for root in alike[:_MAX_CLAUSES])
             return f"{everyone} {first.cause.info.plural}: {steps}"
@@ -78,7 +96,15 @@ class Wording:
         who, site, awaited = self._job.who(root.rank), self._site(root, snapshot), root.awaited_in
         called_in = f", called in {site}" if site else ""
         if found := root.mismatch:
-            return describe_mismatch(found, root.rank, who, site)
+            return describe_mismatch(self._job, found, root.rank)
+        if root.group_mismatch:
+            return _describe_groups(root.group_mismatch)
+        if root.cause is Cause.MISMATCH and awaited:
+            others = f"{self._ranks(awaited.waiters)[0]} all called {_with_shapes(awaited)}"
+            others += f" in {awaited.call.site}" if awaited.call.site else ""
+            return f"a mismatch: {others}, and {who} called something smaller, so Gloo aborted it"
+        if root.cause is Cause.DEAD and self._has_finished(root.rank):
+            return self._uneven_input([root])
         if root.cause is Cause.DEADLOCK and root.waits_in:
             peers = self._ranks(root.waits_in.awaited)[0] if root.waits_in.awaited else "its peers"
             return f"{who} waits for {peers} in {root.waits_in}{called_in}"
@@ -89,7 +115,7 @@ class Wording:
             where = awaited or "rendezvous"
             return f"there is no data from {who}, which others wait for in {where}"
         if root.cause is Cause.DEAD and snapshot.end:
-            what = f"{who} is dead: {snapshot.end.how}"
+            what = f"{who} is dead: {ending(snapshot.end)}"
             what += f" while others waited in {awaited}" if awaited else ""
         elif root.cause is Cause.INIT:
             what = f"{who} has not reached init_process_group"
@@ -97,6 +123,8 @@ class Wording:
             what = f"{who} {root.cause.info.state}"
             if awaited is None:
                 what += "makes no progress"
+            elif not awaited.group.name:
+                what += f"keeps {self._ranks(awaited.waiters)[0]} waiting in {awaited}"
             elif awaited.is_p2p:
                 what += f"has not answered the {awaited} of rank {awaited.waiters[0]}"
             else:
@@ -104,32 +132,52 @@ class Wording:
         return what + self._location(snapshot)
 
     def _location(self, snapshot: Snapshot) -> str:
-        pause = f", during the phase {snapshot.phase}" if snapshot.phase else ""
+        phase = self._excuses.pause_of(snapshot)
+        pause = f", during the phase {phase}" if phase else ""
         if snapshot.overdue:
             pause = f", past the deadline of {snapshot.overdue}"
-        if site := snapshot.site:
-            inside = f"{site.inside}, called from " if site.inside else ""
-            return f"; it {'was' if snapshot.end else 'is'} in {inside}{site}{pause}"
-        if last := snapshot.last_call:
+        if place := whereabouts.place(snapshot):
+            return f"; it {place}{pause}{whereabouts.motion(snapshot, self._excuses.waited)}"
+        if (last := snapshot.last_call) and not snapshot.error:
             where = f", called in {last.call.site}" if last.call.site else ""
             group = self._job.groups.get(last.group, f"group {last.group}")
             what = numbered(last.call.op, last.seq)
             return f"; its last recorded operation is {what} of {group}{where}"
         return pause
 
-    @staticmethod
-    def _site(root: Root, snapshot: Snapshot) -> Site | None:
-        own: Call | None = None
-        if root.mismatch:
-            own = root.mismatch.calls[root.rank]
-        elif wait := root.waits_in:
+    def _has_finished(self, rank: int) -> bool:
+        end = self._job.ranks[rank].end
+        return end is not None and end.has_finished
+
+    def _uneven_input(self, alike: Sequence[Root]) -> str:
+        left = {root.rank for root in alike}
+        who = in_words(left) if alike[1:] else self._job.who(alike[0].rank)
+        wait = next((root.awaited_in for root in alike if root.awaited_in), None)
+        going = (r for r, s in self._job.ranks.items() if not (s.end and s.end.has_finished))
+        rest = in_words(wait.waiters if wait else [*going]) if wait or self._job.ended else ""
+        where = f" ({wait})" if wait else ""
+        return (
+            f"{who} finished and left with status 0 while {rest or 'another rank'} had a step "
+            f"more to do{where}, which points at uneven input"
+        )
+
+    def _site(self, root: Root, snapshot: Snapshot) -> Site | None:
+        if found := root.mismatch:
+            return _site_in_mismatch(self._job, found, [root.rank])
+        if root.group_mismatch:
+            return next(side.site for side in root.group_mismatch.sides if root.rank in side.ranks)
+        if (wait := root.waits_in) and wait.group.name:
             pending = wait.group.tracks[root.rank].pending
             own = next(p.call for p in pending if (p.seq, p.is_p2p) == (wait.seq, wait.is_p2p))
-        if own is None:
-            return snapshot.site or (snapshot.last_call.call.site if snapshot.last_call else None)
-        # The stack shows the call only for as long as the rank is still in it.
-        is_still_there = snapshot.blocked and not (root.mismatch and not root.mismatch.is_pending)
-        return own.site or (snapshot.site if is_still_there else None)
+            return own.site or (snapshot.site if snapshot.blocked else None)
+        # A dump has no stack. A live rank's last call is a line that it has long left.
+        last = snapshot.last_call if snapshot.state is None else None
+        return whereabouts.site(snapshot) or (last.call.site if last else None)
+
+    def _parts(self, wait: Wait) -> list[Wait]:
+        if wait not in self._split:
+            self._split[wait] = wait.by_call()
+        return self._split[wait]
 
     def _ranks(self, ranks: list[int]) -> tuple[str, str]:
         """The result is cached, since each of many culprits may name the same 100,000 waiters."""
@@ -138,21 +186,60 @@ class Wording:
         return self._formatted[id(ranks)]
 
 
-def describe_mismatch(
-    found: Mismatch, rank: int | None = None, who: str = "", site: Site | None = None
-) -> str:
-    def called(side: list[int]) -> str:
-        call = found.calls[side[0]]
-        return f"called {call.op} {shapes(call)}".rstrip()
+def ending(end: End) -> str:
+    return f'raised "{end.error}"' if end.error and ": " in end.error else end.how
+
+
+def start(wait: Wait) -> str:
+    return f"{in_words(wait.waiters)} {_verb(wait.waiters, 'wait')} in {wait}"
+
+
+def describe_mismatch(job: JobSnapshot, found: Mismatch, rank: int | None = None) -> str:
+    def called(side: list[int], where: str = "") -> str:
+        call, site = found.calls[side[0]], _site_in_mismatch(job, found, side)
+        text = f"called {call.op} {shapes(call)}".rstrip() + where
+        return text + " on a second thread" * call.on_other_thread + (f" in {site}" if site else "")
 
     where = f"{numbered('collective', found.seq)} of {found.group}"
+    kinds = {found.calls[side[0]].on_other_thread for side in found.sides}
+    threads = "; two threads use one group, so the order of their calls varies" * (len(kinds) > 1)
     if found.is_tie:
         sides = ", ".join(f"{in_words(side)} {called(side)}" for side in found.sides[:_MAX_CLAUSES])
-        return f"a mismatch in {where} is a tie, so either side may be wrong: {sides}"
+        return f"a mismatch in {where} is a tie, so either side may be wrong: {sides}{threads}"
     odd = found.culprits[0] if rank is None else rank
-    place = f" in {site}" if site else ""
     majority = f"{in_words(found.sides[0])} {called(found.sides[0])}"
-    return f"{who or f'rank {odd}'} {called([odd])} as {where}{place}, where {majority}"
+    return f"{job.who(odd)} {called([odd], f' as {where}')}, where {majority}{threads}"
+
+
+def describe_abort(job: JobSnapshot, rank: int, mismatches: Sequence[Mismatch]) -> str:
+    seen = describe_mismatch(job, mismatches[0]) if mismatches else "the traces do not show whose"
+    return (
+        f"a mismatch of sizes: Gloo aborted {job.who(rank)}, as it does to a rank that is sent "
+        f"more than it expects, and the mistake may be the sender's; {seen}"
+    )
+
+
+def _site_in_mismatch(job: JobSnapshot, found: Mismatch, side: Sequence[int]) -> Site | None:
+    """A stack shows the call only if the rank is still in it, and made it on that thread."""
+    recorded = (found.calls[rank].site for rank in side)
+    waiting = (
+        job.ranks[r] for r in side if found.is_pending and not found.calls[r].on_other_thread
+    )
+    return next(
+        filter(None, itertools.chain(recorded, (s.site for s in waiting if s.blocked))), None
+    )
+
+
+def _describe_groups(found: GroupMismatch) -> str:
+    sides = ", ".join(
+        f"{in_words(side.ranks)} gave {to_ranges(from_spans(side.members))}"
+        + (f" in {side.site}" if side.site else "")
+        for side in found.sides[:_MAX_CLAUSES]
+    )
+    return (
+        f"group {found.name} was made with different members: {sides}; every rank must call "
+        "new_group for every group, in the same order"
+    )
 
 
 def chain(waits: Sequence[Wait], culprits: Sequence[int]) -> tuple[Link, ...]:
@@ -171,7 +258,8 @@ def chain(waits: Sequence[Wait], culprits: Sequence[int]) -> tuple[Link, ...]:
                 queued.update(wait.waiters)
     ordered |= dict.fromkeys(waits)
     links: dict[tuple[str, str], Link] = {}
-    for link in map(_link, itertools.islice(ordered, _MAX_LINKS)):
+    parts = (part for wait in ordered for part in wait.by_call())
+    for link in map(_link, itertools.islice(parts, _MAX_LINKS)):
         links.setdefault((link.waiters, link.awaited), link)
     return tuple(links.values())
 
@@ -184,7 +272,7 @@ def _link(wait: Wait) -> Link:
         text += f", which {in_words(wait.finished)} finished"
     elif wait.unseen:
         text += f", with no data from {in_words(wait.unseen)}"
-    elif wait.is_complete:
+    elif wait.is_complete and (wait.is_p2p or len(wait.waiters) == len(wait.group.members)):
         text += ", which all have enqueued"
     awaited = to_ranges(wait.awaited or wait.unseen)
     return Link(to_ranges(wait.waiters), awaited, wait.group.name, wait.call.op, wait.seq, text)

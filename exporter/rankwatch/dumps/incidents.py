@@ -14,8 +14,10 @@ from rankwatch.records.bounds import count_members
 from rankwatch.records.snapshot import Snapshot, Track
 
 _T = TypeVar("_T")
-_OWN_FILES = (incident.MANIFEST, incident.VERDICT, incident.FINAL_VERDICT, incident.SNAPSHOTS)
-_OTHER_FILES = ("stacks.json", "workers.json", "wait-counters.json", "endings.json")
+_WORKERS = "workers.json"
+_VERDICTS = (incident.VERDICT, incident.FINAL_VERDICT)
+_OWN_FILES = (incident.MANIFEST, *_VERDICTS, incident.SNAPSHOTS, _WORKERS)
+_OTHER_FILES = ("stacks.json", "wait-counters.json", "endings.json")
 _MAX_MEMORY = 4 << 30
 
 
@@ -28,7 +30,7 @@ class Incident:
         self._files: dict[str, Source] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._files)
+        return bool(self._files.keys() - {_WORKERS})
 
     def take_own_files(self, sources: Iterable[Source]) -> Iterator[Source]:
         """Keep an incident's own files, and pass on what may be dumps."""
@@ -54,6 +56,10 @@ class Incident:
 
     def snapshots(self) -> list[Snapshot] | None:
         return self.read(incident.SNAPSHOTS, list[Snapshot], _check)
+
+    def tracebacks(self) -> dict[int, str | None]:
+        workers = self.read(_WORKERS, dict[int, _Worker]) or {}
+        return {rank: worker.exception for rank, worker in workers.items()}
 
     def read(
         self, name: str, shape: type[_T], check: Callable[[_T], None] = lambda _: None
@@ -81,6 +87,7 @@ def _check(snapshots: list[Snapshot]) -> None:
             and 0 <= (snapshot.world_size or 0) <= ranks.MAX_RANKS
         ):
             raise ValueError(f"it has a rank outside 0 to {ranks.MAX_RANKS}")
+        count_members(snapshot.stall.awaited if snapshot.stall else ())
         for name, track in snapshot.tracks.items():
             count_members(track.spans)
             if not _is_consistent(track):
@@ -93,6 +100,10 @@ def _is_consistent(track: Track) -> bool:
         and all(0 <= index < len(track.calls) for index in track.finished_calls)
         and all(min(pending.ends) >= 0 for pending in track.pending if pending.ends)
     )
+
+
+class _Worker(msgspec.Struct):
+    exception: str | None = None
 
 
 class _Header(msgspec.Struct):

@@ -5,6 +5,7 @@ group. Waits come from each host's sum of them. The sampled ranks' own series ar
 that a hang pages even where Prometheus is set to keep only those.
 """
 
+from rankwatch import catalogue
 from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,
@@ -13,6 +14,7 @@ from rankwatch.catalogue import (
     HOST_OLDEST,
     HOST_STALLED,
     HOST_TIME_LEFT,
+    JOB_STALLED,
     LAST_PROGRESS,
     OLDEST,
     PAUSED,
@@ -73,6 +75,7 @@ RECORDS = {
     RANKS: f"count by ({JOB}) (group by ({JOB}, rank) ({WORKER_INFO}))",
     WAITING: f"max by ({_WORKER}, group) ({OLDEST}{{{SAMPLE}}} > {WAITING_AFTER})",
     # The lesser of the wait and the time without progress, so an early receive does not count.
+    # Where the agent's own figure is kept, that decides: it also knows of background threads.
     STALLED: f"""
         max by ({_HOST}) (
           {HOST_STALLED}
@@ -82,6 +85,9 @@ RECORDS = {
               min by ({_WORKER}) ({LAST_PROGRESS}{{{SAMPLE}}}),
             0
           )
+          unless on ({_HOST}) {HOST_STALLED}
+          or
+          {JOB_STALLED}
         )
     """,
     STUCK: f"""
@@ -159,6 +165,10 @@ RECORDS = {
     PAUSES: f"""
         max by ({JOB}, rank) (
           {PAUSED} or (last_over_time({PAUSED}[150s]) unless on ({JOB}, instance) {STUCK_AFTER})
+          or
+          {catalogue.EXCUSED}
+          or
+          (last_over_time({catalogue.EXCUSED}[150s]) unless on ({JOB}, instance) {STUCK_AFTER})
         )
     """,
     # A rank that Prometheus can scrape is not unreachable: only the agents have lost contact.

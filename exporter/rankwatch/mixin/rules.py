@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankwatch import catalogue
 from rankwatch.catalogue import (
     COLLECTOR_SUCCESS,
     CULPRIT,
@@ -90,8 +91,8 @@ ALERTS = [
           and on ({JOB}) {_previous(NEAR_TIMEOUT, UNHEALTHY)}
           unless on ({JOB}) {_previous(EXCUSED, BLAMED)}
         """,
-        "A collective is stuck.",
-        f"Ranks of {_RUN} have waited {_DURATION} for a collective.{_VERDICT}{_OUTSIDE}{_LEFT}",
+        "A collective, another wait or a pause does not end.",
+        f"Ranks of {_RUN} have waited {_DURATION}.{_VERDICT}{_OUTSIDE}{_LEFT}",
         agent=f"{STUCK}{{%s}}",
     ),
     Alert(
@@ -153,12 +154,12 @@ ALERTS = [
         "TorchJobPaused",
         "warning",
         f"max by ({JOB}) ({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED}",
-        "Ranks are waiting on a known pause.",
+        "Ranks are waiting on a pause, or for a rank that is working.",
         f"Ranks of {_RUN} have waited {_DURATION}."
         + each(f"topk(8, count by (phase) ({PHASE}{{%s}}))", " In progress: ", "phase")
         + _VERDICT
         + _LEFT,
-        agent=f"{PAUSED}{{%s}}",
+        agent=f"{PAUSED}{{%[1]s}} or on () {catalogue.EXCUSED}{{%[1]s}}",
     ),
     Alert(
         "TorchJobIdle",
@@ -169,9 +170,10 @@ ALERTS = [
             {STATES}{{state=~"initializing|running|stuck|failed"}}
             or {LONGEST_WAIT}
             or {PAUSED}
+            or {catalogue.JOB_STALLED}
           )
         """,
-        "Nobody is in a collective, and nothing moves.",
+        "No rank waits for another, and none communicates.",
         f"No rank of {_RUN} has made progress for its threshold.{_VERDICT}",
         agent=_ANY_AGENT,
     ),

@@ -1,12 +1,17 @@
 """Describing the exception on which a worker ends."""
 
+import contextlib
 import sys
 import traceback
+import types
 
 from rankwatch.probe.secrets import hide
 
 _MAX_TEXT = 16_000
+_MAX_MESSAGE = 300
 _MAX_FRAMES = 100
+_HEADING = "Traceback (most recent call last):"
+_PLAIN = (str, bytes, int, float, type(None))
 
 
 def fatal_error() -> BaseException | None:
@@ -20,16 +25,45 @@ def fatal_error() -> BaseException | None:
 def describe(error: BaseException | None) -> dict[str, object]:
     if error is None:
         return {}
-    frames = [
-        (frame.f_code.co_name, frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+    text, message = "".join(traceback.format_exception(error)), ""
+    # torch's DataLoader says how its worker died only in the cause of the error that it raises.
+    is_loader = str(error.args[:1]).startswith("('DataLoader worker")
+    cause = error.__cause__ if is_loader and isinstance(error.__cause__, RuntimeError) else error
+    with contextlib.suppress(Exception):
+        message = str(cause)
+    return _report(error, message, text)
+
+
+def describe_unfinished(error: BaseException) -> dict[str, object]:
+    """For a script that still runs. It reads no source file, and prints no tensor."""
+    is_plain = all(isinstance(part, _PLAIN) for part in error.args)
+    message = next((part for part in error.args if isinstance(part, str)), "")
+    if is_plain and not isinstance(type(error).__str__, types.FunctionType):
+        message = str(error)
+    lines = [f'  File "{file}", line {line}, in {name}' for name, file, line in _frames(error)]
+    last = f"{type(error).__name__}: {message}\n"
+    return _report(error, message, "\n".join([_HEADING, *reversed(lines), last]))
+
+
+def _report(error: BaseException, message: str, text: str) -> dict[str, object]:
+    """Secrets are hidden before anything is cut, or a part of one could be left."""
+    first, _, rest = hide(message).strip().partition("\n")
+    if first.startswith("Caught ") and "DataLoader worker" in first:  # its own message comes last
+        first += " " + rest.rpartition("\n")[2]
     return {
         "error": type(error).__name__,
+        "message": first.strip()[:_MAX_MESSAGE],
         "lost_peer": _is_communication_error(error),
-        "traceback": hide("".join(traceback.format_exception(error)))[-_MAX_TEXT:],
-        "frames": frames[::-1][:_MAX_FRAMES],
+        "traceback": hide(text)[-_MAX_TEXT:],
+        "frames": _frames(error),
     }
+
+
+def _frames(error: BaseException) -> list[tuple[str, str, int]]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(f.f_code.co_name, f.f_code.co_filename, line) for f, line in frames][::-1][
+        :_MAX_FRAMES
+    ]
 
 
 def _is_communication_error(error: BaseException | None) -> bool:

@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import re
+import sys
 import time
+import traceback
 import weakref
 from collections.abc import Container
 from dataclasses import asdict
@@ -13,6 +16,8 @@ from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.supervisor import Warn
 from rankwatch.ranks import to_spans
+
+_NOT_THE_CALLER = re.compile(r"/torch/|/rankwatch/probe/|/contextlib\.py$")
 
 
 class GroupWatch:
@@ -56,7 +61,8 @@ class GroupWatch:
         else:
             self._scanned_ns = now_ns
 
-    def scan(self, *, world_is_new: bool = False) -> None:
+    def scan(self, *, world_is_new: bool = False, is_by_caller: bool = False) -> None:
+        """``is_by_caller`` says that this thread has just made the newest group."""
         now_ns = time.time_ns()
         live = {id(group): (group, name) for group, name in torch_api.live_groups().copy().items()}
         for key, (reference, serial) in list(self._known.items()):
@@ -65,10 +71,13 @@ class GroupWatch:
                 self._journal.write("destroyed", serial=serial)
         for key, (group, name) in live.items():
             if key not in self._known and (ranks := torch_api.members(group)) is not None:
-                self._announce(group, name, ranks, now_ns if world_is_new else self._scanned_ns)
+                since_ns = now_ns if world_is_new else self._scanned_ns
+                self._announce(group, name, ranks, since_ns, _caller() if is_by_caller else None)
         self._scanned_ns = now_ns
 
-    def _announce(self, group: Any, name: str, ranks: list[int], since_ns: int) -> None:
+    def _announce(
+        self, group: Any, name: str, ranks: list[int], since_ns: int, made_in: object
+    ) -> None:
         backends = torch_api.backends(group)
         for backend in backends:
             if backend.name not in self._kinds:
@@ -84,6 +93,7 @@ class GroupWatch:
             spans=to_spans(ranks),
             backends=[asdict(backend) for backend in backends],
             since_ns=since_ns,
+            made_in=made_in,
         )
 
     def _announce_recorder(self, backend: str) -> None:
@@ -100,3 +110,10 @@ class GroupWatch:
                 "torch's Flight Recorder is off, so a stuck collective cannot be seen; "
                 + torch_api.recorder_fix(),
             )
+
+
+def _caller() -> tuple[str, str, int] | None:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not _NOT_THE_CALLER.search(frame.f_code.co_filename):
+            return frame.f_code.co_name, frame.f_code.co_filename, line
+    return None

@@ -11,12 +11,12 @@ import select
 import signal
 import socket
 import struct
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 
 from rankwatch import proc
+from rankwatch.probe import introspection
 from rankwatch.probe.descriptors import Descriptor
 
 Reply = tuple[dict[str, object], dict[str, bytes]]
@@ -147,7 +147,7 @@ def python_stacks() -> bytes:
                 for frame, line in traceback.walk_stack(innermost)
             ],
         }
-        for ident, innermost in sys._current_frames().items()
+        for ident, innermost in introspection.current_frames().items()
         if ident != threading.get_ident()
     ]
     return json.dumps(threads, ensure_ascii=False).encode(errors="replace")

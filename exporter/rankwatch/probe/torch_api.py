@@ -14,8 +14,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from rankwatch.probe.patching import call_before
 
 _TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
 _PROFILER = "torch.autograd.profiler"
+_CALLS_WITH_PEERS = ("_new_process_group_helper", "send", "recv", "monitored_barrier")
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
 _CALLBACK_GRACE = 0.25
@@ -106,6 +108,23 @@ def members(group: Any) -> list[int] | None:
     """Global ranks in the group's own order; None while torch is still creating the group."""
     ranks = c10d._world.pg_group_ranks.get(group)
     return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+
+
+def awaited_by(stack: Sequence[FrameType]) -> tuple[str | None, list[int]]:
+    """The name of the group that a thread is making, and the ranks that its call needs."""
+    for frame in stack:
+        name = frame.f_code.co_name
+        if frame.f_globals is not vars(c10d) or name not in _CALLS_WITH_PEERS:
+            continue
+        given = frame.f_locals
+        if name == "_new_process_group_helper":
+            return str(given["group_name"]), list(given["global_ranks_in_group"])
+        ranks = members(given["group"] or default_group()) or []
+        side = {"send": "dst", "recv": "src"}.get(name, "")
+        if (index := given.get(f"group_{side}")) is not None:
+            return None, [ranks[index]]
+        return None, ranks if given.get(side) is None else [given[side]]
+    return None, []
 
 
 def backends(group: Any) -> list[Backend]:

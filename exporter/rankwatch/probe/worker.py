@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import socket
 import sys
@@ -17,7 +18,16 @@ from typing import TYPE_CHECKING, Any
 import rankwatch
 from rankwatch import runtime
 from rankwatch.options import Options
-from rankwatch.probe import exit_report, identity, profiling, progress, ray_train, service, sources
+from rankwatch.probe import (
+    exit_report,
+    identity,
+    introspection,
+    profiling,
+    progress,
+    ray_train,
+    service,
+    sources,
+)
 from rankwatch.probe.descriptors import Descriptor, find_listener
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.status_sampler import StatusSampler, without_members
@@ -95,6 +105,7 @@ class Worker:
             "identity",
             run=run,
             joined=joined,
+            thread=threading.get_ident(),
             meeting_since=time.monotonic() if url and not joined else None,
             store=identity.store_address(os.environ, url),
             **asdict(position),
@@ -140,7 +151,7 @@ class Worker:
                 position = identity.position(os.environ, world.rank(), world.size())
                 self.identify(position, torch_api.store_url(), joined=True)
                 self.journal.write("dump_file", path=torch_api.dump_file(position.rank))
-            self._groups.scan(world_is_new=is_new and just_now)
+            self._groups.scan(world_is_new=is_new and just_now, is_by_caller=just_now)
             if (gpu := torch_api.gpu_uuid()) != self._gpu:
                 self._gpu = gpu
                 self.journal.write("gpu", uuid=gpu)
@@ -266,6 +277,9 @@ class Worker:
                     return profiling.begin(float(seconds), path, self._status_since)
                 case ["profile-outcome"]:
                     return profiling.outcome()
+                case ["introspect", thread] if self._groups:
+                    found = json.dumps(introspection.describe(int(thread)), ensure_ascii=False)
+                    return {}, {"found": found.encode(errors="replace")}
                 case ["stacks"]:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}

@@ -56,6 +56,8 @@ class Entry(msgspec.Struct, gc=False):
     input_dtypes: tuple[_Dtype, ...] | None = ()
     output_dtypes: tuple[_Dtype, ...] | None = ()
     frames: Any = None
+    thread_id: Name | int = ""
+    thread_name: Name = ""
     seq_id: Int64 | None = None
     duration_ms: Amount | None = None
     time_discovered_completed_ns: Int64 | None = None
@@ -69,6 +71,11 @@ class Entry(msgspec.Struct, gc=False):
     @property
     def group(self) -> str:
         return self.process_group[0] if self.process_group else str(self.pg_id)
+
+    def is_from_other_thread(self, training_thread: int | None) -> bool:
+        """torch's own threads, such as autograd's, work for the training thread."""
+        is_known = training_thread and self.thread_id and not self.thread_name.startswith("pt_")
+        return bool(is_known) and str(self.thread_id) != str(training_thread)
 
     @property
     def desc(self) -> str:

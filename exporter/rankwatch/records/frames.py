@@ -1,85 +1,81 @@
-"""What a stack says about a rank: where its own code is, and what it is busy with."""
+"""Finding the line in a stack that the user would open."""
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from rankwatch.records.replies import Frame, Thread
+from rankwatch.records.replies import Frame, Location
 from rankwatch.records.snapshot import Site
 
 _USER, _LIBRARY, _FRAMEWORK = range(3)
-_STANDARD_LIBRARY = r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)"
+STANDARD_LIBRARY = r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)"
 _FRAMEWORK_FILE = re.compile(
     r"-packages/torch/|(^|/)torch/(_\w+|amp|autograd|cuda|distributed|nn|optim|utils)/"
-    rf"|{_STANDARD_LIBRARY}|(^|/)rankwatch/probe/|^<frozen "
+    rf"|{STANDARD_LIBRARY}|(^|/)rankwatch/probe/|^<frozen "
 )
 _DECORATORS = {"wrapper", "decorate_context", "inner", "_fn", "hooked", "__call__"}
-
-_BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
-# A thread in these files may be waiting, but not for another rank.
-_OWN_WORK_FILE = re.compile(rf"{_STANDARD_LIBRARY}|(^|/)torch/(utils/data/|serialization\.py)")
-_MAY_BLOCK_FILE = re.compile(r"(^|/)torch/")
-_CHECKPOINT_FILE = re.compile(r"(^|/)(torch/distributed/checkpoint/|safetensors/)")
-# The word alone is not enough: torch.utils.checkpoint recomputes activations in every step.
-_CHECKPOINT_FUNCTION = re.compile(r"_*(save|write|dump)_?\w*?(checkpoint|ckpt|pretrained)\w*")
-_MAX_FUNCTION_LENGTH = 200  # that pattern takes quadratic time
-_COMPILE_FILE = re.compile(
-    r"(^|/)(torch/_dynamo/(convert_frame|output_graph|symbolic_convert)\.py"
-    r"|torch/_inductor/(async_compile|cpp_builder|scheduler|select_algorithm)\.py"
-    r"|torch/utils/cpp_extension\.py|triton/compiler/)"
+_WRAPS_COMMUNICATION = re.compile(r"/(distributed_c10d|c10d_logger)\.py$|^[^.]*$|\.(cpp|h|c|so)$")
+_ENTRY_POINT = re.compile(r"<module>|main|_?cli")
+_STARTS_A_PROGRAM = re.compile(r"(^|[_.])(main|cli|run|launch|app|start|(pre)?train|serve)(_|$)")
+# Scripts call into these too, but their lines are never the ones to fix.
+_KNOWN_LIBRARIES = re.compile(
+    r"absl|accelerate|click|composer|datasets|debugpy|deepspeed|fire|hydra|ignite|ipdb|lightning"
+    r"|lightning_fabric|mmengine|pytorch_lightning|rankwatch|ray|submitit|transformers|trl|typer"
+    r"|tyro|uvicorn|uvloop|wandb"
 )
-_COMPILE_FUNCTION = re.compile(r"_?compile_fx\w*|fx_codegen_and_compile|autotune_to_one_config")
 
 
-def user_site(frames: Iterable[tuple[str, str, int | None]]) -> Site | None:
-    """Frames are function, file and line, innermost first.
+def user_site(frames: Iterable[Location], user_code: Collection[str] = ()) -> Site | None:
+    """The innermost frame of the user's own code. ``frames`` are innermost first.
 
-    An installed package counts as the user's only when nothing else on the stack does.
+    An installed package counts as the user's if it is in ``user_code``, if the script only starts
+    it, or if nothing else on the stack does.
     """
-    installed = inside = None
+    installed: list[Site] = []
+    inside = None
     for function, file, line in frames:
-        kind = _kind(file)
-        if kind == _USER:
-            return Site(function, file, line, inside)
-        if kind == _LIBRARY and installed is None:
-            installed = Site(function, file, line, inside)
-        if function not in _DECORATORS:
+        kind, bare = _kind(file), function.rpartition(".")[2]
+        if kind != _FRAMEWORK:
+            site = Site(function, file, line, inside)
+            if kind == _USER and not _ENTRY_POINT.fullmatch(function):
+                return site
+            if kind == _USER:
+                return _in_started_package(installed) or site
+            if any(_is_in_package(file, name) for name in user_code):
+                return site
+            installed.append(site)
+        if bare not in _DECORATORS:
             inside = function
-    return installed
+    return _in_started_package(installed) or next(iter(installed), None)
 
 
-def site_of(frames: Sequence[Frame]) -> Site | None:
-    return user_site((frame.name, frame.filename, frame.line) for frame in frames)
+def site_of(frames: Sequence[Frame], user_code: Collection[str] = ()) -> Site | None:
+    return user_site((frame.location for frame in frames), user_code)
 
 
-def is_blocked(frames: Sequence[Frame], source_line: str) -> bool | None:
-    """Whether a thread waits for communication. ``source_line`` is that of its innermost frame."""
-    if not frames:
-        return None
-    if _OWN_WORK_FILE.search(frames[0].filename):
-        return False
-    if _BLOCKING_FILE.search(frames[0].filename) or re.search(r"\.wait\(\)", source_line):
-        return True
-    if _MAY_BLOCK_FILE.search(frames[0].filename) or "wait" in source_line:
-        return None  # such as a backward pass, which computes and communicates
-    return False
+def caller_in_torch(frames: Iterable[Location]) -> Site | None:
+    """For a thread that torch started, and that runs no line of the user's."""
+    found = (frame for frame in frames if not _WRAPS_COMMUNICATION.search(frame[1]))
+    return next((Site(*frame) for frame in found if frame[0] not in _DECORATORS), None)
 
 
-def recognise_pause(threads: Sequence[Thread]) -> str | None:
-    """``threads`` has the main thread first. A save on another thread is not a pause."""
-    for frame in threads[0].frames if threads else ():
-        if (
-            _CHECKPOINT_FILE.search(frame.filename)
-            or _CHECKPOINT_FUNCTION.fullmatch(frame.name[:_MAX_FUNCTION_LENGTH])
-            or (frame.name == "save" and frame.filename.endswith("torch/serialization.py"))
-        ):
-            return "checkpoint"
-    for index, thread in enumerate(threads):
-        # A backward pass is compiled on one of autograd's threads, which has no Python name.
-        if index == 0 or (thread.thread_name or "Dummy").startswith("Dummy"):
-            for frame in thread.frames:
-                if _COMPILE_FILE.search(frame.filename) or _COMPILE_FUNCTION.fullmatch(frame.name):
-                    return "compile"
+def package_of(file: str) -> str | None:
+    """The installed package that a file belongs to, unless it is a well-known library."""
+    name = file.partition("-packages/")[2].partition("/")[0].removesuffix(".py")
+    return (
+        name if name and _kind(file) == _LIBRARY and not _KNOWN_LIBRARIES.fullmatch(name) else None
+    )
+
+
+def _is_in_package(file: str, package: str) -> bool:
+    module = file.partition("-packages/")[2].removesuffix(".py").replace("/", ".")
+    return f"{module}.".lower().startswith(f"{package}.".lower())
+
+
+def _in_started_package(installed: Sequence[Site]) -> Site | None:
+    own = [site for site in installed if package_of(site.file)]
+    if own and _STARTS_A_PROGRAM.search(own[-1].function):
+        return next(site for site in own if package_of(site.file) == package_of(own[-1].file))
     return None
 
 

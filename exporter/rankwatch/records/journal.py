@@ -14,6 +14,7 @@ from rankwatch.options import OPTIONS, OptionTable, PathT
 from rankwatch.ranks import Spans, from_spans
 from rankwatch.records import JSON_ERRORS
 from rankwatch.records.bounds import Count, Instant, Int64, Rank, Size, count_members
+from rankwatch.records.replies import ExceptionReport, Location
 
 FORMAT = 1
 """Rises only with a change that an older agent would misread."""
@@ -75,6 +76,8 @@ class Identity(_Event, frozen=True, tag="identity"):
     world_size: Size | None = None
     meeting_since: Instant | None = None
     store: tuple[str, _Port] | None = None
+    thread: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """The thread that made the call, which counts as the training thread."""
 
 
 class Torch(_Event, frozen=True, tag="torch"):
@@ -132,6 +135,7 @@ class Group(_Event, frozen=True, tag="group"):
     desc: str = ""
     is_default: bool = False
     since_ns: Count = 0
+    made_in: Location | None = None
 
     def __post_init__(self) -> None:
         count_members(self.spans)
@@ -157,23 +161,14 @@ class Continued(_Event, frozen=True, tag="continued"):
     """The journal was rotated. The next file starts by repeating the events that still apply."""
 
 
-class Shutdown(_Event, frozen=True, tag="farewell"):
-    """Python is shutting down. ``error`` is the class of the exception that nothing caught."""
+class Shutdown(
+    ExceptionReport, _Event, frozen=True, tag="farewell", tag_field="event", kw_only=True
+):
+    """Python is shutting down, on the exception that nothing caught if there is one."""
 
     at: Instant
-    error: str | None = None
-    lost_peer: bool = False
-    traceback: str | None = None
-    frames: tuple[tuple[str, str, Int64 | None], ...] = ()
-    """Where it was raised: function, file and line, innermost first."""
     status: Int64 | None = None
     """Replaces the exit status, where the launcher kills even a worker that has finished."""
-    message: str = ""
-    """The first line of the exception's text, with secrets hidden."""
-
-    @property
-    def first_line(self) -> str | None:
-        return f"{self.error}: {self.message}" if self.error and self.message else self.error
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):

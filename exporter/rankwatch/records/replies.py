@@ -5,11 +5,14 @@ from typing import TypeVar
 
 import msgspec
 
+from rankwatch.ranks import Spans
 from rankwatch.records import JSON_ERRORS, RecordError
-from rankwatch.records.bounds import Amount, Count, Instant, Int64
+from rankwatch.records.bounds import Amount, Count, Instant, Int64, count_members
 
 _T = TypeVar("_T")
 MAX_REPLY_BYTES = 256 << 20
+Location = tuple[str, str, Int64 | None]
+"""A function, its file and a line."""
 
 
 class WaitCounter(msgspec.Struct, frozen=True):
@@ -59,6 +62,15 @@ class Frame(msgspec.Struct, frozen=True):
     filename: str
     line: Int64 | None = None
 
+    @property
+    def function(self) -> str:
+        """Without its class, which newer Python and py-spy put into ``name``."""
+        return self.name.rpartition(".")[2]
+
+    @property
+    def location(self) -> Location:
+        return self.name, self.filename, self.line
+
 
 class Thread(msgspec.Struct, frozen=True):
     """Frames are innermost first. Only py-spy knows ``owns_gil``."""
@@ -72,6 +84,39 @@ class Thread(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if not 0 <= self.thread_id < 2**64:
             raise ValueError("a thread's id is out of range")
+
+
+class ExceptionReport(msgspec.Struct, frozen=True):
+    """``error`` is the exception's class. Secrets are hidden in all of its texts."""
+
+    error: str | None = None
+    lost_peer: bool = False
+    traceback: str | None = None
+    frames: tuple[Location, ...] = ()
+    """Where it was raised, innermost first."""
+    message: str = ""
+
+    @property
+    def first_line(self) -> str | None:
+        return f"{self.error}: {self.message}" if self.error and self.message else self.error
+
+
+class Introspection(msgspec.Struct, frozen=True):
+    """What the probe can tell of a thread that stands still."""
+
+    gloo_counts: dict[str, Int64] = {}
+    new_group: str | None = None
+    """The name of the group that it is making."""
+    awaited: Spans = ()
+    """The ranks that its call needs, where its arguments tell."""
+    raised: ExceptionReport | None = None
+    handled_in: Location | None = None
+    """The line at which it is dealing with that exception. None if nothing caught it."""
+    tasks: tuple[tuple[Location, ...], ...] = ()
+    """The suspended tasks of its event loop, oldest first."""
+
+    def __post_init__(self) -> None:
+        count_members(self.awaited)
 
 
 class Stacks(msgspec.Struct, frozen=True):
@@ -97,6 +142,7 @@ read_handlers = _reader(frozenset[str], "a list of handlers")
 read_wait_counters = _reader(dict[str, WaitCounter], "wait counters")
 read_backend_health = _reader(BackendHealth, "a health check")
 read_probe_header = _reader(ProbeHeader, "a probe reply")
+read_introspection = _reader(Introspection, "a description of a thread")
 read_threads = _reader(tuple[Thread, ...], "a list of stacks")
 
 

@@ -7,6 +7,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
+from enum import Enum
 from typing import TypeVar
 
 import msgspec
@@ -36,7 +37,7 @@ class Site(msgspec.Struct, frozen=True, gc=False):
         return f"{self.function} ({self.short})"
 
 
-class Call(msgspec.Struct, frozen=True, gc=False):
+class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What was asked for. ``op`` is torch's name without its backend."""
 
     op: str
@@ -44,6 +45,8 @@ class Call(msgspec.Struct, frozen=True, gc=False):
     outputs: Sizes = ()
     dtypes: tuple[str, ...] = ()
     site: Site | None = None
+    on_other_thread: bool = False
+    """Whether a thread other than the training thread made the call."""
 
 
 class Pending(msgspec.Struct, frozen=True, gc=False):
@@ -82,6 +85,8 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     finished_calls: tuple[int, ...] = ()
     """For each number in ``finished``, an index into ``calls``."""
     calls: tuple[Call, ...] = ()
+    made_in: Site | None = None
+    """Where the group was made. It is given only until something has finished in it."""
 
 
 class LastCall(msgspec.Struct, frozen=True, gc=False):
@@ -105,11 +110,56 @@ class End(msgspec.Struct, frozen=True):
     has_trace: bool = False
     doing: str | None = None
     """What its last status showed."""
+    error: str | None = None
+    """The type and the first line of the exception that nothing caught."""
+    has_finished: bool = False
+    """Whether its script ran to its end, or exited with status 0."""
+    is_gloo_abort: bool = False
+    """Whether it has only Gloo groups, and was aborted by a thread other than the main one."""
 
     @property
     def has_left(self) -> bool:
         """Whether it exited or was cancelled, and neither failed nor was stopped for a failure."""
         return self.reason is None and (self.cancelled or not self.stopped)
+
+
+class Cue(str, Enum):
+    """Something other than a rank that a thread can be seen to wait for."""
+
+    LOADER = "loader"
+    LOCK = "lock"
+    DEBUGGER = "debugger"
+    EVENT_LOOP = "event-loop"
+
+
+class Raised(msgspec.Struct, frozen=True):
+    error: str
+    site: Site | None = None
+
+
+class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a live rank's training thread does, going by its stack. Times are in seconds."""
+
+    seconds: float
+    """Since the rank last made progress."""
+    threshold: float
+    pause_limit: float
+    is_working: bool | None = None
+    """None if that was not measured."""
+    pause: str | None = None
+    """The pause that it is in, even if that has lasted too long to be excused."""
+    waits_for: str | None = None
+    """One of ``Cue``, or a value that a later release has added."""
+    loader_site: Site | None = None
+    """The line of the DataLoader worker that it waits for."""
+    held_in: str | None = None
+    """The call in which it waits for other ranks, if no recorder shows that wait."""
+    awaited: Spans = ()
+    """The ranks that this call needs, where they are known."""
+    new_group: str | None = None
+    """The name of the group that this call makes. ``awaited`` has its members."""
+    raised: Raised | None = None
+    """An exception of its own that is on its way to end the script."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -139,6 +189,17 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     end: End | None = None
     has_incident: bool = False
     """Whether an incident has already been saved for its current problem."""
+    stall: Stall | None = None
+
+    @property
+    def held_in(self) -> str | None:
+        return self.stall.held_in if self.stall else None
+
+    @property
+    def error(self) -> str | None:
+        if self.stall and self.stall.raised:
+            return self.stall.raised.error
+        return self.end.error if self.end else None
 
     @property
     def has_failed(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rankwatch.records.bounds import MAX_NAME_LENGTH
 from rankwatch.records.dump import Config, Dump, Entry, Status, by_group, numbered_alike
-from rankwatch.records.frames import user_site
+from rankwatch.records.frames import caller_in_torch, user_site
 from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
 
 _P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?", re.DOTALL)
@@ -33,8 +33,21 @@ class Recording:
     is_cut: bool = False
 
 
+class Script(NamedTuple):
+    """What a live worker adds to its entries: the user's packages, and its training thread."""
+
+    user_code: tuple[str, ...] = ()
+    thread: int | None = None
+
+
+UNKNOWN_SCRIPT = Script()
+
+
 def reduce(
-    dump: Dump, since_ns: Mapping[str, int] | None = None, raised_in: Site | None = None
+    dump: Dump,
+    since_ns: Mapping[str, int] | None = None,
+    raised_in: Site | None = None,
+    script: Script = UNKNOWN_SCRIPT,
 ) -> Recording:
     """Entries older than their group's ``since_ns`` belong to a destroyed group of that name.
 
@@ -46,10 +59,10 @@ def reduce(
         entries = [e for e in entries if e.time_created_ns >= since_ns.get(e.group, 0)]
     finished = _finished(dump, entries)
     if raised_in and entries and all(finished) and entries[-1].state != "completed":
-        called_in = _site(entries[-1].frames or ())
+        called_in = _site(entries[-1], script)
         finished[-1] = called_in is None or called_in.short != raised_in.short
     lines = by_group(entries)
-    reader = _Reader(entries, finished)
+    reader = _Reader(entries, finished, script)
     tracks: dict[str, Track] = {}
     for (name, pg_id), indices in lines.items():  # a later id takes over a reused name
         earlier = tracks[name].entered if name in tracks else None
@@ -74,13 +87,14 @@ def reduce(
     last = entries[-1]
     seq = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
     seq = 0 if _is_torchcomms(last, dump) else seq
-    return Recording(tracks, LastCall(last.group, seq, call_of(last)), last.time_created_ns, is_cut)
+    last_call = LastCall(last.group, seq, call_of(last, script))
+    return Recording(tracks, last_call, last.time_created_ns, is_cut)
 
 
 def operations(dump: Dump) -> Iterator[Operation]:
     """Group by group, oldest first. "Finished" means the same here as in ``reduce``."""
     entries = dump.entries
-    reader = _Reader(entries, _finished(dump, entries))
+    reader = _Reader(entries, _finished(dump, entries), UNKNOWN_SCRIPT)
     for indices in by_group(entries).values():
         if _is_torchcomms(entries[indices[0]], dump):
             yield from (Operation([entries[index]], entries[index].retired) for index in indices)
@@ -146,24 +160,28 @@ class _Calls:
     """Numbers a group's distinct calls. A ring repeats the same few, and comparing two stacks is
     quicker than finding the user's line in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, script: Script) -> None:
+        self._script = script
         self.numbers: dict[Call, int] = {}
         self._stacks: dict[object, list[tuple[Any, int]]] = defaultdict(list)
 
     def number(self, entry: Entry) -> int:
         dtypes = entry.input_dtypes or entry.output_dtypes
-        known = self._stacks[entry.profiling_name, entry.input_sizes, entry.output_sizes, dtypes]
+        known = self._stacks[
+            entry.profiling_name, entry.input_sizes, entry.output_sizes, dtypes, entry.thread_id
+        ]
         for frames, number in known:
             if frames == entry.frames:
                 return number
-        number = self.numbers.setdefault(call_of(entry), len(self.numbers))
+        number = self.numbers.setdefault(call_of(entry, self._script), len(self.numbers))
         if len(known) < _MAX_STACKS:
             known.append((entry.frames, number))
         return number
 
 
 class _Reader:
-    def __init__(self, entries: Sequence[Entry], finished: Sequence[bool]) -> None:
+    def __init__(self, entries: Sequence[Entry], finished: Sequence[bool], script: Script) -> None:
+        self._script = script
         self._entries = entries
         self._finished = finished
         self._last_finished = max((i for i, done in enumerate(finished) if done), default=-1)
@@ -173,7 +191,7 @@ class _Reader:
         self, indices: list[int], config: Config, status: Status | None, earlier: int | None
     ) -> Track:
         last = self._entries[indices[-1]]
-        calls = _Calls()
+        calls = _Calls(self._script)
         done: dict[int, int] = {}
         unfinished: list[tuple[int, bool]] = []
         entered, has_p2p = None, False
@@ -246,15 +264,15 @@ class _Reader:
         self, index: int, is_p2p: bool, newest_done: int, status: Status | None
     ) -> Pending:
         entry = self._entries[index]
-        order = entry.time_created_ns or index
+        order, call = entry.time_created_ns or index, call_of(entry, self._script)
         if not is_p2p:
             seq = entry.collective_seq_id
-            return Pending(seq, call_of(entry), order, overtaken=seq < newest_done)
+            return Pending(seq, call, order, overtaken=seq < newest_done)
         overtaken = index < self._last_finished
         if status and self._last_finished < 0:  # the dump has no finished entry to go by
             overtaken = status.last_completed_collective == status.last_enqueued_collective
         seq = entry.p2p_seq_id or entry.collective_seq_id
-        return Pending(seq, call_of(entry), order, True, _name(entry.profiling_name)[3], overtaken)
+        return Pending(seq, call, order, True, _name(entry.profiling_name)[3], overtaken)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -266,20 +284,24 @@ def _name(profiling_name: str) -> tuple[str, str, bool, tuple[int, int] | None]:
     return backend, op, False, None
 
 
-def call_of(entry: Entry) -> Call:
+def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT) -> Call:
     return Call(
         op_of(entry),
         entry.input_sizes or (),
         entry.output_sizes or (),
         entry.input_dtypes or entry.output_dtypes or (),
-        _site(entry.frames) if entry.frames else None,
+        _site(entry, script) if entry.frames else None,
+        entry.is_from_other_thread(script.thread),
     )
 
 
-def _site(frames: Any) -> Site | None:
+def _site(entry: Entry, script: Script) -> Site | None:
     """Frames make up most of a dump, so their types are checked only here, when one is used."""
     try:
-        site = user_site((f["name"], f["filename"], f.get("line")) for f in frames)
+        frames = [(f["name"], f["filename"], f.get("line")) for f in entry.frames or ()]
+        site = user_site(frames, script.user_code)
+        if site is None and entry.is_from_other_thread(script.thread):
+            site = caller_in_torch(frames)
     except (TypeError, KeyError, AttributeError):
         return None
     if site is None:

@@ -2,8 +2,6 @@
 
 import asyncio
 import collections
-import re
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -24,7 +22,6 @@ _PING_TIMEOUT = 2.0
 _SAMPLE_FOR = 1.8
 _MIN_SAMPLES = 50
 _HOLDS_GIL = "a thread holds its GIL, so the profiler cannot start; see /stacks"
-_FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
 
 async def profile(seconds: float, worker: Worker) -> bytes:
@@ -62,20 +59,11 @@ async def time_spent(worker: Worker) -> list[tuple[Site, float]]:
     worker.require_running()
     if worker.client.process is None:
         raise Unavailable("the agent cannot see its process")
-    with tempfile.NamedTemporaryFile("r", errors="replace") as output:
-        arguments = ["record", "--nonblocking", "--idle", "--threads", "--full-filenames"]
-        arguments += ["--format=raw", "--duration=2", "--rate=97", f"--output={output.name}"]
-        arguments += [f"--pid={worker.client.process.pid}"]
-        await py_spy.run(arguments, 5.0, stop_after=_SAMPLE_FOR)
-        lines = output.read().splitlines()
     counts: collections.Counter[Site | None] = collections.Counter()
-    for line in lines:
-        stack, _, count = line.rpartition(" ")
-        thread, *outermost_first = stack.split(";")
-        if thread.endswith("MainThread") and count.isdecimal():
-            found = filter(None, map(_FRAME.fullmatch, reversed(outermost_first)))
-            site = frames.user_site((m[1], m[2], int(m[3]) if m[3] else None) for m in found)
-            counts[site and Site(site.function, site.file, site.line)] += int(count)
+    for thread, stack, count in await py_spy.record(worker.client.process.pid, _SAMPLE_FOR, 97):
+        if thread == "MainThread":
+            site = frames.user_site(stack, worker.info.script.user_code)
+            counts[site and Site(site.function, site.file, site.line)] += count
     if counts.total() < _MIN_SAMPLES:
         raise Unavailable("py-spy took too few samples")
     return [(site, count / counts.total()) for site, count in counts.most_common(50) if site]

@@ -48,13 +48,25 @@ async def _cached_snapshot(worker: Worker) -> Snapshot:
 
 
 async def _snapshot_with_stack(worker: Worker) -> Snapshot:
-    if worker.view().progress.is_quiet and worker.source(StackSource).is_stale:
-        await _attempt(stacks.take(worker))
+    if worker.view().progress.is_quiet:
+        await _attempt(_read_stale_stack(worker))
     return worker.snapshot()
 
 
+async def _read_stale_stack(worker: Worker) -> None:
+    if not worker.has_ended and worker.source(StackSource).is_stale:
+        await worker.read_source(worker.source(StackSource))
+
+
+async def _read_stack(worker: Worker) -> bool:
+    await _attempt(_read_stale_stack(worker))
+    return True
+
+
 async def _fresh_snapshot(worker: Worker) -> Snapshot:
-    await _attempt(stacks.take(worker), traces.take(worker))
+    is_quiet = worker.view().progress.is_quiet and worker.source(StackSource).is_stale
+    stack = _read_stale_stack(worker) if is_quiet else stacks.take(worker)
+    await _attempt(stack, traces.take(worker))
     return worker.snapshot(history=None)
 
 
@@ -75,7 +87,10 @@ async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
 
 
 async def _details(worker: Worker) -> WorkerDetails:
-    info = worker.info
+    info, view = worker.info, worker.view()
+    report = info.shutdown or (
+        view.stack.inside.raised if view.stack and view.stack.raised else None
+    )
     return WorkerDetails(
         host=info.hello.host,
         pid=info.hello.pid,
@@ -83,9 +98,9 @@ async def _details(worker: Worker) -> WorkerDetails:
         torch=info.torch.version if info.torch else None,
         python=info.hello.python,
         rankwatch=info.hello.rankwatch,
-        state=worker.view().condition.state,
+        state=view.condition.state,
         end=worker.end(),
-        exception=info.shutdown.traceback if info.shutdown else None,
+        exception=report.traceback if report else None,
         history=worker.history(),
     )
 
@@ -148,12 +163,15 @@ SNAPSHOT = Question("snapshot", Snapshot, _snapshot_with_stack, read_snapshot)
 """The same, with the stack of a quiet worker."""
 FRESH_SNAPSHOT = Question("thorough-snapshot", Snapshot, _fresh_snapshot, read_snapshot)
 """Reads the worker's trace and stacks first. It is only for a person's request."""
+READ_STACK = Question("read-stack", bool, _read_stack)
+"""Has the stack read also of a worker that seems to make progress, for its next snapshots."""
 TRACE = _trace(traces.Depth.BEST, asked=True)
 INCIDENT_TRACES = {
     asked: (_trace(traces.Depth.PLAIN, asked=asked), _trace(traces.Depth.FRAMES, asked=asked))
     for asked in (False, True)
 }
 STACKS = stacks_with(native=False, subprocesses=False)
+STACKS_WITH_CHILDREN = stacks_with(native=False, subprocesses=True)
 NATIVE_STACKS_UNASKED = Question("stacks-native-unasked", Stacks, stacks.take_native_unasked)
 
 # Another agent may ask any of the questions above by its name.

@@ -1,7 +1,7 @@
 """The samples of a job as a whole, and sums over this host's workers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rankwatch import catalogue
 from rankwatch.agent.recorders.activity import Activity
@@ -27,6 +27,14 @@ def verdict(run: str, found: Verdict) -> Iterator[Sample]:
             yield catalogue.CULPRIT if found.culprits else catalogue.SUSPECT, labels, 1
 
 
+def hold_ups(run: str, stalled: float | None, excused: Mapping[int, str]) -> Iterator[Sample]:
+    """What only the leader can tell of a wait."""
+    if stalled is not None:
+        yield catalogue.JOB_STALLED, (run,), stalled
+    for rank, pause in excused.items():
+        yield catalogue.EXCUSED, (run, str(rank), pause), 1
+
+
 def waits(workers: Sequence[WorkerView]) -> Iterator[Sample]:
     """By group, so that the rules need not read every rank's series to find the few that wait."""
     found: dict[tuple[str, str], list[tuple[Activity, WorkerView, GroupView]]] = defaultdict(list)
@@ -37,7 +45,7 @@ def waits(workers: Sequence[WorkerView]) -> Iterator[Sample]:
     for labels, own in found.items():
         yield catalogue.HOST_IN_FLIGHT, labels, sum(wait.in_flight for wait, _, _ in own)
         yield catalogue.HOST_OLDEST, labels, max(wait.oldest for wait, _, _ in own)
-        stalls = [wait.stalled(worker.progress.last_progress) for wait, worker, _ in own]
+        stalls = [view.stalled(worker.progress.last_progress) for _, worker, view in own]
         yield catalogue.HOST_STALLED, labels, max(stalls)
         if left := [(v.timeout - w.oldest, w.backend or v.backend) for w, _, v in own if v.timeout]:
             seconds, backend = min(left)

@@ -31,7 +31,7 @@ class Incident:
 
     job: JobClient
     trigger: str
-    """One of stuck, death, backend, overdue, timer, periodic and request."""
+    """One of stuck, death, backend, overdue, timer, pause, periodic and request."""
     diagnosing: asyncio.Future[Diagnosis]
     only_here: bool = False
     """Whether it is about this host's ranks alone, because every host has one like it."""
@@ -64,7 +64,7 @@ class IncidentTrigger:
         self._job, self._diagnose, self._act = job, diagnose, act
         self._began = self._last_periodic = job.clock()
         self._open: Incident | None = None
-        self._has_endings = False
+        self._has_endings = self._has_saved_pause = False
         self._requested: asyncio.Task[Incident] | None = None
         self._tasks = Tasks(job.warn)
 
@@ -81,6 +81,11 @@ class IncidentTrigger:
             return
         known = asyncio.get_running_loop().create_future()
         known.set_result((verdict, snapshots))
+        if trigger == "pause":  # it only warns, and leaves the way open for the hang's own incident
+            if not (self._has_saved_pause or self._open):
+                self._has_saved_pause = True
+                self._tasks.start(self._act(Incident(self._job, trigger, known)))
+            return
         if self._open is None and not any(snapshot.has_incident for snapshot in snapshots):
             self._open, self._has_endings = Incident(self._job, trigger, known), trigger == "death"
             self._tasks.start(self._act(self._open))
@@ -97,7 +102,7 @@ class IncidentTrigger:
     def all_clear(self) -> None:
         is_sure = self._open or self._job.clock() - self._began > _WARM_UP
         if is_sure and not self.is_busy and not any(map(_is_doomed, self._job.workers.values())):
-            self._open = None
+            self._open, self._has_saved_pause = None, False
             self.mark_workers(has_incident=False)
 
     def note_restart(self) -> None:

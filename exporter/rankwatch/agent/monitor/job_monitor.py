@@ -6,13 +6,15 @@ import msgspec
 
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
 from rankwatch.agent.monitor.stragglers import StragglerLoop
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.workers.worker import Worker
-from rankwatch.diagnosis.verdict import Status, Straggler, Verdict
+from rankwatch.diagnosis import calm
+from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Straggler, Verdict
 from rankwatch.records.snapshot import Snapshot
 
 _TICK = 0.25
@@ -46,17 +48,29 @@ class JobMonitor:
         (verdict, snapshots), slow = await asyncio.gather(
             self.verdicts.diagnose(question), self.stragglers.explained()
         )
-        return _with_stragglers(verdict, slow), snapshots
+        return await self._with_tracebacks(_with_stragglers(verdict, slow)), snapshots
+
+    async def _with_tracebacks(self, verdict: Verdict) -> Verdict:
+        """They are long, and only for a client with access, so snapshots do not carry them."""
+        raised = [found.rank for found in verdict.culprits if found.error][:MAX_TRACEBACKS]
+        if not raised:
+            return verdict
+        details = (await self.job.ask(questions.DETAILS, raised)).found
+        return verdict.with_tracebacks({rank: found.exception for rank, found in details.items()})
 
     def cached_verdict(self) -> Verdict:
         """The loop's latest verdict. While it has none, this speaks only for this host's ranks."""
         if self.verdicts.verdict:
             return self.verdicts.verdict
-        if any(w.snapshot().blind for w in self.job.workers.values() if not w.has_ended):
+        living = [worker.snapshot() for worker in self.job.workers.values() if not worker.has_ended]
+        if any(snapshot.blind for snapshot in living):
             summary = "what a rank on this host does cannot be seen"
             return Verdict(status=Status.UNKNOWN, summary=summary)
-        calm = Verdict(status=Status.HEALTHY, summary="no rank on this host is waiting for another")
-        return _with_stragglers(calm, self.stragglers.named)
+        summary = "no rank on this host is waiting for another"
+        if not all(map(calm.has_seen_no_wait, living)):
+            summary = "no wait on this host is known to have lasted long"
+        healthy = Verdict(status=Status.HEALTHY, summary=summary)
+        return _with_stragglers(healthy, self.stragglers.named)
 
     def stop(self) -> None:
         self.incidents.stop()

@@ -3,6 +3,7 @@
 Whether a wait is stuck at all is decided in ``diagnosis/stuck.py``.
 """
 
+import re
 from collections.abc import Sequence
 
 from rankwatch.agent.workers.worker import Worker
@@ -11,6 +12,9 @@ from rankwatch.diagnosis import stuck
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
+_MAX_READ_CLOSELY = 8
+_MOVING = 0.25  # of the threshold
+
 
 def needs_verdict(worker: Worker) -> bool:
     """Whether a live worker is a reason to diagnose its job."""
@@ -18,7 +22,9 @@ def needs_verdict(worker: Worker) -> bool:
         return False
     view = worker.view()
     is_overdue, state = view.condition.reason is Reason.OVERDUE, view.condition.state
-    return view.progress.is_waiting or is_overdue or state in (State.IDLE, State.FAILED)
+    is_long_pause = bool(view.phases) and stuck.is_stuck(view.progress.waited)
+    is_still = view.progress.is_waiting or is_long_pause or state in (State.IDLE, State.FAILED)
+    return is_still or is_overdue
 
 
 def needs_stacks(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
@@ -28,11 +34,26 @@ def needs_stacks(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
     return any(suspect.cause.info.needs_stacks for suspect in verdict.suspects)
 
 
+def awaited_but_moving(verdict: Verdict, snapshots: Sequence[Snapshot]) -> set[int]:
+    """Ranks that others have long waited for, although their recorders show progress."""
+    named = {found.rank for found in (verdict.culprits or verdict.suspects)[:_MAX_READ_CLOSELY]}
+    living = (s for s in snapshots if s.rank in named and s.joined and not s.end)
+    moving = {s.rank for s in living if not s.last_call and s.waited < _MOVING and not s.blind}
+    return moving if _is_long(verdict, snapshots) else set()
+
+
+def sides_of_mismatch(verdict: Verdict) -> set[int]:
+    named = (verdict.culprits or verdict.suspects)[:_MAX_READ_CLOSELY]
+    odd = [found for found in named if found.cause is Cause.MISMATCH]
+    majority = {int(re.split("[-,]", found.waiters)[0]) for found in odd if found.waiters}
+    return majority.union(found.rank for found in odd)
+
+
 def should_export(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
     """The alert rules page on an exported culprit. They use a suspect only beside a symptom."""
     is_long = _is_long(verdict, snapshots)
     if verdict.status is Status.HEALTHY:
-        return any(is_long or suspect.phase for suspect in verdict.suspects)
+        return bool(verdict.cause) or any(is_long or found.phase for found in verdict.suspects)
     if any(snapshot.has_failed for snapshot in snapshots):
         return True
     # A mismatch in a finished collective hangs nothing, so it must not page.
@@ -49,15 +70,19 @@ def incident_trigger(verdict: Verdict, snapshots: Sequence[Snapshot]) -> str | N
         return "backend"
     if any(snapshot.overdue for snapshot in snapshots):
         return "overdue"
+    if verdict.cause is Cause.PAUSE:
+        return "pause" if any(snapshot.phase for snapshot in snapshots) else "stuck"
     if verdict.status is Status.HEALTHY or verdict.cause is Cause.IDLE:
         return None
     if verdict.culprits and all(culprit.phase for culprit in verdict.culprits):
-        return None
+        declared = {s.rank for s in snapshots if s.phase and not (s.stall and s.stall.pause)}
+        return None if all(found.rank in declared for found in verdict.culprits) else "pause"
     if verdict.cause is Cause.DEAD:
         return "death"
     is_stuck = any(
         s.state is State.STUCK or (s.in_rendezvous and stuck.is_stuck(s.waited)) for s in snapshots
     )
+    is_stuck |= any(culprit.error for culprit in verdict.culprits)
     return "stuck" if is_stuck or verdict.cannot_heal or verdict.cause is Cause.INIT else None
 
 

@@ -7,6 +7,7 @@ and when the leader's host is lost the next agent simply finds nobody ahead of i
 
 import asyncio
 import math
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,8 @@ from rankwatch.agent.cluster.endings import EndingReports
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor import policy
+from rankwatch.agent.monitor.attempts import Attempts
+from rankwatch.agent.monitor.excuses import ExcusedRanks
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis, IncidentTrigger
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import State
@@ -45,12 +48,18 @@ class VerdictLoop:
         """The latest, our own or the leader's, for as long as there is a problem."""
         self.exported: Verdict | None = None
         """What ``/metrics`` shows, and so what the alert rules page on."""
+        self.stalled: float | None = None
+        """How long the job has been held up by something that no worker exports."""
+        self.excuses = ExcusedRanks()
         self.states: dict[int, State] = {}
         """Of all ranks, as the latest round found them."""
         self.incidents = IncidentTrigger(job, self.diagnose, act)
         self.endings = EndingReports(job)
         self._job = job
         self._debouncer = stuck.Debouncer()
+        self._attempts = Attempts()
+        self._counted: Verdict | None = None
+        self._traced: set[int] = set()
         self._under_way: dict[Question[Snapshot], asyncio.Task[Diagnosis]] = {}
         self._leads_until = self._failure_known_at = -math.inf
         self._next_round, self._quick_rounds = 0.0, 0
@@ -69,6 +78,9 @@ class VerdictLoop:
     def note_restart(self) -> None:
         self.endings = EndingReports(self._job)
         self.incidents.note_restart()
+        if _is_failure(self.verdict) and self.verdict is not self._counted:
+            self._attempts.note_restart(self.verdict)
+            self._counted = self.verdict
 
     def lead(self) -> LeaderReply:
         """Another agent sees a problem, and has turned to this one."""
@@ -88,7 +100,8 @@ class VerdictLoop:
             return
         is_needed = bool(failed) or began < self._leads_until
         if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
-            self.verdict = self.exported = None
+            self.verdict = self.exported = self.stalled = None
+            self._traced.clear()
             self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
             self.incidents.all_clear()
             return
@@ -128,7 +141,8 @@ class VerdictLoop:
             await asyncio.sleep(_REJUDGED_WITHIN)  # until the host has judged its endings anew
             return await self._diagnose(question)
         found = await asyncio.to_thread(engine.diagnose, snapshots, self._job.roster.hosts)
-        return self._debouncer.judge(found, snapshots, self._job.clock()), snapshots
+        judged = self._debouncer.judge(found, snapshots, self._job.clock())
+        return self._attempts.annotate(judged), snapshots
 
     async def _make_verdict(self, *, has_failure: bool) -> None:
         known = self.verdict
@@ -141,14 +155,30 @@ class VerdictLoop:
             self._wants_stacks = policy.needs_stacks(verdict, snapshots)
         if self._wants_stacks:
             verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
+            if await self._look_closer(verdict, snapshots):
+                verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
         if any(s.has_failed for s in snapshots) or self._debouncer.is_steady(self._job.clock()):
             self.verdict = verdict
             self.states = {one.rank: one.state for one in snapshots if one.state}
             self.incidents.consider(verdict, snapshots)
             self.exported = verdict if policy.should_export(verdict, snapshots) else None
+            self.stalled = stuck.unrecorded_stall(verdict, snapshots) if self.exported else None
+            self.excuses.update(verdict, snapshots, self._job.clock())
+
+    async def _look_closer(self, verdict: Verdict, snapshots: list[Snapshot]) -> bool:
+        """Have a few ranks read for what their snapshots lack. Returns whether any was asked."""
+        moving = policy.awaited_but_moving(verdict, snapshots)
+        # The trace has the line of each call, and shows which threads make the calls.
+        untraced = (moving | policy.sides_of_mismatch(verdict)) - self._traced
+        self._traced |= untraced
+        with_frames = questions.INCIDENT_TRACES[False][1]
+        asked: list[tuple[Question[Any], set[int]]]
+        asked = [(with_frames, untraced), (questions.READ_STACK, moving)]
+        await asyncio.gather(*(self._job.ask(what, ranks) for what, ranks in asked if ranks))
+        return bool(untraced)
 
     def _follow(self, leader: LeaderReply, *, has_failure: bool) -> None:
-        self.verdict = leader.verdict
+        self.verdict, self.stalled = leader.verdict, None
         # After a failure any agent may be the last one that is scraped, so each exports it.
         self.exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
         if leader.has_incident:

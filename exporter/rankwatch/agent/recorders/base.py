@@ -26,6 +26,7 @@ class ReadPolicy:
     threshold: float = DEFAULT_STUCK_AFTER
     nccl_entries: str | None = None
     entry_reads: str | None = None
+    script: tracks.Script = tracks.UNKNOWN_SCRIPT
 
 
 class Recorder:
@@ -163,13 +164,13 @@ class Recorder:
         if since_read < QUIET:
             return None
         # Read the entries even when the budget is spent, so that no alert rests on an estimate.
-        seen = tracker.seen_until(now)
-        unread = min(seen - tracker.changed_at, since_read)
+        seen, busy_since = tracker.seen_until(now), tracker.unverified_since(busy=True)
+        # One group can stand still while a thread that we do not know of yet keeps another moving.
+        unread = min(seen - min(tracker.changed_at, busy_since or math.inf), since_read)
         is_free = budget.is_cheap or unread >= self.policy.threshold / 2
         if_urgent = Read.UNFINISHED if is_free or unread >= STALLED or credit > 0 else None
         if_spare = Read.UNFINISHED if is_free or credit > 0.75 else None
         is_quiet = seen - tracker.changed_at >= QUIET
-        busy_since = tracker.unverified_since(busy=True)
         if busy_since is not None and seen - busy_since >= QUIET:
             return if_urgent if is_quiet else if_spare
         if is_quiet and if_spare and tracker.unverified_since(busy=False) is not None:

@@ -31,12 +31,16 @@ class GlooRecorder(Recorder):
         return max(min(first.op_id - 1 - completed, number - 1), 0)
 
     def observe_heartbeat(self, header: ProbeHeader, now: float) -> None:
-        """In a group that only sends and receives, Gloo's own count moves but not the status."""
+        """In a group that only sends and receives, Gloo's own count moves but not the status.
+
+        That is progress, and it also means that the status misses some of the rank's waiting.
+        """
         for name, count in header.gloo_counts.items():
             is_unrecorded = count > (self.in_flight.enqueued(name) or 0) + 1
             has_moved = count != self._issued.get(name, count)
             if has_moved and is_unrecorded and not self.in_flight.has_new_ids:
                 self._hide_waits(now + _SENDS_MATTER_FOR)
+                self.in_flight.note_progress(now)
         self._issued = header.gloo_counts or self._issued
 
     def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:

@@ -6,7 +6,7 @@ entries for as long as its status has not moved since they were read, and from t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from rankwatch.agent.recorders.activity import Activity
 from rankwatch.records.dump import Dump, Entry
 from rankwatch.records.journal import Group
 from rankwatch.records.snapshot import Track
-from rankwatch.records.tracks import Operation, Recording, reduce
+from rankwatch.records.tracks import Operation, Recording, Script, reduce
 
 # An operation stops ageing this long after the last read that could have shown it finished.
 _MAX_UNCONFIRMED = 4.0
@@ -75,6 +75,7 @@ class _GroupState:
     """One ``pg_id``. ``pending`` is None while the status is newer than the entries."""
 
     changed_at: float
+    progress_at: float = -math.inf
     counts: Counts = field(default_factory=Counts)
     max_completed: int = 0
     waiting_since: float | None = None
@@ -103,7 +104,10 @@ class InFlightTracker:
         """How long a large status may go unread. 0 for one that comes with every heartbeat."""
         self.recording = Recording({})
         """The latest entries, reduced to what a snapshot needs. A dump is too large to keep."""
+        self.script = Script()
         self._backend = backend
+        self._background: Container[str] = ()
+        self._other_progress_at = now
         self._states: dict[int, _GroupState] = {}
         self._groups: Mapping[str, Group] = {}
         self._renewed_since: Mapping[str, int] = {}
@@ -140,6 +144,7 @@ class InFlightTracker:
         """``age`` is how long the status has stood still. Only the probe knows that."""
         if self.confirmed_at is None:
             self._first_read_at = self.progress_at = self.changed_at = now
+            self._other_progress_at = now
         self.confirmed_at = now
         known = len(self._states)
         for pg_id, counts in status.items():
@@ -150,12 +155,15 @@ class InFlightTracker:
             if counts == state.counts:
                 continue
             if counts.completed != state.counts.completed:
-                self.progress_at, state.waiting_since = now, None
+                self._note_progress_in(state, now)
+                state.waiting_since = None
             state.counts, state.pending = counts, None
             if not state.is_level and state.waiting_since is None:
                 state.waiting_since = now
             state.max_completed = max(state.max_completed, counts.completed)
-            state.changed_at = self.changed_at = now
+            state.changed_at = now
+            if state.name not in self._background:
+                self.changed_at = now
         if age is not None:
             self._backdate(now - age)
         if len(self._states) != known:
@@ -183,11 +191,25 @@ class InFlightTracker:
         shown = ring.counts, unfinished
         has_more = ring.has_frames or (ring.is_complete and not self._has_frames)
         if has_more or (shown, self._groups) != self._recorded:
-            self.recording = reduce(ring.dump, self._renewed_since)
+            self.recording = reduce(ring.dump, self._renewed_since, script=self.script)
             self._recorded, self._has_frames = (shown, self._groups), ring.has_frames
 
     def note_progress(self, at: float) -> None:
+        """Progress that no group's status shows."""
+        self._other_progress_at = max(self._other_progress_at, at)
         self.progress_at = max(self.progress_at, at)
+
+    def set_background(self, groups: Container[str]) -> None:
+        """What completes in these groups is not the rank's progress, and never was."""
+        if groups != self._background:
+            self._background = groups
+            own = [state for state in self._states.values() if state.name not in groups]
+            self.progress_at = max([self._other_progress_at, *(state.progress_at for state in own)])
+
+    def _note_progress_in(self, state: _GroupState, now: float) -> None:
+        state.progress_at = now
+        if state.name not in self._background:
+            self.progress_at = now
 
     # What it is asked. ``progress_at`` is the rank's latest progress in any of its recorders.
 
@@ -278,9 +300,9 @@ class InFlightTracker:
         """An agent that starts during a hang learns its age, if nothing has moved since."""
         first_read_at, self._first_read_at = self._first_read_at, None
         if self.progress_at == self.changed_at == first_read_at and since < self.changed_at:
-            self.progress_at = self.changed_at = since
+            self.progress_at = self.changed_at = self._other_progress_at = since
             for state in self._states.values():
-                state.changed_at = since
+                state.changed_at = state.progress_at = since
                 if state.waiting_since == first_read_at:
                     state.waiting_since = since
 
@@ -294,7 +316,7 @@ class InFlightTracker:
             for e in unfinished
         }
         if state.pending is not None and state.starts.keys() - starts.keys():
-            self.progress_at = now  # a receive can finish without moving the status
+            self._note_progress_in(state, now)  # a receive can finish without moving the status
         pending = [
             _Pending(starts[e.record_id], e.time_created_ns, _timeout(e), e.is_p2p)
             for e in unfinished

@@ -15,6 +15,7 @@ from rankwatch.agent.recorders.hook import HookRecorder
 from rankwatch.agent.recorders.op_totals import OpTotals
 from rankwatch.agent.recorders.requests import Heartbeat, Read, Request
 from rankwatch.agent.recorders.status_schedule import StatusSchedule
+from rankwatch.agent.recorders.threads import ThreadUse
 from rankwatch.agent.recorders.wait_samples import WaitSamples
 from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import journal
@@ -33,6 +34,7 @@ class RecorderSet:
         self.by_backend: dict[str, Recorder] = {}
         self.groups: dict[str, journal.Group] = {}
         """The live groups of the journal, and those of TorchComms."""
+        self.threads = ThreadUse()
         self.op_totals = OpTotals()
         self.wait_samples = WaitSamples(clock)
         self.status_schedule = StatusSchedule(self.by_backend)
@@ -96,6 +98,9 @@ class RecorderSet:
             recorder.observe_status(dump, now)
         else:
             ring = recorder.observe_entries(dump, request, now, time.time_ns())
+            self.threads.observe(dump.entries, self._policy.script.thread, self.groups)
+            for one in self:
+                one.in_flight.set_background(self.threads.background_groups())
             if ring.is_complete and recorder.is_read_periodically:
                 self.op_totals.observe(recorder.backend, dump, ring.operations)
                 recorder.budget.note_ring_read(len(dump.entries), now)
@@ -151,7 +156,7 @@ class RecorderSet:
             )
             self.groups[name] = msgspec.structs.replace(group, backends=(*group.backends, comms))
         for recorder in self:
-            recorder.policy = self._policy
+            recorder.policy, recorder.in_flight.script = self._policy, self._policy.script
             recorder.in_flight.observe_groups(self.groups, self._renewed_since, self._clock())
 
     def _note_status(self, recorder: Recorder, dump: Dump, size: int, *, by_probe: bool) -> None:

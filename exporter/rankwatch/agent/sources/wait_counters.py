@@ -15,6 +15,7 @@ _INTERVAL = 2.0
 _USUAL_COUNT = 200
 _MIN_EXPORTED, _MAX_EXPORTED = 8, 20
 _SERIES_EACH = 4
+_STORE = re.compile("TCPStore__wait$")
 _COMPILING = re.compile(r"compile(?!d)")
 
 
@@ -50,6 +51,11 @@ class WaitCounters(WorkerSource):
             yield catalogue.WAIT_CALLS, (name,), counter.total_calls
             yield catalogue.WAIT_SECONDS, (name,), counter.total_time_us / 1e6
             yield catalogue.WAIT_MAX, (name,), counter.max_time_us / 1e6
+
+    def store_calls(self) -> int | None:
+        """While a thread waits for the store, how many such waits have begun."""
+        counter = next((c for name, c in self.counters.items() if _STORE.search(name)), None)
+        return counter.total_calls if counter and counter.active_count else None
 
     def pause(self) -> str | None:
         active = (name for name, counter in self.counters.items() if counter.active_count)

@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import math
+import re
 import signal
+import tempfile
 from collections.abc import Iterable
 
 from rankwatch import runtime
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.records import RecordError
-from rankwatch.records.replies import Thread, read_threads
+from rankwatch.records.replies import Location, Thread, read_threads
+
+_FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
 
 async def dump(pid: int, timeout: float = 5.0, *, native: bool = False) -> tuple[Thread, ...]:
@@ -22,6 +27,24 @@ async def dump(pid: int, timeout: float = 5.0, *, native: bool = False) -> tuple
         if "permission" in complaint.lower() or "not permitted" in complaint.lower():
             raise Unavailable("ptrace is denied; add the capability SYS_PTRACE")
     raise Unavailable(f"py-spy failed: {' '.join(complaint.split())[:200]}")
+
+
+async def record(pid: int, seconds: float, rate: int) -> list[tuple[str, list[Location], int]]:
+    """Sample without a pause. Gives each thread's name and stack, and how often it was seen."""
+    with tempfile.NamedTemporaryFile("r", errors="replace") as output:
+        arguments = ["record", "--nonblocking", "--idle", "--threads", "--full-filenames"]
+        arguments += ["--format=raw", f"--duration={math.ceil(seconds)}", f"--rate={rate}"]
+        await run([*arguments, f"--output={output.name}", f"--pid={pid}"], 5.0, stop_after=seconds)
+        lines = output.read().splitlines()
+    found = []
+    for line in lines:
+        stack, _, count = line.rpartition(" ")
+        thread, *outermost_first = stack.split(";")
+        matches = filter(None, map(_FRAME.fullmatch, reversed(outermost_first)))
+        frames = [(m[1], m[2], int(m[3]) if m[3] else None) for m in matches]
+        if count.isdecimal():
+            found.append((thread.rpartition("): ")[2], frames, int(count)))
+    return found
 
 
 async def run(

@@ -18,6 +18,7 @@ from rankwatch.records.journal import Shutdown
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SAME_MOMENT = 1.0
 _PEER_NOTICES_WITHIN = 10.0
+_LEAVING_TAKES = 2.0
 _NOTICED_WITHIN = 60.0
 _MAX_STOP_TIME = 600.0
 _MAX_LAST_STEPS_TIME = 60.0
@@ -98,6 +99,14 @@ class Ending:
         return self.status == -signal.SIGABRT
 
     @property
+    def has_finished(self) -> bool:
+        return _kind(self) is _Kind.CLEAN
+
+    @property
+    def error(self) -> str | None:
+        return self.shutdown.first_line if self.shutdown and self.status != 0 else None
+
+    @property
     def is_failure(self) -> bool:
         """Going by this ending alone, without those of the other workers."""
         return _kind(self) in (*_FAILURES, _Kind.UNKNOWN) and not self.was_cancelled
@@ -133,7 +142,7 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     """A reason for each ending that is a failure, and None for each that is clean."""
     kinds = [_kind(ending) for ending in endings]
     reasons: list[Reason | None] = [None] * len(endings)
-    departed: int | None = None
+    finished = [i for i, kind in enumerate(kinds) if kind is _Kind.CLEAN]
     stopped_at: float | None = None
     failed, failed_at = False, 0.0
     for i in _causal_order(endings, kinds):
@@ -141,8 +150,8 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
         if (ending.was_cancelled and not failed) or _was_cancelled(ending, stopped_at):
             continue
         if kind is _Kind.CLEAN:
-            departed = i
-        elif kind is _Kind.STOPPED and (failed or not ending.launcher_gave_up):
+            continue
+        if kind is _Kind.STOPPED and (failed or not ending.launcher_gave_up):
             # After a failure this is the launcher clearing up. Otherwise it is a cancellation.
             stopped_at = None if failed else ending.at
         elif kind is _Kind.UNKNOWN:
@@ -155,12 +164,15 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
             reasons[i] = Reason.DEAD if is_first else Reason.ABORTED
         else:
             failed, failed_at = True, ending.at
-            left_at = -math.inf if departed is None else endings[departed].at
-            follows = ending.at - left_at < _PEER_NOTICES_WITHIN
+            gaps = {n: ending.at - endings[n].at for n in finished if not endings[n].was_cancelled}
+            follows = any(0 <= gap < _PEER_NOTICES_WITHIN for gap in gaps.values())
             unclear = kind is _Kind.LOST_PEER or (kind is _Kind.ERROR_STATUS and follows)
             reasons[i] = Reason.ABORTED if unclear else Reason.DEAD
-            if kind is _Kind.LOST_PEER and follows and departed is not None:
-                reasons[departed] = Reason.DEAD
+            # A rank that destroys its groups can end a moment after the peers that miss it.
+            has_crash = _Kind.CRASHED in kinds and not follows
+            for n, gap in gaps.items() if kind is _Kind.LOST_PEER and not has_crash else ():
+                if -_LEAVING_TAKES < gap < _PEER_NOTICES_WITHIN:
+                    reasons[n] = Reason.DEAD
     return reasons
 
 

@@ -65,7 +65,9 @@ def _by_waits(progress: Progress) -> Condition:
         if wait.group and stuck.is_stuck(wait.share):
             where = f"{wait.group.group.name} ({wait.group.group.desc})"
             return Condition(State.STUCK, f"waiting in group {where} for {wait.group.oldest:.0f} s")
+    if (held := progress.unrecorded_wait) and stuck.is_stuck(held.share):
+        return Condition(State.STUCK, f"in a wait that is not recorded for {held.seconds:.0f} s")
     is_long = stuck.is_stuck(progress.quiet / progress.stuck_after)
-    if is_long and progress.last_progress and not waits:
+    if is_long and progress.last_progress and not progress.waits:
         return Condition(State.IDLE, f"in no collective for {progress.last_progress:.0f} s")
     return Condition(State.RUNNING)

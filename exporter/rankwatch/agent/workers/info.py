@@ -2,7 +2,8 @@
 
 from rankwatch.diagnosis import stuck
 from rankwatch.options import DEFAULT_LINGER
-from rankwatch.records import journal
+from rankwatch.records import frames, journal
+from rankwatch.records.tracks import Script
 
 # A trace needs the members of destroyed groups for as long as their entries are in the ring.
 _MAX_DESTROYED = 2000
@@ -65,6 +66,25 @@ class WorkerInfo:
     @property
     def rank(self) -> int:
         return self.identity.rank if self.identity else -1
+
+    @property
+    def pause_limit(self) -> float:
+        return stuck.pause_limit(self.settings.pause_limit, self.stuck_after())
+
+    @property
+    def script(self) -> Script:
+        """An installed package that made the default group is the user's, like those named."""
+        made = (group.made_in for group in self.groups.values() if group.is_default)
+        packages = filter(None, (frames.package_of(where[1]) for where in made if where))
+        own = (*(self.settings.user_code or ()), *packages)
+        return Script(own, self.identity.thread if self.identity else None)
+
+    @property
+    def has_only_gloo(self) -> bool:
+        used = {
+            b.name for group in (self.groups or self.destroyed).values() for b in group.backends
+        }
+        return used == {"gloo"}
 
     @property
     def listener(self) -> tuple[int, int] | None:

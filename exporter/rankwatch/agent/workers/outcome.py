@@ -83,17 +83,22 @@ class Outcome:
         return Condition(State.FAILED, detail, self.shown, now - self._noticed_at)
 
     def for_snapshot(self, *, has_trace: bool) -> End:
-        ending = self.ending()
+        ending, view, process = self.ending(), self.last_view, self._journal.process
+        # A backend aborts from a thread of its own. An abort on the main thread is a plain crash.
+        is_abort = ending.was_aborted and not (process and process.main_thread_faulted)
         return End(
             how=ending.describe(),
             at=self._wall_time,
             reason=self.reason,
             stopped=self.failure is None and (ending.was_cancelled or ending.was_stopped),
             cancelled=ending.was_cancelled and self.failure is None,
-            is_abort=ending.was_aborted,
+            is_abort=is_abort,
             is_first=self.failure is Reason.DEAD,
             has_trace=has_trace,
-            doing=_doing(self.last_view),
+            doing=None if ending.shutdown else _doing(view),
+            error=ending.error,
+            has_finished=ending.has_finished,
+            is_gloo_abort=is_abort and view.info.has_only_gloo and not ending.shutdown,
         )
 
 

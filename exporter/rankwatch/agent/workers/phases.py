@@ -7,12 +7,9 @@ from pathlib import Path
 
 from rankwatch import runtime
 from rankwatch.agent.workers.view import Phase
+from rankwatch.diagnosis import stuck
 from rankwatch.records import RecordError
 from rankwatch.records.replies import DeclaredPhases, read_phases
-
-# A pause goes on excusing waits for a while after it ends, because the waiting ranks look stuck
-# until the paused rank reaches them and their hosts are scraped.
-_MAX_GRACE = 90.0
 
 
 class Phases:
@@ -23,7 +20,8 @@ class Phases:
         self._declared = DeclaredPhases()
         self._due: dict[float, float] = {}
 
-    def update(self, now: float, detected: str | None, threshold: float) -> None:
+    def update(self, now: float, detected: str | None, threshold: float, *, is_over: bool) -> None:
+        """``is_over`` says that the detected pause has lasted too long to be excused."""
         ended = self._declared.ended
         with contextlib.suppress(OSError, RecordError):  # there is none yet, or it is half written
             self._declared = read_phases(self._path.read_bytes())
@@ -38,7 +36,7 @@ class Phases:
             left = None if phase.deadline is None else self._due[phase.deadline] - now
             by_name.setdefault(phase.name, Phase(phase.name, "declared", left))
         self.active = list(by_name.values()) or ([Phase(detected, "detected")] if detected else [])
-        if any(phase.is_overdue for phase in self.active):
+        if any(phase.is_overdue for phase in self.active) or (is_over and not by_name):
             self.paused_until = -math.inf
         elif self.active or self._declared.ended != ended:
-            self.paused_until = now + min(threshold, _MAX_GRACE)
+            self.paused_until = now + stuck.grace(threshold)

@@ -58,8 +58,10 @@ class Postmortem:
         """Of the traces that it saved itself. They are parsed once, when first needed."""
         if self._recordings is None and self._saved:
             shutdown, since = self._info.shutdown, self._info.renewed_since()
-            site = frames.user_site(shutdown.frames) if shutdown and shutdown.lost_peer else None
-            self._recordings = {name: reduce(d, since, site) for name, d in self._saved_dumps()}
+            script, raised = self._info.script, shutdown and shutdown.lost_peer and shutdown.frames
+            site = frames.user_site(raised or (), script.user_code)
+            dumps = self._saved_dumps()
+            self._recordings = {name: reduce(dump, since, site, script) for name, dump in dumps}
         return self._recordings or {}
 
     def _saved_dumps(self) -> Iterator[tuple[str, Dump]]:

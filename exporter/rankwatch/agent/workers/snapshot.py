@@ -5,10 +5,12 @@ from collections.abc import Mapping
 import msgspec
 
 from rankwatch.agent.recorders.recorder_set import RecorderSet
+from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.view import Progress, WorkerView
 from rankwatch.records import frames
-from rankwatch.records.snapshot import End, Snapshot, Track
+from rankwatch.records.replies import ExceptionReport
+from rankwatch.records.snapshot import End, Site, Snapshot, Stall, Track
 from rankwatch.records.tracks import Recording
 
 
@@ -39,10 +41,12 @@ def build(
     recordings = {one.backend: one.in_flight.recording for one in recorders} | saved
     newest = max(recordings.values(), key=lambda found: found.newest_ns, default=Recording({}))
     site, blocked = None, None
-    if info.shutdown and info.shutdown.frames:
-        site = frames.user_site(info.shutdown.frames)
-    elif view.stack and (progress.is_quiet or postmortem.rescued):
-        site, blocked = view.stack.site, view.stack.blocked
+    if info.shutdown:
+        site = _raised_in(info.shutdown, info)
+    elif (stack := alive.stack) and (progress.is_quiet or not end):
+        # A rank that was moving when it died has left the line that was last read.
+        site, blocked = stack.site, stack.blocked if progress.is_quiet else None
+    phases = () if info.shutdown else alive.phases
     is_seen = is_known and not view.is_frozen and all(complete for _, complete in tracks.values())
     return Snapshot(
         rank=info.rank,
@@ -56,12 +60,39 @@ def build(
         in_rendezvous=progress.rendezvous is not None,
         site=site,
         blocked=blocked,
-        phase=next((phase.name for phase in alive.phases if alive.is_paused), None),
+        phase=next((phase.name for phase in phases if alive.is_paused), None),
         overdue=next((phase.name for phase in alive.phases if phase.is_overdue), view.timer),
         has_incident=view.has_incident,
         waited=progress.waited,
         waited_seconds=max((wait.seconds for wait in progress.waits), default=None),
         end=end,
+        stall=None if end else _stall(view),
+    )
+
+
+def _raised_in(report: ExceptionReport, info: WorkerInfo) -> Site | None:
+    """A signal handler raises wherever the script happens to be, which tells nothing."""
+    if report.frames and report.frames[0][1].endswith("/signal_handling.py"):
+        return None
+    return frames.user_site(report.frames, info.script.user_code)
+
+
+def _stall(view: WorkerView) -> Stall | None:
+    if (stack := view.stack) is None:
+        return None
+    is_held = view.progress.unrecorded_wait is not None
+    return Stall(
+        seconds=view.progress.quiet,
+        threshold=view.progress.stuck_after,
+        pause_limit=view.info.pause_limit,
+        is_working=view.is_working and not view.is_frozen,
+        pause=next((phase.name for phase in view.phases if phase.source == "detected"), None),
+        waits_for=stack.cue.value if stack.cue else None,
+        loader_site=stack.loader_site,
+        held_in=stack.held_in if is_held else None,
+        awaited=stack.inside.awaited if is_held else (),
+        new_group=stack.inside.new_group,
+        raised=stack.raised,
     )
 
 
@@ -78,9 +109,11 @@ def group_tracks(
     ``is_blind`` says that its GIL is held, and that this torch cannot be read without the GIL.
     """
     found, saved = {}, postmortem.recordings()
-    for group in (view.group for view in progress.groups):
+    for view in progress.groups:
+        group = view.group
+        made_in = Site(*group.made_in) if group.made_in and not group.is_default else None
         if not (used := recorders.of_group(group)):
-            found[group.name] = Track(group.desc, spans=group.spans), False
+            found[group.name] = Track(group.desc, spans=group.spans, made_in=made_in), False
         for recorder in used:
             backend, tracker = recorder.backend, recorder.in_flight
             counted, is_complete = None, True
@@ -90,16 +123,19 @@ def group_tracks(
                 track = tracker.track(group.name, recorders.progress_at)
                 activity = tracker.activity(group.name, now, recorders.progress_at)
                 is_hidden = (activity is None or activity.in_flight > 0) and not track.pending
+                is_hidden &= not view.is_background
                 is_complete = not (is_blind or (is_hidden and progress.is_quiet))
                 if recorder.has_status and backend != "gloo":
                     counted = tracker.enqueued(group.name)
                 # A rank that makes progress is waiting for nobody, whatever it has in flight.
-                if not (progress.is_quiet or postmortem.rescued):
+                if view.is_background or not (progress.is_quiet or postmortem.rescued):
                     track = msgspec.structs.replace(track, pending=())
             # A group with two backends has two sequences, which must not be matched as one.
             is_second = used[1:] and backend in ("gloo", "torchcomms")
             known = {"desc": group.desc, "spans": group.spans, "backend": backend, "earlier": None}
-            track = msgspec.structs.replace(track, **known, counted=counted)
+            is_new = (track.entered or 0) <= 1
+            more = {"counted": counted, "made_in": made_in if is_new else None}
+            track = msgspec.structs.replace(track, **known, **more)
             found[f"{group.name}:{backend}" if is_second else group.name] = track, is_complete
     return found
 

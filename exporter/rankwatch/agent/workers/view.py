@@ -8,7 +8,7 @@ from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import OpTotals
 from rankwatch.agent.sources.base import WorkerSource
 from rankwatch.agent.sources.poller import ReadStatus
-from rankwatch.agent.sources.stacks import StackSummary
+from rankwatch.agent.sources.stacks.summary import StackSummary
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.catalogue import Reason, State
 from rankwatch.records.journal import Group
@@ -24,6 +24,13 @@ class GroupView:
     group: Group
     activity: Activity | None
     stuck_after: float
+    is_background: bool = False
+    """Whether a background thread uses it, for which the training thread is not waiting."""
+
+    def stalled(self, without_progress: float | None) -> float:
+        if self.activity is None or self.is_background:
+            return 0.0
+        return self.activity.stalled(without_progress)
 
     @property
     def backend(self) -> str:
@@ -41,7 +48,7 @@ class GroupView:
 
 @dataclass(frozen=True)
 class Wait:
-    """Without a ``group``, it is the wait in ``init_process_group``."""
+    """Without a ``group``, it is the wait in ``init_process_group`` or an unrecorded one."""
 
     seconds: float
     threshold: float
@@ -86,20 +93,28 @@ class Progress:
     quiet: float = 0.0
     """Time since an operation completed or a step was counted, or else since the worker began."""
     rendezvous: float | None = None
+    held_for: float | None = None
+    """How long its stack has shown one call that waits for other ranks."""
 
     @property
     def group_waits(self) -> list[Wait]:
         return [
-            Wait(view.activity.stalled(self.last_progress), view.stuck_after, view)
+            Wait(view.stalled(self.last_progress), view.stuck_after, view)
             for view in self.groups
-            if view.activity and view.activity.in_flight
+            if view.activity and view.activity.in_flight and not view.is_background
         ]
 
     @property
+    def unrecorded_wait(self) -> Wait | None:
+        if self.held_for is None or self.rendezvous is not None or self.group_waits:
+            return None
+        return Wait(self.held_for, self.stuck_after)
+
+    @property
     def waits(self) -> list[Wait]:
-        if self.rendezvous is None:
-            return self.group_waits
-        return [Wait(self.rendezvous, self.stuck_after)]
+        if self.rendezvous is not None:
+            return [Wait(self.rendezvous, self.stuck_after)]
+        return [wait] if (wait := self.unrecorded_wait) else self.group_waits
 
     @property
     def is_quiet(self) -> bool:
@@ -144,6 +159,7 @@ class WorkerView:
     is_paused: bool
     is_frozen: bool
     stack: StackSummary | None
+    is_working: bool | None
     timer: str | None
     """The scopes of the expired timers for which it is being killed."""
     has_incident: bool

@@ -17,7 +17,7 @@ from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
 from rankwatch.agent.sources.poller import Poller
-from rankwatch.agent.sources.stacks import StackSource
+from rankwatch.agent.sources.stacks import FIRST_READ_AFTER
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.agent.workers import snapshot
@@ -30,6 +30,7 @@ from rankwatch.agent.workers.outcome import Outcome
 from rankwatch.agent.workers.phases import Phases
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.sampler import Sampler
+from rankwatch.agent.workers.stalls import Stalls
 from rankwatch.agent.workers.view import (
     COLLECTIVES,
     MAX_EXPORTED_GROUPS,
@@ -50,8 +51,6 @@ _Source = TypeVar("_Source", bound=WorkerSource)
 
 _HEARTBEAT, _TICK = 1.0, 0.5
 _JUST_NOW = 2.0
-# The sources for a quiet worker start after this, to recognise a pause before it can page.
-_LONG_QUIET = 20.0
 _HISTORY, _HISTORY_STEP = 300.0, 2.0
 _RECENT_STEPS, _RECENT_OPERATIONS = 30.0, 32
 
@@ -82,6 +81,7 @@ class Worker:
         self._host_sources = host_sources
         self._recorders = RecorderSet(clock)
         self._sampler = Sampler(self.client, self.info, self._recorders, clock)
+        self._stalls = Stalls(info, self._sampler.poller, self._recorders)
         self._health = Health(self.client)
         self._phases = Phases(reader.directory)
         self._deadlines = Deadlines(reader.directory)
@@ -185,7 +185,8 @@ class Worker:
             phases=() if outcome else self._phases.active,
             is_paused=not outcome and now < self._phases.paused_until,
             is_frozen=is_frozen,
-            stack=self.source(StackSource).latest,
+            stack=self._stalls.stacks.recent,
+            is_working=self._stalls.is_working,
             timer=self._deadlines.fatal_scopes,
             has_incident=self.has_incident,
             sources=self._sampler.poller.sources,
@@ -203,14 +204,16 @@ class Worker:
 
     def _progress(self, now: float) -> Progress:
         recorders, began = self._recorders, self._rendezvous_began
+        background, threshold = self._stalls.background_groups(), self.info.stuck_after
         groups = [
-            GroupView(group, recorders.activity(group, now), self.info.stuck_after(group))
-            for group in recorders.groups.values()
+            GroupView(group, recorders.activity(group, now), threshold(group), name in background)
+            for name, group in recorders.groups.items()
         ]
         is_known = any(view.activity for view in groups)
         last_progress = recorders.without_progress(now) if is_known else None
         rendezvous, quiet = None if began is None else now - began, self._quiet(now)
-        return Progress(self.info.stuck_after(), groups, last_progress, quiet, rendezvous)
+        held_for = self._stalls.stacks.held_for if self.has_joined else None
+        return Progress(threshold(), groups, last_progress, quiet, rendezvous, held_for)
 
     def _quiet(self, now: float) -> float:
         still = self._recorders.without_progress(now)
@@ -272,11 +275,10 @@ class Worker:
             self._history.append(_status_sample(self.outcome.last_view))
             self._postmortem.note_end(self.client.directory, self.outcome.ending().at)
             return
-        sources, quiet = self._sampler.poller.sources, self._quiet(now)
-        for source in sources:
-            source.note_quiet(quiet)
-        pause = next(filter(None, (source.pause() for source in sources)), None)
-        self._phases.update(now, pause, self.info.stuck_after())
+        sources, stalls = self._sampler.poller.sources, self._stalls
+        stalls.update(now, self._quiet(now))
+        is_over = stalls.pause_is_over(now)
+        self._phases.update(now, stalls.pause, self.info.stuck_after(), is_over=is_over)
         self._deadlines.update(self._phases.active)
         self._health.update(now, [name for one in sources for name in one.failed_backends()])
         if not self.is_progressing:
@@ -294,7 +296,8 @@ class Worker:
         if since != (before.meeting_since if before else None):
             self._rendezvous_began = None if since is None else self._on_our_clock(since)
         threshold = min(map(info.stuck_after, info.groups.values()), default=info.stuck_after())
-        policy = ReadPolicy(threshold, info.settings.nccl_entries, info.settings.entry_reads)
+        chosen = info.settings
+        policy = ReadPolicy(threshold, chosen.nccl_entries, chosen.entry_reads, info.script)
         on = info.switched_on.values()
         self._recorders.observe_journal(on, info.groups, info.renewed_since(), policy)
         self._admit_groups(self._progress(self.clock()))
@@ -363,7 +366,7 @@ class Worker:
                 self._tasks.start(self._attempt(source.name, read))
 
     def _has_been_quiet_for_long(self) -> bool:
-        is_long = self._quiet(self.clock()) >= min(_LONG_QUIET, self.info.stuck_after() / 3)
+        is_long = self._quiet(self.clock()) >= min(FIRST_READ_AFTER, self.info.stuck_after() / 3)
         return is_long and bool(self._recorders.groups)
 
     async def _rescue_traces(self) -> None:

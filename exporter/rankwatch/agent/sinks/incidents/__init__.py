@@ -36,7 +36,7 @@ class IncidentSaver(Sink):
             path = shlex.quote(str(incident.path))
             message = f"saved an incident; see: rankwatch diagnose {path}"
             logs.info(message, job.run)
-            if trigger not in ("periodic", "request"):
+            if trigger not in ("periodic", "pause", "request"):
                 job.notify("info", message)
         if capture.problem and capture.problem != self.problems.get(job):
             job.warn(capture.problem)

@@ -28,7 +28,7 @@ from rankwatch.records.snapshot import Snapshot
 _BATCH = 256
 _STEP_TIMEOUT = 60.0
 _RETRY_AFTER = 2.0
-_MAX_NATIVE = 4
+_MAX_NATIVE = _MAX_PARENTS = 4
 _MAX_RANKS = 2048
 _LEFT_OUT = f"an incident holds the {_MAX_RANKS} ranks that are nearest to the culprits"
 
@@ -64,6 +64,7 @@ class Capture:
                 self._save_ranks(sorted(here), event.local_part_saved),
                 self._save_other_hosts(elsewhere, event),
             )
+            await self._save_stacks_of_children(*await event.diagnosis())
             await self._save_native_stacks(*await event.diagnosis())
             self._manifest.complete = self.problem is None
             await self._save_manifest()
@@ -119,6 +120,10 @@ class Capture:
         await self._save_ranks(order, asyncio.Event())
 
     async def _save_ranks(self, order: Sequence[int], saved: asyncio.Event) -> None:
+        if self._manifest.trigger == "pause":  # the job may be well, and a trace costs it time
+            await self._step("stacks", questions.STACKS, order, self._write_stacks)
+            saved.set()
+            return
         plain, framed = questions.INCIDENT_TRACES[self._manifest.trigger == "request"]
         await self._step("trace", plain, order, self._write_traces)
         await self._step("stacks", questions.STACKS, order, self._write_stacks)
@@ -150,6 +155,17 @@ class Capture:
         if rest := set(ranks).difference(chosen):
             self._manifest.missing[step] = {to_ranges(rest): _LEFT_OUT}
         return chosen
+
+    async def _save_stacks_of_children(self, verdict: Verdict, ranks: Sequence[Snapshot]) -> None:
+        """Such as DataLoader workers. Each takes a run of py-spy, so only a few ranks are asked."""
+        living = {snapshot.rank for snapshot in ranks if not snapshot.end}
+        if self._manifest.trigger == "periodic" or not living:
+            return
+        question, chosen = questions.STACKS_WITH_CHILDREN, _nearest(living, verdict)[:_MAX_PARENTS]
+        answers = await self._job.ask(question, chosen, stacks.SLOW_DEADLINE)
+        found = answers.found.items()
+        if parents := {n: s for n, s in found if len({thread.pid for thread in s.threads}) > 1}:
+            await self._write_stacks("stacks", parents)
 
     async def _save_native_stacks(self, verdict: Verdict, snapshots: Sequence[Snapshot]) -> None:
         """These pause a worker, so only a few ranks that are confirmed stuck are asked."""

@@ -76,12 +76,13 @@ def look_up(directory: Path, name: str) -> Stored | None:
 
 
 def prune(newest: Path, max_count: int, max_bytes: int) -> None:
-    """Periodic incidents go first, even the newest one, then those asked for, then the rest."""
+    """Periodic incidents and pauses go first, even the newest, then requests, then the rest."""
     stored = listing(newest.parent)
     count, size = len(stored), sum(found.size for found in stored)
 
     def worth(found: Stored) -> int:
-        return {"periodic": 0, "request": 1}.get(getattr(found.manifest, "trigger", ""), 2)
+        trigger = getattr(found.manifest, "trigger", "")
+        return {"periodic": 0, "pause": 0, "request": 1}.get(trigger, 2)
 
     oldest_first = [found for found in reversed(stored) if found.path != newest or not worth(found)]
     for found in sorted(oldest_first, key=worth):

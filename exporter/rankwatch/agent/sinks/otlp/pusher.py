@@ -53,7 +53,7 @@ class OtlpPusher(Sink):
     async def act(self, incident: Incident) -> None:
         verdict, snapshots = await incident.diagnosis()
         await incident.opened.wait()
-        if incident.trigger != "periodic":
+        if incident.trigger not in ("periodic", "pause"):
             self._due_at = -math.inf  # Push the culprit's metrics without waiting for the interval.
         if self._traces is None or self._traces.is_closed:
             return

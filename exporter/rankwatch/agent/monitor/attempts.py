@@ -1,0 +1,38 @@
+"""Noticing that a job fails in the same way after each restart."""
+
+import re
+
+import msgspec
+
+from rankwatch.diagnosis.verdict import Status, Verdict
+
+# Process ids, ports and addresses differ from one attempt to the next.
+_VARYING = re.compile(r"0x[0-9a-f]+|\d{4,}|(?<=pid )\d+|(?<=pid\(s\) )\d+")
+
+
+class Attempts:
+    def __init__(self) -> None:
+        self._failure: object = None
+        self._count = 0
+
+    def note_restart(self, last: Verdict | None) -> None:
+        failure = _failure(last) if last else None
+        self._count = self._count + 1 if failure == self._failure else 1
+        self._failure = failure
+
+    def annotate(self, verdict: Verdict) -> Verdict:
+        if self._failure is None or _failure(verdict) != self._failure:
+            return verdict
+        what = "error" if verdict.culprits[0].error else "failure"
+        summary = f"{verdict.summary}; the same {what} in {self._count + 1} attempts"
+        return msgspec.structs.replace(verdict, summary=summary)
+
+
+def _failure(verdict: Verdict) -> object:
+    """An error counts as the same on any rank. Anything else must also be the same rank's."""
+    if verdict.status is not Status.FAILED or not verdict.culprits:
+        return None
+    first = verdict.culprits[0]
+    if first.error:
+        return _VARYING.sub("", first.error)
+    return first.rank, first.cause, re.findall(r"SIG[A-Z]+|status \d+", first.evidence)

@@ -1,0 +1,99 @@
+"""What one look at a worker's threads shows."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from rankwatch import proc
+from rankwatch.agent.sources.stacks.source_files import SourceFiles
+from rankwatch.agent.transport import py_spy
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.records import frames, pauses, waiting
+from rankwatch.records.replies import Introspection, Thread
+from rankwatch.records.snapshot import Cue, Raised, Site
+
+_MAX_LOADER_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the rest of the agent knows, and the stacks do not show."""
+
+    user_code: Collection[str] = ()
+    pause_in: Collection[str] = ()
+    training_threads: Collection[int] = ()
+    """Threads that have taken the training over from the one that made the first group."""
+    has_only_gloo: bool = False
+    store_calls: int | None = None
+    """While a thread waits for the store, how many such waits have begun."""
+
+
+@dataclass(frozen=True)
+class StackSummary:
+    """Of the training thread."""
+
+    at: float
+    thread: Thread
+    site: Site | None
+    blocked: bool | None
+    pause: str | None
+    held_in: str | None
+    cue: Cue | None
+    inside: Introspection
+    raised: Raised | None
+    loader_site: Site | None = None
+
+    def count_of_calls(self, hints: Hints) -> object:
+        """A value that changes with each new call like the one that holds it, if there is one."""
+        if self.held_in == waiting.STORE:
+            return hints.store_calls
+        is_counted = hints.has_only_gloo and self.held_in != waiting.UNNAMED
+        return self.inside.new_group or (is_counted and self.inside.gloo_counts) or None
+
+
+def training_thread_first(threads: Sequence[Thread], hints: Hints) -> list[Thread]:
+    def has_taken_over(thread: Thread) -> bool:
+        is_named = thread.thread_id in hints.training_threads
+        return is_named and frames.site_of(thread.frames, hints.user_code) is not None
+
+    return sorted(threads, key=lambda thread: not has_taken_over(thread)) or [Thread(0, ())]
+
+
+def summarise(
+    at: float, threads: Sequence[Thread], inside: Introspection, files: SourceFiles, hints: Hints
+) -> StackSummary:
+    """This reads source files, so call it from a thread."""
+    stack = threads[0].frames
+    line, cue = files.line(stack[0].location) if stack else "", waiting.cue(stack)
+    sites = [frames.user_site(task, hints.user_code) for task in inside.tasks]
+    site = next(filter(None, sites if cue is Cue.EVENT_LOOP else ()), None)
+    held_in = waiting.held_in(stack, line, store_waits=hints.store_calls is not None)
+    report, raised = inside.raised, None
+    is_own = report is not None and not report.lost_peer
+    if report and is_own and not (inside.handled_in and files.recovers(inside.handled_in)):
+        raised = Raised(report.first_line or "", frames.user_site(report.frames, hints.user_code))
+    is_excusable = cue not in (Cue.LOCK, Cue.DEBUGGER)
+    return StackSummary(
+        at=at,
+        thread=threads[0],
+        site=site or frames.site_of(stack, hints.user_code),
+        blocked=bool(held_in) or waiting.is_blocked(stack, line),
+        pause=pauses.recognise_pause(threads, hints.pause_in) if is_excusable else None,
+        held_in=held_in,
+        cue=cue,
+        inside=inside,
+        raised=raised,
+    )
+
+
+async def loader_site(pid: int, hints: Hints) -> Site | None:
+    """The line of a DataLoader worker that is busy with a batch. The others wait for an order."""
+    for child in (await asyncio.to_thread(proc.descendants, pid))[:_MAX_LOADER_WORKERS]:
+        with contextlib.suppress(Unavailable, IndexError):
+            stack = (await py_spy.dump(child))[0].frames
+            # Below its loop, a forked worker has the frames of its parent.
+            ends = [index for index, frame in enumerate(stack) if frame.function == "_worker_loop"]
+            if site := frames.site_of(stack[: ends[0]], hints.user_code):
+                return site
+    return None

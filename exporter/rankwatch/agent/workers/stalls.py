@@ -1,0 +1,63 @@
+"""What a worker does while it makes no progress, going by its sources."""
+
+import math
+
+from rankwatch.agent.recorders.recorder_set import RecorderSet
+from rankwatch.agent.sources.base import WorkerSource
+from rankwatch.agent.sources.poller import Poller
+from rankwatch.agent.sources.stacks import StackSource
+from rankwatch.agent.sources.stacks.summary import Hints
+from rankwatch.agent.sources.wait_counters import WaitCounters
+from rankwatch.agent.workers.info import WorkerInfo
+from rankwatch.diagnosis import stuck
+from rankwatch.records import waiting
+from rankwatch.records.snapshot import Cue
+
+
+class Stalls:
+    def __init__(
+        self, info: WorkerInfo, sources: Poller[WorkerSource], recorders: RecorderSet
+    ) -> None:
+        self.pause: str | None = None
+        """The pause that a source detects."""
+        self._info, self._sources, self._recorders = info, sources, recorders
+        self._paused_since = math.inf
+        self.stacks = sources.get(StackSource)
+        self.stacks.hints = self._hints
+
+    def update(self, now: float, quiet: float) -> None:
+        for source in self._sources.sources:
+            source.note_quiet(quiet)
+        seen = self.stacks.latest
+        pauses = (source.pause() for source in self._sources.sources)
+        # torch counts a rank as compiling also while it waits for another's lock file.
+        is_waiting = seen is not None and seen.cue in (Cue.LOCK, Cue.DEBUGGER)
+        self.pause = None if is_waiting else next(filter(None, pauses), None)
+        began = self.stacks.paused_since if seen and seen.pause else now
+        self._paused_since = max(min(self._paused_since, began), now - quiet)
+        if self.pause is None:
+            self._paused_since = math.inf
+
+    @property
+    def is_working(self) -> bool | None:
+        return self.stacks.is_working(stuck.work_counts_for(self._info.stuck_after()))
+
+    def pause_is_over(self, now: float) -> bool:
+        limits = self._info.stuck_after(), self._info.pause_limit
+        return now - self._paused_since >= stuck.longest_pause(*limits, bool(self.is_working))
+
+    def background_groups(self) -> set[str]:
+        """While the training thread waits for another thread, that thread's waits are its own."""
+        seen = self.stacks.latest
+        if seen and waiting.awaits_thread(seen.thread.frames):
+            return set()
+        return self._recorders.threads.background_groups()
+
+    def _hints(self) -> Hints:
+        return Hints(
+            user_code=self._info.script.user_code,
+            pause_in=self._info.settings.pause_in or (),
+            training_threads=self._recorders.threads.training_threads(),
+            has_only_gloo=self._info.has_only_gloo,
+            store_calls=self._sources.get(WaitCounters).store_calls(),
+        )

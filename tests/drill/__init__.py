@@ -1,0 +1,1 @@
+"""Jobs that go wrong as real ones do, and what rankwatch must say of each."""
