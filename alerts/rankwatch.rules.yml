@@ -24,6 +24,9 @@ groups:
             min by (cluster, namespace, run, instance, rank) (torch_worker_last_progress_seconds{rank=~"[0-9]{1,2}|.*01"}),
           0
         )
+        unless on (cluster, namespace, run, instance, group) torch_host_collective_stalled_seconds
+        or
+        torch_job_stalled_seconds
       )
   - record: instance:torch_collective_stuck_seconds:max
     expr: |
@@ -100,6 +103,10 @@ groups:
     expr: |
       max by (cluster, namespace, run, rank) (
         torch_worker_paused or (last_over_time(torch_worker_paused[150s]) unless on (cluster, namespace, run, instance) rankwatch_stuck_after_seconds)
+        or
+        torch_job_excused_info
+        or
+        (last_over_time(torch_job_excused_info[150s]) unless on (cluster, namespace, run, instance) rankwatch_stuck_after_seconds)
       )
   - record: rank_cause:torch_job_culprit_unexcused:max
     expr: |
@@ -167,12 +174,15 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: A collective is stuck.
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}The job is stuck.{{
+        end }}{{ else }}A collective is stuck.{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
-        }} for a collective.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
-        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8, max by (rank)
-        (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
+        }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}{{ end }}{{
+        else }} for a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query
+        }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8,
+        max by (rank) (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
         rank=~"[0-9]{1,2}|.*01"} unless on (rank) rank_group:torch_collective_waiting_seconds:max{%[1]s}))`
         $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
         }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
@@ -330,7 +340,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Ranks are waiting on a known pause.
+      summary: Ranks are waiting on a pause, or for a rank that is working.
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
         }}.{{ with printf `topk(8, count by (phase) (torch_worker_phase{%s}))` $job | query }} In progress:
@@ -340,23 +350,23 @@ groups:
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{
-        end }}'
+        $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
-        end }}'
+        $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+        }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_worker_paused{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+        }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchJobIdle
     expr: |
       sum by (cluster, namespace, run) (run_state:torch_worker_state:count{state="idle"})
@@ -364,11 +374,12 @@ groups:
           run_state:torch_worker_state:count{state=~"initializing|running|stuck|failed"}
           or instance_group:torch_collective_waiting_seconds:max
           or torch_worker_paused
+          or torch_job_stalled_seconds
         )
     labels:
       severity: warning
     annotations:
-      summary: Nobody is in a collective, and nothing moves.
+      summary: No rank waits for another, and none communicates.
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}No rank of {{ $labels.run }} has made progress for its threshold.{{ with printf
         `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{ .Labels.summary

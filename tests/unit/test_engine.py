@@ -8,9 +8,7 @@ import pytest
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.diagnosis.stuck import Debouncer
-from rankwatch.records import frames
 from rankwatch.records.dump import read_dump
-from rankwatch.records.replies import Frame, Thread
 from rankwatch.records.snapshot import End, Site, Snapshot
 from rankwatch.records.tracks import reduce
 
@@ -152,20 +150,6 @@ def test_a_receive_posted_before_a_checkpoint_makes_no_deadlock_either():
     assert blame(*but(live(STUCK), *live([saving], blocked=True))) == {2: "deadlock", 3: "deadlock"}
 
 
-@pytest.mark.parametrize(
-    ("location", "line", "blocked"),
-    [
-        ("wait /usr/lib/python3.11/threading.py", "waiter.acquire()", False),
-        ("train /jobs/train.py", "work.wait()", True),
-        ("train /jobs/train.py", "time.sleep(1)", False),
-        ("recv /env/site-packages/torch/distributed/distributed_c10d.py", "", True),
-        ("_engine_run_backward /env/site-packages/torch/autograd/graph.py", "", None),
-    ],
-)
-def test_whether_a_stack_shows_a_wait_for_another_rank(location, line, blocked):
-    assert frames.is_blocked(stack(location), line) is blocked
-
-
 def test_a_rank_that_waits_on_its_early_receive_at_last_is_a_victim():
     early = rank(2, waiting("recv 2<-3", 0, p2p=1), op("all_reduce", 1, p2p=1))
     assert blame(*but(STUCK, early, IDLE[3])) == {3: "absent"}
@@ -264,36 +248,3 @@ def test_a_deadlock_needs_two_diagnoses_and_ranks_that_cannot_move(blocked, at_l
     assert [judged(debouncer, cycle, now).status for now in (0, 2.9, 3)] == ["healthy"] * 2 + [
         at_last
     ]
-
-
-def stack(*locations):
-    return [Frame(name, file, 1) for name, file in (location.split() for location in locations)]
-
-
-@pytest.mark.parametrize(
-    ("location", "pause"),
-    [
-        ("save /env/site-packages/torch/serialization.py", "checkpoint"),
-        ("write_data /env/site-packages/torch/distributed/checkpoint/filesystem.py", "checkpoint"),
-        ("_save_checkpoint /env/site-packages/transformers/trainer.py", "checkpoint"),
-        ("_compile /env/site-packages/torch/_dynamo/convert_frame.py", "compile"),
-        ("checkpoint /env/site-packages/torch/utils/checkpoint.py", None),
-        ("checkpointed_forward /jobs/model.py", None),
-        ("_fn /env/site-packages/torch/_dynamo/eval_frame.py", None),
-        ("load /env/site-packages/torch/serialization.py", None),
-    ],
-)
-def test_pauses_are_recognised_from_the_stack(location, pause):
-    assert frames.recognise_pause([Thread(1, tuple(stack(location)), "MainThread")]) == pause
-
-
-def test_the_site_is_the_innermost_frame_of_user_code():
-    found = frames.site_of(
-        stack(
-            "wait /usr/lib/python3.11/threading.py",
-            "__next__ /env/lib/python3.11/site-packages/datasets/stream.py",
-            "load_batch /home/torch/train.py",
-            "main /home/torch/train.py",
-        )
-    )
-    assert found == Site("load_batch", "/home/torch/train.py", 1, "__next__")

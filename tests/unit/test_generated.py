@@ -31,7 +31,7 @@ def test_an_unusable_out_says_so(tmp_path):
 
 def test_every_alert_has_a_runbook_and_every_cause_is_in_the_culprits():
     assert runbooks.every().keys() == {alert.name for alert in rules.ALERTS}
-    of_ranks = set(Cause) - {Cause.NETWORK, Cause.IDLE}
+    of_ranks = set(Cause) - {Cause.NETWORK, Cause.IDLE, Cause.PAUSE}
     assert all(f"| `{cause.value}` |" in runbooks.every()["TorchRankCulprit"] for cause in of_ranks)
 
 

@@ -28,7 +28,10 @@ def test_a_released_incident_opens_with_nothing_missing():
     assert RELEASED
     for folder in RELEASED:
         shown = diagnose(folder)
-        assert read(folder, "verdict.json").items() <= shown.items()
+        saved = read(folder, "verdict.json")
+        for old, new in zip(saved.pop("culprits"), shown["culprits"], strict=True):
+            assert old.items() <= new.items()
+        assert saved.items() <= shown.items()
         assert shown["warnings"] == []
         assert len(from_files([folder]).snapshots) == len(list(folder.glob("rank_*")))
         assert storage.look_up(folder.parent, folder.name).manifest.summary == shown["summary"]

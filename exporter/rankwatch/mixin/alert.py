@@ -47,7 +47,7 @@ class Alert:
     def as_rule(self, settings: Settings) -> dict[str, object]:
         description = " ".join(self.description.split())
         annotations = {
-            "summary": self.summary,
+            "summary": _THIS_JOB * ("$job" in self.summary) + self.summary,
             "description": _THIS_JOB * ("$job" in description) + description,
             "runbook_url": self._runbook(settings),
         }

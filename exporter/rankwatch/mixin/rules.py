@@ -40,6 +40,7 @@ from rankwatch.mixin.settings import DEFAULTS, Settings
 _RUN = "{{ $labels.run }}"
 _DURATION = '{{ printf "%.0f" $value | humanizeDuration }}'
 _ANY_AGENT = f"{STUCK_AFTER}{{%s}}"
+_UNRECORDED = f"{catalogue.JOB_STALLED}{{%s}}"
 _VERDICT = first(f"{VERDICT_TEXT}{{%s}}", " The verdict: {{ .Labels.summary }}.")
 _LEFT = first(
     f"{TIME_LEFT}{{%s}}",
@@ -91,8 +92,10 @@ ALERTS = [
           and on ({JOB}) {_previous(NEAR_TIMEOUT, UNHEALTHY)}
           unless on ({JOB}) {_previous(EXCUSED, BLAMED)}
         """,
-        "A collective, another wait or a pause does not end.",
-        f"Ranks of {_RUN} have waited {_DURATION}.{_VERDICT}{_OUTSIDE}{_LEFT}",
+        first(_UNRECORDED, "The job is stuck.", otherwise="A collective is stuck."),
+        f"Ranks of {_RUN} have waited {_DURATION}"
+        + first(_UNRECORDED, "", otherwise=" for a collective")
+        + f".{_VERDICT}{_OUTSIDE}{_LEFT}",
         agent=f"{STUCK}{{%s}}",
     ),
     Alert(

@@ -126,6 +126,7 @@ class _Session:
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)
             torch_api.on_expired_timers(self.capture_expired_timers)
+            torch_api.delay_teardown_after_abort()
             torch_api.on_users_profiler(profiling.note_users_profiler, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()

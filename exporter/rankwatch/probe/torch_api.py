@@ -11,6 +11,7 @@ import ctypes
 import functools
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -26,11 +27,13 @@ from rankwatch.probe import environment, imports
 from rankwatch.probe.patching import call_before
 
 _TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
+_LAUNCHER_API = "torch.distributed.elastic.multiprocessing.api"
 _PROFILER = "torch.autograd.profiler"
 _CALLS_WITH_PEERS = ("_new_process_group_helper", "send", "recv", "monitored_barrier")
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
 _CALLBACK_GRACE = 0.25
+_TRACES_SAVED_WITHIN = 1.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,29 @@ def on_expired_timers(callback: Callable[[str, Any], None]) -> None:
             call_before(sys.modules[_TIMER_SERVER], "log_debug_info_for_expired_timers", report)
 
     imports.after(_TIMER_SERVER, patch)
+
+
+def delay_teardown_after_abort() -> None:
+    """Have torchrun wait a moment before it stops the peers of a worker that was aborted.
+
+    That worker leaves no trace, so only theirs can show the cause, and they are just saving them.
+    This is a patch because torchrun has no hook between a failure and its SIGTERM.
+    """
+
+    def wait(context: Any, *_: object, **__: object) -> None:
+        with contextlib.suppress(AttributeError):
+            workers = [handler.proc for handler in context.subprocess_handlers.values()]
+            deadline = time.monotonic() + _TRACES_SAVED_WITHIN
+            while time.monotonic() < deadline:
+                if not {None, -signal.SIGABRT} <= {worker.poll() for worker in workers}:
+                    return
+                time.sleep(0.02)
+
+    def patch() -> None:
+        with contextlib.suppress(AttributeError):
+            call_before(sys.modules[_LAUNCHER_API].SubprocessContext, "_close", wait)
+
+    imports.after(_LAUNCHER_API, patch)
 
 
 def default_group() -> Any:
@@ -161,7 +187,7 @@ def failed_children(error: BaseException | None) -> dict[int, int]:
 
 def was_told_to_stop(error: BaseException | None) -> bool:
     """Whether this is the error with which torchrun leaves on a signal."""
-    api = sys.modules.get("torch.distributed.elastic.multiprocessing.api")
+    api = sys.modules.get(_LAUNCHER_API)
     return isinstance(error, getattr(api, "SignalException", ()))
 
 

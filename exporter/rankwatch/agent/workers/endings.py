@@ -23,6 +23,7 @@ _NOTICED_WITHIN = 60.0
 _MAX_STOP_TIME = 600.0
 _MAX_LAST_STEPS_TIME = 60.0
 _NOTICES_SIGNAL_WITHIN = 3.0
+_USUAL_GRACE = 30.0  # of torchrun, DeepSpeed, Slurm and Kubernetes
 _SPEAKS_OF_STOP = re.compile(
     r"SIG(TERM|INT|HUP|QUIT)|Signal\w*(Exception|Error)|Interrupt|Hangup|Terminat|Shutdown|Cancel"
     r"|(?i:preempt|(received|caught|got) signal|exited unexpectedly|graceful)"
@@ -88,7 +89,8 @@ class Ending:
             return error is None or bool(_SPEAKS_OF_STOP.search(error))
         # A launcher kills a rank that is slow to leave, and NCCL aborts one whose peers have left.
         is_forced = self.status in (-signal.SIGKILL, -signal.SIGABRT, None)
-        return is_forced and trained_on_for < _NOTICES_SIGNAL_WITHIN
+        is_due = abs(self.at - asked_at - _USUAL_GRACE) < _NOTICES_SIGNAL_WITHIN
+        return is_forced and (is_due or trained_on_for < _NOTICES_SIGNAL_WITHIN)
 
     @property
     def was_stopped(self) -> bool:

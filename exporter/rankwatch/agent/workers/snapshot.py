@@ -31,7 +31,7 @@ def build(
     # What a rank did in its last second is known only from a trace that it saved, or because it
     # had already been waiting for long.
     waits = {} if saved and info.shutdown else postmortem.interrupted_waits
-    is_known = end is None or progress.is_quiet or bool(waits or saved)
+    is_known = end is None or progress.is_quiet or bool(waits or saved or postmortem.rescued)
     shown = {}
     for name, (track, _) in tracks.items():
         track = track if track.pending else waits.get(name, track)
@@ -51,7 +51,7 @@ def build(
     return Snapshot(
         rank=info.rank,
         tracks=shown,
-        last_call=newest.last_call if progress.is_quiet or saved else None,
+        last_call=newest.last_call if progress.is_quiet or saved or postmortem.rescued else None,
         host=info.hello.host,
         world_size=info.identity.world_size if info.identity else None,
         state=view.condition.state,
