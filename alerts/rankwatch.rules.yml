@@ -40,11 +40,11 @@ groups:
       )
   - record: instance_group:torch_collective_waiting_seconds:max
     expr: |
-      max by (cluster, namespace, run, instance, group) (torch_host_collective_oldest_seconds or rank_group:torch_collective_waiting_seconds:max)
+      max by (cluster, namespace, run, instance, group) (torch_host_collective_oldest_seconds or rank_group:torch_collective_waiting_seconds:max or torch_job_stalled_seconds)
   - record: instance_group:torch_collective_time_left_seconds:min
     expr: |
       min by (cluster, namespace, run, instance, group) (
-        torch_host_collective_time_left_seconds
+        torch_host_collective_time_left_seconds or torch_job_time_left_seconds
         or
         torch_collective_timeout_seconds{rank=~"[0-9]{1,2}|.*01"} - on (cluster, namespace, run, instance, rank, group) group_left () rank_group:torch_collective_waiting_seconds:max
       )
@@ -374,7 +374,6 @@ groups:
           run_state:torch_worker_state:count{state=~"initializing|running|stuck|failed"}
           or instance_group:torch_collective_waiting_seconds:max
           or torch_worker_paused
-          or torch_job_stalled_seconds
         )
     labels:
       severity: warning

@@ -1586,6 +1586,237 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
     exp_samples: []
+- name: a wait that is not recorded pages and so does its timeout
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x28 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x28 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x28 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x28 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_job_stalled_seconds{instance="node:29310", run="llm"}
+    values: _ _ _ _ 0+15x23 stale
+  - series: torch_job_time_left_seconds{instance="node:29310", run="llm"}
+    values: _ _ _ _ 300-15x23 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x28 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x28 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x28 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x28 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x28 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 195s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 315s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 405s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 420s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+- name: a rank that works warns until its excuse ends
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x40 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x40 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x35 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x35 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 1+0x36 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x24 stale
+  - series: torch_job_excused_info{instance="node:29310", phase="working", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ 1+0x31 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 195s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 585s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 600s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+- name: a pause of all ranks warns and then pages
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x28 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x28 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x15 0+0x12 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x15 0+0x12 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x28 stale
+  - series: torch_job_stalled_seconds{instance="node:29310", run="llm"}
+    values: _ _ _ _ 0+15x24 stale
+  - series: torch_worker_paused{instance="node:29310", rank="0", run="llm"}
+    values: _ _ _ _ 1+0x23 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: 0+0x15 1+0x12 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: 0+0x15 1+0x12 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x28 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x28 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x15 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x28 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x15 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x12 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x12 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 195s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 405s
+    exp_samples:
+    - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 420s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+      value: 1
+- name: a background threads wait is not stuck
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x60 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x60 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x55 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x55 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 1+0x56 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_host_collective_stalled_seconds{group="0", instance="node:29310", run="llm"}
+    values: _ _ _ _ 0+0x56 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 900s
+    exp_samples: []
 - name: an overdue phase pages at once
   interval: 15s
   input_series:

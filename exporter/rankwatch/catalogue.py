@@ -254,6 +254,11 @@ JOB_STALLED = _metric(
     "run",
     "How long a wait that no recorder shows, or a pause in which nobody waits, has held the job.",
 )
+JOB_TIME_LEFT = _metric(
+    "torch_job_time_left_seconds",
+    "run",
+    "The time until torch times that wait out, where its timeout is known.",
+)
 EXCUSED = _metric(
     "torch_job_excused_info",
     "run rank phase",

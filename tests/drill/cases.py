@@ -34,7 +34,7 @@ PAUSES = [
 WORDING = [
     Case(
         "raise_then_hang_at_exit", 3, {1: "absent"},
-        ('raised "FloatingPointError: loss is nan" in check', "from drain"), site="raise Floating",
+        ('raised FloatingPointError: loss is nan, in check', "from drain"), site="raise Floating",
         saved={"rankwatch diagnose": r"Traceback.*in check\n.*loss is nan"},
     ),
     Case(
@@ -42,7 +42,8 @@ WORDING = [
         never_says=("it was in",), thresholds=0,
     ),
     Case(
-        "loader_worker hang", 2, {1: "absent"}, ("its DataLoader, whose worker is in .*__getitem__",),
+        "loader_worker hang", 2, {1: "absent"},
+        ("its DataLoader, whose worker is in .*__getitem__",),
         site="time.sleep(9999)", saved={"stacks.txt": r"of a subprocess\n    \S*__getitem__"},
     ),
     Case("installed_package", 2, {1: "absent"}, (r"in read_shard \(train.py:5\)",)),
@@ -91,4 +92,29 @@ FRAMEWORKS = [
     Case("pipeline_stage hang", 3, {1: "absent"}, (r"forward \(",), site="time.sleep(9999)"),
 ]
 
-CASES = [*MISSED_WAITS, *PAUSES, *WORDING, *FRAMEWORKS]
+PUBLIC_REPORTS = [
+    Case(
+        "validate_on_rank0", 3, {0: "mismatch"}, ("broadcast", "@{dist.barrier()}"),
+        site="return model(", thresholds=0,
+    ),
+    Case(
+        "stale_build_lock", 2, {1: "absent"}, ("lock file",), never_says=("compile",),
+        site="load_inline(",
+    ),
+    Case(
+        "barrier_in_finally", 2, {1: "absent"}, (r"ValueError: shapes differ: \(2, 3\)",),
+        site="raise ValueError",
+    ),
+    Case("map_in_a_pool", 2),
+    Case("both_send_first", 2, {0: "deadlock", 1: "deadlock"}, ("send",), site="dist.send("),
+    Case("unseen_breakpoint", 2, {1: "absent"}, ("debugger's prompt in main",)),
+    Case("index_never_arrives", 2, {1: "absent"}, ("has not moved", "wait_for_file")),
+    Case(
+        "empty_shard", 2, {1: "absent"}, ("has been working for", "endless"), thresholds=3,
+        options=("--pause-limit=24s",),
+    ),
+    Case("tracker_never_answers", 2, {0: "absent"}, ("new_group",), site="stdout.readline()"),
+    Case("clustering_on_rank0", 2),
+]
+
+CASES = [*MISSED_WAITS, *PAUSES, *WORDING, *FRAMEWORKS, *PUBLIC_REPORTS]

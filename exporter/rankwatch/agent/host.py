@@ -63,10 +63,9 @@ class Host:
         others: list[Collect] = [source.samples for source in self.discovery.host_sources.sources]
         for run in runs:
             monitor = self.jobs[run]
-            if verdict := (loop := monitor.verdicts).exported:
-                others.append(functools.partial(job_metrics.verdict, run, verdict))
-            excused = loop.excuses.at(self.clock())
-            others.append(functools.partial(job_metrics.hold_ups, run, loop.stalled, excused))
+            others.append(
+                functools.partial(job_metrics.of_leader, run, monitor.verdicts, self.clock())
+            )
             others += [functools.partial(sink.samples, monitor.job) for sink in self.sinks]
         return Exposition(views, others)
 

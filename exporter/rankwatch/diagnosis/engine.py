@@ -103,7 +103,11 @@ class _Case:
     def exception(self) -> Verdict | None:
         """A rank that has raised explains what its clean-up then waits in, or leaves waiting."""
         awaited = {rank: wait for wait in self._all_waits for rank in wait.awaited}
-        raised = [s for _, s in sorted(self._job.ranks.items()) if s.stall and s.stall.raised]
+        raised = [
+            s
+            for rank, s in sorted(self._job.ranks.items())
+            if s.stall and s.stall.raised and (s.stall.raised.is_final or rank in awaited)
+        ]
         roots = [Root(s.rank, cause_of_absence(s), awaited.get(s.rank)) for s in raised]
         return self._blame(roots) if roots and not self._failed else None
 

@@ -72,10 +72,16 @@ def unrecorded_stall(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float |
     """In seconds, how long the job has been held up by something that no worker exports."""
     if verdict.cause in (Cause.IDLE, Cause.INIT) or any(map(_is_recorded, snapshots)):
         return None
-    if verdict.status is Status.HEALTHY and not (verdict.suspects or verdict.cause):
+    if not (verdict.waits or verdict.culprits or verdict.suspects or verdict.cause):
         return None
     threshold = max((s.stall.threshold for s in snapshots if s.stall), default=0.0)
     return longest_wait(verdict, snapshots) * threshold or None
+
+
+def time_left(snapshots: Sequence[Snapshot]) -> float | None:
+    """Until torch times out the first of the waits that are not recorded."""
+    timed = ((s.stall.timeout, s.waited_seconds) for s in snapshots if s.stall)
+    return min((limit - waited for limit, waited in timed if limit and waited), default=None)
 
 
 def _is_recorded(snapshot: Snapshot) -> bool:

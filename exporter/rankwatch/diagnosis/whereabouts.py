@@ -28,10 +28,8 @@ def place(snapshot: Snapshot, *, are_several: bool = False) -> str:
     if stall is None:
         return plain
     if stall.raised:
-        where = f" in {stall.raised.site}" if stall.raised.site else ""
-        return f'raised "{stall.raised.error}"{where} and did not exit' + f": it {plain}" * bool(
-            plain
-        )
+        where = f", in {stall.raised.site}" if stall.raised.site else ""
+        return f"raised {stall.raised.error}{where}" + f", and now {plain}" * bool(plain)
     if stall.waits_for == Cue.LOADER:
         worker = f", whose worker is in {stall.loader_site}" if stall.loader_site else ""
         return f"{wait}{at} for {'a' if are_several else 'its'} DataLoader{worker}"
@@ -45,7 +43,7 @@ def place(snapshot: Snapshot, *, are_several: bool = False) -> str:
 
 
 def motion(snapshot: Snapshot, waited: float = 0.0, *, are_several: bool = False) -> str:
-    """Follows ``place``. ``waited`` is how long others have waited for it."""
+    """Continues a sentence. ``waited`` is how long others have waited for it."""
     stall, has = snapshot.stall, "have" if are_several else "has"
     if stall is None or stall.is_working is None or stall.held_in:
         return ""

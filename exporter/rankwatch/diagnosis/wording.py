@@ -116,7 +116,8 @@ class Wording:
             return f"there is no data from {who}, which others wait for in {where}"
         if root.cause is Cause.DEAD and snapshot.end:
             what = f"{who} is dead: {ending(snapshot.end)}"
-            what += f" while others waited in {awaited}" if awaited else ""
+            joint = ";" if snapshot.error else " while"
+            what += f"{joint} others waited in {awaited}" if awaited else ""
         elif root.cause is Cause.INIT:
             what = f"{who} has not reached init_process_group"
         else:
@@ -137,7 +138,7 @@ class Wording:
         if snapshot.overdue:
             pause = f", past the deadline of {snapshot.overdue}"
         if place := whereabouts.place(snapshot):
-            return f"; it {place}{pause}{whereabouts.motion(snapshot, self._excuses.waited)}"
+            return f"{whereabouts.motion(snapshot, self._excuses.waited)}; it {place}{pause}"
         if (last := snapshot.last_call) and not snapshot.error:
             where = f", called in {last.call.site}" if last.call.site else ""
             group = self._job.groups.get(last.group, f"group {last.group}")
@@ -187,7 +188,7 @@ class Wording:
 
 
 def ending(end: End) -> str:
-    return f'raised "{end.error}"' if end.error and ": " in end.error else end.how
+    return f"raised {end.error}" if end.error else end.how
 
 
 def start(wait: Wait) -> str:

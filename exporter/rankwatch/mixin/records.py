@@ -100,10 +100,10 @@ RECORDS = {
           )
         )
     """,
-    LONGEST_WAIT: f"max by ({_HOST}) ({HOST_OLDEST} or {WAITING})",
+    LONGEST_WAIT: f"max by ({_HOST}) ({HOST_OLDEST} or {WAITING} or {JOB_STALLED})",
     LEAST_LEFT: f"""
         min by ({_HOST}) (
-          {HOST_TIME_LEFT}
+          {HOST_TIME_LEFT} or {catalogue.JOB_TIME_LEFT}
           or
           {TIMEOUT}{{{SAMPLE}}} - on ({_WORKER}, group) group_left () {WAITING}
         )

@@ -173,7 +173,6 @@ ALERTS = [
             {STATES}{{state=~"initializing|running|stuck|failed"}}
             or {LONGEST_WAIT}
             or {PAUSED}
-            or {catalogue.JOB_STALLED}
           )
         """,
         "No rank waits for another, and none communicates.",

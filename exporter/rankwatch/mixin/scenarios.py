@@ -234,6 +234,35 @@ class _Scenarios(Scenario):
         self.expect_change(301, nccl.alert("TorchCollectiveNearTimeout"))
         self.expect_change(420)
 
+    def a_wait_that_is_not_recorded_pages_and_so_does_its_timeout(self) -> None:
+        self.job.put(catalogue.JOB_STALLED, None, 60, 420)
+        self.job.put(catalogue.JOB_TIME_LEFT, lambda waited: 300 - waited, 60, 420)
+        stuck = self.job.alert("TorchCollectiveStuck")
+        self.expect_change(181, stuck)
+        self.expect_change(301, stuck, self.job.alert("TorchCollectiveNearTimeout"))
+        self.expect_change(420, stuck)
+
+    def a_rank_that_works_warns_until_its_excuse_ends(self) -> None:
+        self.job.waits("0", 60)
+        self.job.put(catalogue.CULPRIT, 1, 240, **_ABSENT)
+        self.job.put(catalogue.EXCUSED, 1, 120, 600, rank="1", phase="working")
+        self.expect_change(181, self.job.alert("TorchJobPaused", "warning"))
+        page = self.job.alert("TorchRankCulprit", **_ABSENT)
+        self.expect_change(600, page, self.job.alert("TorchCollectiveStuck"))
+
+    def a_pause_of_all_ranks_warns_and_then_pages(self) -> None:
+        self.job.put(catalogue.JOB_STALLED, None, 60)
+        self.job.put(catalogue.PAUSED, 1, 60, 420, rank="0")
+        for rank in "01":
+            self.job.becomes(rank, "idle", 240)
+        self.expect_change(181, self.job.alert("TorchJobPaused", "warning"))
+        self.expect_change(420, self.job.alert("TorchCollectiveStuck"))
+
+    def a_background_threads_wait_is_not_stuck(self) -> None:
+        self.job.waits("0", 60)
+        self.job.put(catalogue.HOST_STALLED, 0, 60, group="0")
+        self.expect(900)
+
     def an_overdue_phase_pages_at_once(self) -> None:
         self.job.put(catalogue.WORKER_UNHEALTHY, None, 60, 180, rank="1", reason="overdue")
         self.expect_change(

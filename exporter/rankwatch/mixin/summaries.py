@@ -223,6 +223,7 @@ RECORDS = {
     GROUPS: f"""
         topk by ({JOB}, group) (1, group by ({JOB}, group, desc) ({_sampled(catalogue.GROUP_INFO)}))
     """,
+    # The series without a group is the wait that is not recorded.
     GROUP_OLDEST: _by_group("max", f"{LONGEST_WAIT} or {_sampled(catalogue.OLDEST)}"),
     # A host outside the sample counts only while it waits.
     GROUP_IN_FLIGHT: _by_group(

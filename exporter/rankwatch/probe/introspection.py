@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any
 
 from rankwatch.probe import exit_report
-from rankwatch.ranks import to_spans
 
 _MAX_TASKS = 100
 
@@ -31,8 +30,7 @@ def describe(thread: int) -> dict[str, object]:
     found: dict[str, object] = {"gloo_counts": torch_api.gloo_counts()}
     # The thread may move on meanwhile, so each part is left out if it fails.
     with contextlib.suppress(Exception):
-        found["new_group"], peers = torch_api.awaited_by(stack)
-        found["awaited"] = to_spans(peers)
+        found |= torch_api.blocking_call(stack)
     with contextlib.suppress(Exception):
         found |= _exception(thread, stack)
     with contextlib.suppress(Exception):

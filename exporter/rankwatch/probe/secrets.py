@@ -19,9 +19,13 @@ _KNOWN_KEY = re.compile(r"\b(?:hf_|gh[pos]_|sk-|AKIA)[A-Za-z0-9]{16,}[\w-]*")
 # Shorter values are switches and counts, such as TOKENIZERS_PARALLELISM=false.
 _MIN_LENGTH = 6
 
+tokens: set[str] = set()
+"""The job's own, from ``--token-file``."""
+
 
 def hide(text: str) -> str:
     values = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    values |= tokens
     for value in sorted((v for v in values if len(v) >= _MIN_LENGTH), key=len, reverse=True):
         if not value.isdecimal():  # inside JSON it may be a number
             for spelling in {value, json.dumps(value, ensure_ascii=False)[1:-1]}:

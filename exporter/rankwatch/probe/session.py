@@ -24,6 +24,7 @@ from rankwatch.probe import (
     profiling,
     progress,
     ray_train,
+    secrets,
     service,
     sources,
     targets_dir,
@@ -232,6 +233,8 @@ class _Session:
             if problem.name in ("listen", "token_file", *options.TLS_OPTIONS):
                 raise runtime.SetupError(problem.message)
             self._warn(problem.name, f"{problem.message}. Using the default")
+        if self._options.token_file:
+            secrets.tokens.add(options.read_token(self._options.token_file))
         self._agent_dir = self._agent_dir or runtime.open_agent_dir(self._options)
         return self._agent_dir
 

@@ -25,6 +25,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from rankwatch.probe import environment, imports
 from rankwatch.probe.patching import call_before
+from rankwatch.ranks import to_spans
 
 _TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
 _LAUNCHER_API = "torch.distributed.elastic.multiprocessing.api"
@@ -136,21 +137,25 @@ def members(group: Any) -> list[int] | None:
     return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
 
 
-def awaited_by(stack: Sequence[FrameType]) -> tuple[str | None, list[int]]:
-    """The name of the group that a thread is making, and the ranks that its call needs."""
+def blocking_call(stack: Sequence[FrameType]) -> dict[str, object]:
+    """What the arguments of a thread's call say: whom it needs, its timeout, and a new group."""
     for frame in stack:
         name = frame.f_code.co_name
         if frame.f_globals is not vars(c10d) or name not in _CALLS_WITH_PEERS:
             continue
         given = frame.f_locals
+        timeout = given["timeout"].total_seconds() if given.get("timeout") else None
         if name == "_new_process_group_helper":
-            return str(given["group_name"]), list(given["global_ranks_in_group"])
-        ranks = members(given["group"] or default_group()) or []
-        side = {"send": "dst", "recv": "src"}.get(name, "")
+            awaited = to_spans(list(given["global_ranks_in_group"]))
+            return {"new_group": str(given["group_name"]), "awaited": awaited, "timeout": timeout}
+        group, side = given["group"] or default_group(), {"send": "dst", "recv": "src"}.get(name)
+        ranks = members(group) or []
         if (index := given.get(f"group_{side}")) is not None:
-            return None, [ranks[index]]
-        return None, ranks if given.get(side) is None else [given[side]]
-    return None, []
+            ranks = [ranks[index]]
+        elif side and given[side] is not None:
+            ranks = [given[side]]
+        return {"awaited": to_spans(ranks), "timeout": timeout or backends(group)[0].timeout}
+    return {}
 
 
 def backends(group: Any) -> list[Backend]:

@@ -109,6 +109,8 @@ class Introspection(msgspec.Struct, frozen=True):
     """The name of the group that it is making."""
     awaited: Spans = ()
     """The ranks that its call needs, where its arguments tell."""
+    timeout: Amount | None = None
+    """Of that call."""
     raised: ExceptionReport | None = None
     handled_in: Location | None = None
     """The line at which it is dealing with that exception. None if nothing caught it."""

@@ -135,6 +135,8 @@ class Cue(str, Enum):
 class Raised(msgspec.Struct, frozen=True):
     error: str
     site: Site | None = None
+    is_final: bool = True
+    """False in an ``except`` block that may or may not raise it again."""
 
 
 class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -156,6 +158,8 @@ class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The call in which it waits for other ranks, if no recorder shows that wait."""
     awaited: Spans = ()
     """The ranks that this call needs, where they are known."""
+    timeout: float | None = None
+    """torch's timeout for this call, where it is known."""
     new_group: str | None = None
     """The name of the group that this call makes. ``awaited`` has its members."""
     raised: Raised | None = None

@@ -9,6 +9,7 @@ from rankwatch.records.replies import Frame
 from rankwatch.records.snapshot import Cue
 
 STORE, UNNAMED = "a call to the store", "a call of wait()"
+PIPELINE = "a pipeline's send or receive"
 
 _C10D = re.compile(r"(^|/)torch/distributed/(distributed_c10d|c10d_logger)\.py$")
 _BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
@@ -60,7 +61,7 @@ def held_in(frames: Sequence[Frame], source_line: str, *, store_waits: bool = Fa
     if not _WAIT_CALL.search(source_line) or "/cuda/" in frames[0].filename:
         return None
     is_pipeline = "/distributed/pipelining/" in frames[0].filename
-    return "a pipeline's send or receive" if is_pipeline else UNNAMED
+    return PIPELINE if is_pipeline else UNNAMED
 
 
 def cue(frames: Sequence[Frame]) -> Cue | None:

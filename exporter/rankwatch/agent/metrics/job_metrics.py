@@ -1,9 +1,10 @@
 """The samples of a job as a whole, and sums over this host's workers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from rankwatch import catalogue
+from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import Histogram
 from rankwatch.agent.workers.view import GroupView, WorkerView
@@ -27,11 +28,14 @@ def verdict(run: str, found: Verdict) -> Iterator[Sample]:
             yield catalogue.CULPRIT if found.culprits else catalogue.SUSPECT, labels, 1
 
 
-def hold_ups(run: str, stalled: float | None, excused: Mapping[int, str]) -> Iterator[Sample]:
-    """What only the leader can tell of a wait."""
-    if stalled is not None:
-        yield catalogue.JOB_STALLED, (run,), stalled
-    for rank, pause in excused.items():
+def of_leader(run: str, loop: VerdictLoop, now: float) -> Iterator[Sample]:
+    if loop.exported:
+        yield from verdict(run, loop.exported)
+    if loop.stalled is not None:
+        yield catalogue.JOB_STALLED, (run,), loop.stalled
+        if loop.time_left is not None:
+            yield catalogue.JOB_TIME_LEFT, (run,), loop.time_left
+    for rank, pause in loop.excuses.at(now).items():
         yield catalogue.EXCUSED, (run, str(rank), pause), 1
 
 

@@ -23,6 +23,7 @@ Diagnosis = tuple[Verdict, list[Snapshot]]
 _WARM_UP = 10.0
 # In a hang every host's timers expire. Only this many agents then save the whole job.
 _MAX_WHOLE_JOB_SAVERS = 4
+_SNAPSHOTS_TAKE = 2.0
 
 
 @dataclass(eq=False)
@@ -115,6 +116,7 @@ class IncidentTrigger:
             incident = self._for_timers(expired)
             self._tasks.start(self._act(incident))
             await incident.local_part_saved.wait()
+            await asyncio.wait([incident.diagnosing], timeout=_SNAPSHOTS_TAKE)
             for worker in expired:
                 worker.release_kill()
         every, is_first = job.settings.incident_every, 0 in job.workers

@@ -50,6 +50,8 @@ class VerdictLoop:
         """What ``/metrics`` shows, and so what the alert rules page on."""
         self.stalled: float | None = None
         """How long the job has been held up by something that no worker exports."""
+        self.time_left: float | None = None
+        """Until torch times that out."""
         self.excuses = ExcusedRanks()
         self.states: dict[int, State] = {}
         """Of all ranks, as the latest round found them."""
@@ -163,6 +165,7 @@ class VerdictLoop:
             self.incidents.consider(verdict, snapshots)
             self.exported = verdict if policy.should_export(verdict, snapshots) else None
             self.stalled = stuck.unrecorded_stall(verdict, snapshots) if self.exported else None
+            self.time_left = stuck.time_left(snapshots)
             self.excuses.update(verdict, snapshots, self._job.clock())
 
     async def _look_closer(self, verdict: Verdict, snapshots: list[Snapshot]) -> bool:

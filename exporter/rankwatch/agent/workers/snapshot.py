@@ -8,7 +8,7 @@ from rankwatch.agent.recorders.recorder_set import RecorderSet
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.view import Progress, WorkerView
-from rankwatch.records import frames
+from rankwatch.records import frames, waiting
 from rankwatch.records.replies import ExceptionReport
 from rankwatch.records.snapshot import End, Site, Snapshot, Stall, Track
 from rankwatch.records.tracks import Recording
@@ -81,6 +81,9 @@ def _stall(view: WorkerView) -> Stall | None:
     if (stack := view.stack) is None:
         return None
     is_held = view.progress.unrecorded_wait is not None
+    # A pipeline waits on a bare handle, so its group is taken to be like the default one.
+    default = next((group.timeout for group in view.info.groups.values() if group.is_default), None)
+    timeout = stack.inside.timeout or (default if stack.held_in == waiting.PIPELINE else None)
     return Stall(
         seconds=view.progress.quiet,
         threshold=view.progress.stuck_after,
@@ -91,6 +94,7 @@ def _stall(view: WorkerView) -> Stall | None:
         loader_site=stack.loader_site,
         held_in=stack.held_in if is_held else None,
         awaited=stack.inside.awaited if is_held else (),
+        timeout=timeout if is_held else None,
         new_group=stack.inside.new_group,
         raised=stack.raised,
     )

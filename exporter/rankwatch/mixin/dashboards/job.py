@@ -60,7 +60,7 @@ def _numbers() -> list[Json]:
         ),
         panels.stat(
             "Longest wait",
-            "The age of the oldest operation in flight.",
+            "The age of the oldest operation in flight, or of a wait that is not recorded.",
             f"max({of_job(summaries.GROUP_OLDEST)})",
             "s",
         ),

@@ -109,11 +109,11 @@ def _states() -> Json:
 
 
 def _phases() -> Json:
-    key = f"{JOB}, phase, source"
+    key, seen = f"{JOB}, phase, source", labelled(of_rank(catalogue.EXCUSED), "source", "verdict")
     return panels.table(
         "Phases",
-        "The known pauses that the rank is in. The time left is negative once one is overdue.",
-        f"max by ({key}) ({of_rank(catalogue.PHASE)})",
+        "The pauses or the work that excuse the rank. The time left is negative once overdue.",
+        f"max by ({key}) ({of_rank(catalogue.PHASE)}) or on ({JOB}, phase) max by ({key}) ({seen})",
         [
             Label("Phase", "phase"),
             Label("Source", "source"),

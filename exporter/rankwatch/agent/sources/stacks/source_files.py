@@ -32,10 +32,12 @@ class SourceFiles:
             return False
         return not any(isinstance(n, ast.Lt | ast.LtE) for n in ast.walk(loops[-1].test))
 
-    def recovers(self, where: Location) -> bool:
-        """Whether the line is in an ``except`` block after which the script goes on."""
+    def raises_again(self, where: Location) -> bool | None:
+        """Whether an exception that is handled at this line goes on. None if it may."""
         blocks = [node for node in self._around(where) if isinstance(node, ast.ExceptHandler)]
-        return bool(blocks) and not _LEAVES.search(ast.unparse(blocks[-1]))
+        if not blocks or isinstance(blocks[-1].body[-1], ast.Raise):
+            return True
+        return None if _LEAVES.search(ast.unparse(blocks[-1])) else False
 
     def _around(self, where: Location) -> list[ast.AST]:
         """The statements that hold the line, outermost first."""

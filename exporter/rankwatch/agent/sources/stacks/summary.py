@@ -70,9 +70,10 @@ def summarise(
     site = next(filter(None, sites if cue is Cue.EVENT_LOOP else ()), None)
     held_in = waiting.held_in(stack, line, store_waits=hints.store_calls is not None)
     report, raised = inside.raised, None
-    is_own = report is not None and not report.lost_peer
-    if report and is_own and not (inside.handled_in and files.recovers(inside.handled_in)):
-        raised = Raised(report.first_line or "", frames.user_site(report.frames, hints.user_code))
+    goes_on = files.raises_again(inside.handled_in) if inside.handled_in else True
+    if report and not report.lost_peer and goes_on is not False:
+        where = frames.user_site(report.frames, hints.user_code)
+        raised = Raised(report.first_line or "", where, is_final=bool(goes_on))
     is_excusable = cue not in (Cue.LOCK, Cue.DEBUGGER)
     return StackSummary(
         at=at,
