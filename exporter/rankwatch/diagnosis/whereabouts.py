@@ -6,7 +6,7 @@ from rankwatch.records.snapshot import Cue, Site, Snapshot
 _STEPS = {
     "hour": [3600 * n for n in (48, 24, 12, 6, 4, 3, 2)],
     "minute": [60 * n for n in (90, 60, 45, 30, 20, 15, 10, 9, 8, 7, 6, 5, 4, 3, 2)],
-    "second": [60, 30, 10, 5],
+    "second": [60, 45, 30, 20, 10, 5],
 }
 _SECONDS = {"hour": 3600, "minute": 60, "second": 1}
 
