@@ -25,12 +25,13 @@ def is_puppets(fd):
 ours = [fd for fd in range(3, 64) if not is_puppets(fd) and (%s)]
 for fd in ours:
     os.close(fd) if os.path.exists(f"/proc/self/fd/{fd}") else None
-files = [open(f"shard{n}", "w") for n in range(64)]
+# Python flushes these only after our exit handlers have run.
+sys.shards = [open(f"shard{n}", "w") for n in range(64)]
 """
 
 
-def lone_rank(site, *wrapper, script=()):
-    command = [*wrapper, *RANKWATCH, "run", "--", PYTHON, PUPPET, *script]
+def lone_rank(site, *wrapper, script=(), options=()):
+    command = [*wrapper, *RANKWATCH, "run", *options, "--", PYTHON, PUPPET, *script]
     job = site.start(command, {**rank_variables(0, 1, free_port()), "TORCHELASTIC_RUN_ID": "llm"})
     (rank,) = site.ranks(1)
     until(lambda: site.metrics(PROMETHEUS).select("rankwatch_collector_supported") or site.states())
@@ -39,12 +40,12 @@ def lone_rank(site, *wrapper, script=()):
 
 @pytest.mark.parametrize("which", ["True", "is_socket(fd)"])
 def test_a_script_keeps_the_files_that_took_our_numbers(site, which):
-    job, rank = lone_rank(site, script=["--no-init"])
+    job, rank = lone_rank(site, script=["--no-init"], options=["--linger=0"])
     rank.do(REUSE % which)
     assert "the script closed a descriptor" in until(lambda: job.our_lines("warning"))[0]
     rank.do("dist.init_process_group('gloo'); dist.barrier()")
     becomes(site.states, {0: "running"})
-    rank.do("for file in files: file.write('unflushed')")
+    rank.do("[file.write('unflushed') for file in sys.shards]")
     rank.close()
     assert job.wait() == 0
     assert [path.read_text() for path in site.directory.glob("shard*")] == ["unflushed"] * 64

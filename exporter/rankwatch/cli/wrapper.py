@@ -109,8 +109,7 @@ class _Wrapper:
 
     def _restore_files(self) -> None:
         with contextlib.suppress(OSError):
-            if self._journal.restore():
-                self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
+            self._journal.restore()  # the workers warn about it
             if not os.fstat(self._notices).st_nlink:
                 old, self._notices = self._notices, self._open_notices()
                 os.close(old)

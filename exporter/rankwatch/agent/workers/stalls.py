@@ -5,7 +5,7 @@ import math
 from rankwatch.agent.recorders.recorder_set import RecorderSet
 from rankwatch.agent.sources.base import WorkerSource
 from rankwatch.agent.sources.poller import Poller
-from rankwatch.agent.sources.stacks import StackSource
+from rankwatch.agent.sources.stacks import FIRST_READ_AFTER, StackSource
 from rankwatch.agent.sources.stacks.summary import Hints
 from rankwatch.agent.sources.wait_counters import WaitCounters
 from rankwatch.agent.workers.info import WorkerInfo
@@ -20,12 +20,15 @@ class Stalls:
     ) -> None:
         self.pause: str | None = None
         """The pause that a source detects."""
+        self.is_long = False
+        """Whether it has been quiet for long enough that its stacks are read."""
         self._info, self._sources, self._recorders = info, sources, recorders
         self._paused_since = math.inf
         self.stacks = sources.get(StackSource)
         self.stacks.hints = self._hints
 
     def update(self, now: float, quiet: float) -> None:
+        self.is_long = quiet >= min(FIRST_READ_AFTER, self._info.stuck_after() / 3)
         for source in self._sources.sources:
             source.note_quiet(quiet)
         seen = self.stacks.latest
@@ -58,6 +61,7 @@ class Stalls:
             user_code=self._info.script.user_code,
             pause_in=self._info.settings.pause_in or (),
             training_threads=self._recorders.threads.training_threads(),
+            is_quiet=self.is_long,
             has_only_gloo=self._info.has_only_gloo,
             store_calls=self._sources.get(WaitCounters).store_calls(),
         )

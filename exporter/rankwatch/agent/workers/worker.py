@@ -17,7 +17,6 @@ from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
 from rankwatch.agent.sources.poller import Poller
-from rankwatch.agent.sources.stacks import FIRST_READ_AFTER
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.agent.workers import snapshot
@@ -361,13 +360,9 @@ class Worker:
 
     async def _start_sources(self) -> None:
         for source in () if self.outcome else self._sampler.poller.due():
-            if not source.only_when_quiet or self._has_been_quiet_for_long():
+            if not source.only_when_quiet or (self._stalls.is_long and self._recorders.groups):
                 read = functools.partial(self.read_source, source)
                 self._tasks.start(self._attempt(source.name, read))
-
-    def _has_been_quiet_for_long(self) -> bool:
-        is_long = self._quiet(self.clock()) >= min(FIRST_READ_AFTER, self.info.stuck_after() / 3)
-        return is_long and bool(self._recorders.groups)
 
     async def _rescue_traces(self) -> None:
         for recorder in self._recorders:

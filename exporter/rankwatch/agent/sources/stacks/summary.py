@@ -24,6 +24,7 @@ class Hints:
     pause_in: Collection[str] = ()
     training_threads: Collection[int] = ()
     """Threads that have taken the training over from the one that made the first group."""
+    is_quiet: bool = True
     has_only_gloo: bool = False
     store_calls: int | None = None
     """While a thread waits for the store, how many such waits have begun."""
@@ -53,8 +54,12 @@ class StackSummary:
 
 
 def training_thread_first(threads: Sequence[Thread], hints: Hints) -> list[Thread]:
+    """A heartbeat that began before the first step looks as if it had taken the training over.
+    It is told apart by going on communicating, with no main thread that waits for its end."""
+    is_awaited = bool(threads) and waiting.awaits_thread(threads[0].frames)
+
     def has_taken_over(thread: Thread) -> bool:
-        is_named = thread.thread_id in hints.training_threads
+        is_named = thread.thread_id in hints.training_threads and (hints.is_quiet or is_awaited)
         return is_named and frames.site_of(thread.frames, hints.user_code) is not None
 
     return sorted(threads, key=lambda thread: not has_taken_over(thread)) or [Thread(0, ())]
