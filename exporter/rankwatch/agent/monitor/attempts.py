@@ -6,8 +6,17 @@ import msgspec
 
 from rankwatch.diagnosis.verdict import Status, Verdict
 
-# Process ids, ports and addresses differ from one attempt to the next.
-_VARYING = re.compile(r"0x[0-9a-f]+|\d{4,}|(?<=pid )\d+|(?<=pid\(s\) )\d+")
+# These differ from one attempt to the next, even if the error is the same.
+_VARYING = re.compile(
+    r"""
+      0x[0-9a-f]+                                     # an address
+    | [\d.]+\ ?(?:[KMGT]i?B|bytes)                    # memory that was wanted, or free
+    | \d+(?:[.:]\d+)+ | \d{4,}                        # a measurement, a time, a host or a port
+    | (?i:\b(?:pid|pid\(s\)|process|rank|gpu|cuda|attempt)[ :=_]?\d+)
+    | \b(?:tmp|torchelastic_)\w{8}\b                  # a temporary name
+    """,
+    re.VERBOSE,
+)
 
 
 class Attempts:
