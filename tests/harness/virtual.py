@@ -19,7 +19,7 @@ from urllib.parse import parse_qs, urlsplit
 import msgspec
 from aiohttp import web
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.host import Host
 from rankwatch.agent.scheduling import Clock
@@ -73,8 +73,8 @@ class _Process:
         self.write("hello", pid=self.process.pid, at=time.monotonic(), **hello)
 
     def write(self, event, **fields):
-        with open(self.directory / runtime.JOURNAL, "a") as journal:
-            print(json.dumps({"event": event, **fields}), file=journal)
+        with open(self.directory / runtime.JOURNAL, "a", errors="replace") as journal:
+            print(json.dumps({"event": event, **fields}, ensure_ascii=False), file=journal)
 
 
 class Rank(_Process):
@@ -85,6 +85,9 @@ class Rank(_Process):
         super().__init__(job, directory, host=host.name, launcher=launcher)
         self.rank, self.trains, self.holds_gil, self.next_op = rank, True, False, "all_reduce"
         self.calls, self.requests = [], []
+        self.stack = None
+        """Pairs of function and file, innermost first, that replace its usual stack."""
+        self.bytes_per_second = self.bytes_moved = 0
         self.replies = {"ping": "pong", "wait_counter_values": {}}
         self.replies["c10d_health_check"] = {"healthy": True}
         self._job, self._kind, self._backend = job, job.kind, _BACKENDS[job.kind]
@@ -111,8 +114,9 @@ class Rank(_Process):
         path.write_text(json.dumps({"run_id": "llm", "scopes": ["step"], "at": time.time()}))
         return path
 
-    def raise_error(self, error, *, lost_peer=False):
-        self.write("farewell", at=time.monotonic(), error=error, lost_peer=lost_peer, status=1)
+    def raise_error(self, error, *, lost_peer=False, **report):
+        report |= {"error": error, "lost_peer": lost_peer}
+        self.write("farewell", at=time.monotonic(), status=1, **report)
         self.kill(signal.SIGKILL)
 
     def kill(self, number):
@@ -169,6 +173,8 @@ class Rank(_Process):
             if len(self.calls) > self._job.done:
                 inner = {"name": "all_reduce", "filename": "torch/distributed/distributed_c10d.py"}
                 frames = [inner, {"name": "train", "filename": "/jobs/train.py", "line": 20}]
+            if self.stack:
+                frames = [{"name": name, "filename": file, "line": 1} for name, file in self.stack]
             threads = [{"thread_id": 1, "thread_name": "MainThread", "frames": frames}]
             return {}, {"stacks": json.dumps(threads).encode()}
         return {}, {self._backend: self.dump()}
@@ -256,6 +262,7 @@ class VirtualJob:
         patch.setattr(time, "time_ns", lambda: round(time.time() * 1e9))
         patch.setattr(runtime, "lock_holder", self._lock_holder)
         patch.setattr(runtime, "find_program", lambda name: None)  # so stacks come from the probe
+        patch.setattr(proc, "usage", self._usage)
         self._cleanup = contextlib.ExitStack()
         # No store answers there, so the agents go by the roster that they find on disk.
         unanswered = self._cleanup.enter_context(runtime.bind(Address("127.0.0.1", 0)))
@@ -302,6 +309,9 @@ class VirtualJob:
         found = self.processes[os.readlink(f"/proc/self/fd/{fd}").removesuffix(" (deleted)")]
         return found.process.pid if found.is_alive else None
 
+    def _usage(self, pid, **_):
+        return proc.Usage(moved=sum(r.bytes_moved for r in self.ranks if r.process.pid == pid))
+
     def _write_roster(self, per_host):
         peers = [
             Peer(
@@ -332,6 +342,7 @@ class VirtualJob:
     async def _train(self):
         while True:
             for rank in self.ranks:
+                rank.bytes_moved += round(rank.bytes_per_second * STEP)
                 if rank.trains and not rank.holds_gil and len(rank.calls) == self.done:
                     rank.calls.append((rank.next_op, time.time_ns()))
             ops = {rank.calls[-1][0] if rank.calls[self.done :] else None for rank in self.ranks}

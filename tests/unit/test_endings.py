@@ -9,8 +9,8 @@ def sudden_death(at, status, **more):
     return Ending(at=at, gone_at=at, status=status, **more)
 
 
-def python_exit(at, status, error=None, lost_peer=False, **more):
-    shutdown = Shutdown(error, lost_peer, at=at)
+def python_exit(at, status, error=None, lost_peer=False, message="", **more):
+    shutdown = Shutdown(error, lost_peer, message=message, at=at)
     return Ending(at=at, gone_at=at + 0.5, status=status, shutdown=shutdown, **more)
 
 
@@ -102,6 +102,22 @@ CASES = {
         [sudden_death(40, -9, stop_requested_at=10)],
         [None],
     ),
+    "a rank with a step more, whose peers have finished": (
+        [python_exit(10, 0), python_exit(10.1, 0), lost_peer(10.5)],
+        ["dead", "dead", "aborted"],
+    ),
+    "the same, where a peer takes a moment to leave": (
+        [python_exit(10, 0), python_exit(11.5, 0), lost_peer(10.5)],
+        ["dead", "dead", "aborted"],
+    ),
+    "a rank that catches a peer's crash, and exits with 0": (
+        [python_exit(10, 1, "ValueError"), python_exit(10.2, 0), lost_peer(10.1)],
+        ["dead", None, "aborted"],
+    ),
+    "the out-of-memory killer": (
+        [sudden_death(10.3, -9, out_of_memory=True), lost_peer(10)],
+        ["dead", "aborted"],
+    ),
     "a timeout that mp.spawn caught": ([python_exit(10, 1, was_stuck=True)], ["aborted"]),
     "NCCL's watchdog": ([sudden_death(10, -6, was_stuck=True)], ["aborted"]),
     "an end that nothing explains": ([sudden_death(10, None)], ["vanished"]),
@@ -113,6 +129,69 @@ CASES = {
 def test_who_failed(endings, reasons):
     assert judge(endings) == reasons
     assert judge(endings[::-1]) == reasons[::-1]
+
+
+ASKED = {"stop_requested_at": 100}
+CRASHES_AFTER_A_SIGNAL = {
+    "an exception": python_exit(220, 1, "ValueError", message="corrupt shard 17", **ASKED),
+    "an exception within seconds": python_exit(105, 1, "ZeroDivisionError", **ASKED),
+    "a segmentation fault": sudden_death(220, -11, **ASKED),
+    "a segmentation fault as the grace period ends": sudden_death(130, -11, **ASKED),
+    "a kill, minutes of training later": sudden_death(400, -9, **ASKED),
+    "the out-of-memory killer": sudden_death(130, -9, out_of_memory=True, **ASKED),
+    "an error status, minutes of training later": python_exit(400, 1, **ASKED),
+    "anything that torchrun calls a failure": python_exit(110, 1, launcher_gave_up=True, **ASKED),
+    "an expired timer": sudden_death(130, -9, timer="step", **ASKED),
+    "an exception before the signal": python_exit(90, 1, "ValueError", **ASKED),
+}
+
+
+@pytest.mark.parametrize("crash", CRASHES_AFTER_A_SIGNAL.values(), ids=CRASHES_AFTER_A_SIGNAL)
+def test_a_crash_after_a_signal_that_the_job_survived_is_a_failure(crash):
+    assert crash.is_failure
+    assert judge([crash, lost_peer(crash.at + 0.1, **ASKED)]) == ["dead", "aborted"]
+
+
+CANCELLATIONS = {
+    "killed by the signal": sudden_death(100.1, -15, **ASKED),
+    "killed just before its launcher hears of it": sudden_death(99.5, -15, **ASKED),
+    "Ctrl-C": python_exit(102, 1, "KeyboardInterrupt", **ASKED),
+    "a handler that raises at once": python_exit(100.2, 1, "RuntimeError", **ASKED),
+    "a handler that saves and exits with 0": python_exit(250, 0, **ASKED),
+    "a handler that saves and exits with 143": python_exit(250, 143, **ASKED),
+    "a last step, a long save and status 1": python_exit(400, 1, quiet=295, **ASKED),
+    "Lightning's exception": python_exit(104, 1, "SIGTERMException", **ASKED),
+    "a message": python_exit(140, 1, "RuntimeError", message="job was preempted", **ASKED),
+    "a DataLoader whose worker got the signal too": python_exit(
+        105, 1, "RuntimeError", message="DataLoader worker (pid 7) exited unexpectedly", **ASKED
+    ),
+    "a kill when the grace period ends": sudden_death(130.5, -9, **ASKED),
+    "a kill during a long last save": sudden_death(220, -9, quiet=119, **ASKED),
+    "an abort once its peers have left": sudden_death(108, -6, quiet=8, **ASKED),
+    "a crash while Python shuts down": python_exit(110, -11, **ASKED),
+}
+
+
+@pytest.mark.parametrize("ending", CANCELLATIONS.values(), ids=CANCELLATIONS)
+def test_a_cancellation_is_no_failure(ending):
+    assert not ending.is_failure
+    assert judge([ending, lost_peer(ending.at + 0.1, **ASKED)]) == [None, None]
+
+
+def test_a_cancellation_on_another_host_explains_no_crash():
+    assert judge([lost_peer(10, cancelled_elsewhere=True)]) == [None]
+    assert judge([python_exit(10, 1, "ValueError", cancelled_elsewhere=True)]) == ["dead"]
+
+
+def test_only_a_kill_for_memory_is_called_that():
+    assert "out-of-memory" in sudden_death(10, -9, out_of_memory=True).describe()
+    assert sudden_death(10, -9).describe() == "killed by SIGKILL"
+
+
+def test_an_ending_has_an_error_only_if_the_worker_ended_on_it():
+    assert python_exit(10, 1, "KeyError", message="'loss'").error == "KeyError: 'loss'"
+    assert python_exit(10, 1, "AssertionError").error == "AssertionError"
+    assert python_exit(10, 0, "KeyError", message="'loss'").error is None
 
 
 def test_each_prometheus_of_a_pair_must_see_an_ending_and_curl_does_not_count():
