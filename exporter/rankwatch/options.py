@@ -149,9 +149,9 @@ def _items(value: object) -> list[str]:
 
 def _function_patterns(value: object) -> tuple[str, ...]:
     """Stacks have bare names, so ``Trainer.evaluate()`` means ``evaluate``."""
-    names = (item.removesuffix("()").replace(".*", "*") for item in _items(value))
-    found = tuple(re.split("[.:]", name)[-1] for name in names)
-    if not all(re.fullmatch(r"[\w*?]{1,200}", name) and name.strip("*?") for name in found):
+    found = tuple(re.split("[.:]", item.removesuffix("()"))[-1] for item in _items(value))
+    is_file = any(item.endswith(".py") for item in _items(value))
+    if is_file or not all(re.fullmatch(r"[\w*?]{1,200}", n) and n.strip("*?") for n in found):
         raise ValueError("expected a function's name, such as evaluate, or eval_* for several")
     return found
 

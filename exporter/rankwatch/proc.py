@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import itertools
 import os
 import resource
 import struct
@@ -16,6 +17,7 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 # Positions in /proc/PID/stat, counted from after the command's name.
 _STATE, _PARENT, _FLAGS, _EXIT_CODE = 0, 1, 6, 49
 _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
+_MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
 
 
 class Process:
@@ -85,7 +87,7 @@ class Usage(NamedTuple):
     cpu: float = 0.0
     cpu_of_ended_children: float = 0.0
     moved: int = 0
-    """Bytes read and written, also through pipes and terminals."""
+    """Bytes read and written, also through pipes, terminals and mapped files."""
     sleeps: int = 0
 
 
@@ -96,7 +98,9 @@ def usage(pid: int, *, main_thread_only: bool = False) -> Usage:
     if main_thread_only and (exact := _read(f"{directory}/schedstat").split()[:1]) > [b"0"]:
         cpu = int(exact[0]) / 1e9
     sleeps = int(_value(f"{directory}/status", b"voluntary_ctxt_switches:") or 0)
-    return Usage(cpu, of_children, sum(map(int, _read(f"{directory}/io").split()[1:4:2])), sleeps)
+    io = _read(f"{directory}/io").split()
+    moved = sum(int(count) for name, count in itertools.pairwise(io) if name in _MOVED)
+    return Usage(cpu, of_children, moved, sleeps)
 
 
 def own_descriptors() -> list[int]:

@@ -94,6 +94,17 @@ def test_a_rank_in_an_unrecorded_wait_passes_the_blame_on(site, ranks):
     assert until(lambda: named(site)) == {2: "train.py:2"}
 
 
+def test_a_loop_that_polls_the_store_is_a_wait(site, ranks):
+    together(ranks, "store = dist.distributed_c10d._get_default_store()")
+    site.script(
+        "import time\ndef wait(store):\n while not store.check(['go']): time.sleep(0.5)", "go.py"
+    )
+    for rank in ranks[1:]:
+        rank.begin("sys.path.insert(0, os.getcwd()); import go; go.wait(store)")
+    ranks[0].begin("time.sleep(3600)")
+    becomes(lambda: named(site), {0: "train.py:1"})
+
+
 def test_a_monitored_barrier_names_the_rank_that_is_somewhere_else(site, ranks):
     for rank in ranks[:2]:
         rank.begin("dist.monitored_barrier(timeout=timedelta(seconds=600))")

@@ -53,3 +53,10 @@ def test_the_aborted_rank_is_not_blamed_while_a_member_has_no_data():
 
 def test_a_job_of_one_rank_has_no_mismatch():
     assert blame(verdict_of(None)) == {0: "dead"}
+
+
+def test_an_abort_while_all_others_are_in_a_barrier_is_no_mismatch():
+    others = [in_collective(rank, 1, call("barrier")) for rank in (1, 2)]
+    verdict = judged(aborted_by_gloo(0), *others)
+    assert (verdict.status, verdict.cause) == ("failed", None)
+    assert verdict.summary.startswith("rank 0 went first, killed by SIGABRT")

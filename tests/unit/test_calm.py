@@ -5,7 +5,8 @@ import pytest
 
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.records import waiting
-from tests.unit.snapshots import ended, held, judged, still, training
+from rankwatch.records.snapshot import LastCall
+from tests.unit.snapshots import PAUSE_LIMIT, call, ended, held, judged, still, training
 
 REASSURANCE = "no rank is waiting for another"
 
@@ -26,6 +27,8 @@ UNSEEN = {
     "its stack was not read": changed(training(1), waited=0.8),
     "its stack does not tell": still(1, 80, blocked=None),
     "it is blocked inside torch": still(1, 80, blocked=True),
+    "it has been blocked for a small part of the threshold": still(1, 10, blocked=True),
+    "it has been quiet, with no stack": changed(training(1), last_call=LastCall("0", 1, call())),
     "it waits for the store": held(1, waiting.STORE, 5),
     "its recorder cannot be read": changed(training(1), blind=True),
 }
@@ -59,6 +62,12 @@ def test_a_job_in_which_all_work_is_not_stuck():
     verdict = judged(*(still(rank, 400, is_working=True) for rank in range(2)))
     assert verdict.status == "healthy"
     assert "have been working for 6 minutes" in verdict.summary
+
+
+def test_past_the_pause_limit_it_is_idle_all_the_same():
+    verdict = judged(*(still(rank, PAUSE_LIMIT, is_working=True) for rank in range(2)))
+    assert (verdict.status, verdict.cause) == ("stuck", "idle")
+    assert "have been working for 20 minutes" in verdict.summary
 
 
 def test_one_rank_that_works_does_not_speak_for_one_that_does_not():

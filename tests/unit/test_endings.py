@@ -157,8 +157,8 @@ CANCELLATIONS = {
     "killed just before its launcher hears of it": sudden_death(99.5, -15, **ASKED),
     "Ctrl-C": python_exit(102, 1, "KeyboardInterrupt", **ASKED),
     "a handler that raises at once": python_exit(100.2, 1, "RuntimeError", **ASKED),
-    "a handler that saves and exits with 0": python_exit(250, 0, **ASKED),
-    "a handler that saves and exits with 143": python_exit(250, 143, **ASKED),
+    "a handler that saves and exits with 0": python_exit(250, 0, quiet=149, **ASKED),
+    "a handler that saves and exits with 143": python_exit(250, 143, quiet=149, **ASKED),
     "a last step, a long save and status 1": python_exit(400, 1, quiet=295, **ASKED),
     "Lightning's exception": python_exit(104, 1, "SIGTERMException", **ASKED),
     "a message": python_exit(140, 1, "RuntimeError", message="job was preempted", **ASKED),
@@ -175,7 +175,21 @@ CANCELLATIONS = {
 @pytest.mark.parametrize("ending", CANCELLATIONS.values(), ids=CANCELLATIONS)
 def test_a_cancellation_is_no_failure(ending):
     assert not ending.is_failure
-    assert judge([ending, lost_peer(ending.at + 0.1, **ASKED)]) == [None, None]
+    assert judge([ending, lost_peer(ending.at + 0.1, quiet=ending.quiet, **ASKED)]) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("endings", "reasons"),
+    [
+        ([lost_peer(400, quiet=30, **ASKED)], ["aborted"]),
+        ([sudden_death(400, -6, was_stuck=True, quiet=30, **ASKED)], ["aborted"]),
+        ([python_exit(400, 0, **ASKED), lost_peer(400.5, **ASKED)], ["dead", "aborted"]),
+        ([python_exit(400, 1, "RuntimeError", message="exited unexpectedly", **ASKED)], ["dead"]),
+    ],
+    ids=["a timeout", "the watchdog", "uneven input", "a DataLoader's worker"],
+)
+def test_a_signal_explains_nothing_once_the_job_has_trained_on(endings, reasons):
+    assert judge(endings) == reasons
 
 
 def test_a_cancellation_on_another_host_explains_no_crash():

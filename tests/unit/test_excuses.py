@@ -5,7 +5,16 @@ import pytest
 from rankwatch.agent.monitor.excuses import ExcusedRanks
 from rankwatch.records.pauses import RANK_0_FIRST
 from rankwatch.records.snapshot import Cue
-from tests.unit.snapshots import PAUSE_LIMIT, THRESHOLD, in_collective, judged, still, training
+from rankwatch.records.waiting import STORE
+from tests.unit.snapshots import (
+    PAUSE_LIMIT,
+    THRESHOLD,
+    held,
+    in_collective,
+    judged,
+    still,
+    training,
+)
 
 
 def excuses(*snapshots):
@@ -87,3 +96,17 @@ def test_an_excuse_outlasts_the_wait_until_other_hosts_have_been_scraped():
 
 def test_it_ends_at_once_when_the_work_turns_into_a_hang():
     assert exported_after([still(0), in_collective(1)]).at(1) == {}
+
+
+def test_a_pause_of_the_whole_job_is_excused_until_the_verdict_says_that_it_is_too_long():
+    paused = [still(rank, pause="checkpoint", phase="checkpoint") for rank in range(2)]
+    over = [still(rank, 400, pause="checkpoint") for rank in range(2)]
+    assert exported_after(paused).at(2) == {0: "checkpoint"}
+    assert exported_after(paused, over).at(2) == {}
+
+
+def test_an_old_wait_in_the_store_does_not_use_up_the_excuse():
+    working, evaluator = still(0, is_working=True), held(1, STORE, 7200)
+    assert excuses(working, evaluator) == {0: "working"}
+    assert excuses(working, evaluator, in_collective(2)) == {0: "working"}
+    assert "working for 2 minutes" in judged(working, evaluator).summary

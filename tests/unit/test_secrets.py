@@ -124,3 +124,13 @@ def test_no_part_of_a_secret_is_in_a_report_even_where_the_message_is_cut(descri
     os.environ["HF_TOKEN"] = KEY
     report = describe(ValueError(f"{'x' * padding} {KEY} was refused"))
     assert KEY[:4] not in json.dumps(report)
+
+
+def test_describing_an_exception_prints_none_of_its_objects():
+    class Tensor:
+        def __repr__(self):
+            raise AssertionError("this would wait for the GPU")
+
+    error = RuntimeError(Tensor(), "loss is nan")
+    assert exit_report.describe_unfinished(error)["message"] == "loss is nan"
+    assert exit_report.describe(error)["error"] == "RuntimeError"

@@ -2,6 +2,8 @@
 
 import pytest
 
+from rankwatch.agent.sources.stacks.source_files import SourceFiles
+from rankwatch.agent.sources.stacks.summary import Hints, training_thread_first
 from rankwatch.records import frames, pauses, waiting
 from rankwatch.records.replies import Frame, Thread
 from rankwatch.records.snapshot import Cue, Site
@@ -136,3 +138,31 @@ def test_the_user_can_name_more_pauses():
     threads = [Thread(1, tuple(stack("Loop.eval_all /jobs/train.py")), "MainThread")]
     assert pauses.recognise_pause(threads, ["warm_up", "eval_*"]) == "eval_all"
     assert pauses.recognise_pause(threads, ["eval"]) is None
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_polling"),
+    [
+        ("for row in rows:", False),
+        ("while done < len(rows):", False),
+        ("while time.monotonic() < end:", False),
+        ("while not os.path.exists(path):", True),
+        ("while len(os.listdir(path)) < 8:", True),
+        ("for attempt in itertools.count():", True),
+        ("for attempt in range(10**6):\n  if is_ready(): break", True),
+    ],
+)
+@pytest.mark.parametrize("in_helper", [False, True])
+def test_a_loop_that_sleeps_polls_unless_it_counts_to_an_end(tmp_path, loop, is_polling, in_helper):
+    path = tmp_path / "train.py"
+    text = f"def rest(): time.sleep(1)\n{loop}\n  {'rest()' if in_helper else 'time.sleep(1)'}"
+    path.write_text(text)
+    locations = [("rest", str(path), 1)] * in_helper + [("main", str(path), text.count("\n") + 1)]
+    assert bool(SourceFiles(None).polling_loop(locations)) is is_polling
+
+
+@pytest.mark.parametrize(("successors", "chosen"), [((), 2), ((3,), 3)])
+def test_the_training_thread_need_not_be_the_main_one(successors, chosen):
+    threads = [Thread(number, tuple(stack("train /jobs/train.py"))) for number in (1, 2, 3)]
+    hints = Hints(first_thread=2, training_threads=successors)
+    assert training_thread_first(threads, hints)[0].thread_id == chosen

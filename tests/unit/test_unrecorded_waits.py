@@ -2,6 +2,7 @@
 
 import pytest
 
+from rankwatch.records.snapshot import Raised
 from rankwatch.records.waiting import PIPELINE, STORE
 from tests.unit.snapshots import blame, ended, held, in_collective, judged, still, training
 
@@ -75,3 +76,18 @@ def test_a_group_that_is_made_with_different_members_is_a_mismatch():
 
 def test_a_group_that_one_member_has_not_reached_is_no_mismatch():
     assert blame(judged(making(0, [0, 1, 2]), making(1, [0, 1, 2]), still(2))) == {2: "absent"}
+
+
+def test_an_idle_helper_is_not_blamed_for_a_wait_in_the_store_while_others_train():
+    verdict = judged(held(0, STORE, 7200), training(1), still(2, 7200))
+    assert (verdict.status, verdict.culprits) == ("healthy", ())
+
+
+def test_a_rank_that_waits_while_it_handles_an_exception_is_a_victim():
+    handling = held(1, "recv", awaited=[2], raised=Raised("OSError: retry", is_final=False))
+    assert blame(judged(in_collective(0), handling, still(2))) == {2: "absent"}
+
+
+def test_an_absent_rank_is_shown_with_the_exception_that_it_handles():
+    handling = still(1, raised=Raised("OSError: retry", is_final=False))
+    assert judged(in_collective(0), handling).culprits[0].error == "OSError: retry"

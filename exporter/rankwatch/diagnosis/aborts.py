@@ -26,6 +26,13 @@ def with_the_aborted(found: Mismatch, aborted: Collection[int]) -> list[int]:
     return longer if len(shorter) + len(unseen) > len(longer) else shorter
 
 
+def may_have_been_sent_data(job: JobSnapshot, aborted: Collection[int]) -> bool:
+    """Any library's thread can abort a rank. It was not Gloo's if all others are in a barrier."""
+    others = [job.ranks.get(rank) for rank in range(job.size) if rank not in aborted]
+    calls = [s.last_call.call.op if s and s.last_call else None for s in others]
+    return job.size > 1 and set(calls) != {"barrier"}
+
+
 def by_elimination(job: JobSnapshot, aborted: Sequence[int]) -> Root | None:
     """If all other members made the same call, the one that was aborted made another."""
     if len(aborted) != 1:

@@ -22,9 +22,11 @@ def verdict(job: JobSnapshot) -> Verdict:
 
 def has_seen_no_wait(snapshot: Snapshot) -> bool:
     """Either it has just made progress, or its stack shows it somewhere else."""
-    if snapshot.held_in or snapshot.in_rendezvous:
+    if snapshot.held_in or snapshot.in_rendezvous or snapshot.blocked:
         return False
-    return snapshot.waited < _JUST_NOW or snapshot.blocked is False
+    # A live rank gives its last call only once it has been quiet for a few seconds.
+    has_just_moved = snapshot.last_call is None and snapshot.waited < _JUST_NOW
+    return has_just_moved or snapshot.blocked is False
 
 
 def _finding(job: JobSnapshot) -> tuple[Status, str, Cause | None]:
@@ -70,11 +72,11 @@ def _idle(living: Sequence[Snapshot]) -> tuple[Status, str, Cause | None]:
     if all(snapshot.phase for snapshot in living):
         return Status.HEALTHY, f"the job is in the phase {living[0].phase}", None
     blocked = [snapshot for snapshot in living if not _is_working(snapshot)]
-    if not blocked:
+    if not blocked and all(s.stall and s.stall.seconds < s.stall.pause_limit for s in living):
         return Status.HEALTHY, "nobody is in a collective" + _commonest_place(living), Cause.IDLE
     summary = "the job is idle: nobody is in a collective"
     summary += " and nothing moves" * (len(blocked) == len(living))
-    return Status.STUCK, summary + _commonest_place(blocked), Cause.IDLE
+    return Status.STUCK, summary + _commonest_place(blocked or living), Cause.IDLE
 
 
 def _is_working(snapshot: Snapshot) -> bool:

@@ -77,14 +77,16 @@ class _Case:
                 side = sorted(found.sides, key=lambda side: side[0] in ranks)
                 settled = dataclasses.replace(found, sides=side, is_settled=True)
                 return self._blame(self._mismatched([settled]))
-        if not self._mismatches and (root := aborts.by_elimination(job, aborted)):
+        may_be_size = bool(self._mismatches) or aborts.may_have_been_sent_data(job, aborted)
+        if may_be_size and not self._mismatches and (root := aborts.by_elimination(job, aborted)):
             return self._blame([root])
-        if first.is_gloo_abort and job.size > 1:
+        if may_be_size and first.is_gloo_abort:
             summary = wording.describe_abort(job, dead[0], self._mismatches)
             return self._verdict(Status.FAILED, summary, Cause.MISMATCH)
         others = (snapshot for rank, snapshot in job.ranks.items() if rank not in dead)
         has_gaps = job.no_data or any(map(_left_no_trace, others))
-        if self._mismatches or has_gaps or self._has_lone_caller():
+        is_unexplained = first.is_gloo_abort and job.size > 1
+        if self._mismatches or has_gaps or is_unexplained or self._has_lone_caller():
             return self._verdict(
                 Status.FAILED,
                 f"{job.who(dead[0])} went first, {first.how}; the cause is unknown, since "
@@ -103,11 +105,8 @@ class _Case:
     def exception(self) -> Verdict | None:
         """A rank that has raised explains what its clean-up then waits in, or leaves waiting."""
         awaited = {rank: wait for wait in self._all_waits for rank in wait.awaited}
-        raised = [
-            s
-            for rank, s in sorted(self._job.ranks.items())
-            if s.stall and s.stall.raised and (s.stall.raised.is_final or rank in awaited)
-        ]
+        ranks = (snapshot for _, snapshot in sorted(self._job.ranks.items()))
+        raised = [s for s in ranks if s.stall and s.stall.raised and s.stall.raised.is_final]
         roots = [Root(s.rank, cause_of_absence(s), awaited.get(s.rank)) for s in raised]
         return self._blame(roots) if roots and not self._failed else None
 

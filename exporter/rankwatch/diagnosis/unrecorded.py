@@ -39,7 +39,7 @@ def find(job: JobSnapshot, recorded: Waits) -> list[Wait]:
             wait.unseen = job.no_data
         # Without that, it waits for ranks that train on, as an evaluator does between checkpoints.
         is_closed = all(rank in waiting or rank in elsewhere for rank in peers if rank in job.ranks)
-        if is_closed or (wait.missing and not job.ended.issuperset(wait.missing)):
+        if is_closed or (spans and wait.missing and not job.ended.issuperset(wait.missing)):
             waits.append(wait)
     return waits
 

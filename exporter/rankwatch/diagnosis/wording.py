@@ -138,7 +138,8 @@ class Wording:
         if snapshot.overdue:
             pause = f", past the deadline of {snapshot.overdue}"
         if place := whereabouts.place(snapshot):
-            return f"{whereabouts.motion(snapshot, self._excuses.waited)}; it {place}{pause}"
+            motion = whereabouts.motion(snapshot, self._excuses.waited_for(snapshot))
+            return f"{motion}; it {place}{pause}"
         if (last := snapshot.last_call) and not snapshot.error:
             where = f", called in {last.call.site}" if last.call.site else ""
             group = self._job.groups.get(last.group, f"group {last.group}")

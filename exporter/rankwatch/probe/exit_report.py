@@ -27,7 +27,7 @@ def describe(error: BaseException | None) -> dict[str, object]:
         return {}
     text, message = "".join(traceback.format_exception(error)), ""
     # torch's DataLoader says how its worker died only in the cause of the error that it raises.
-    is_loader = str(error.args[:1]).startswith("('DataLoader worker")
+    is_loader = _first_text(error).startswith("DataLoader worker")
     cause = error.__cause__ if is_loader and isinstance(error.__cause__, RuntimeError) else error
     with contextlib.suppress(Exception):
         message = str(cause)
@@ -37,7 +37,7 @@ def describe(error: BaseException | None) -> dict[str, object]:
 def describe_unfinished(error: BaseException) -> dict[str, object]:
     """For a script that still runs. It reads no source file, and prints no tensor."""
     is_plain = all(isinstance(part, _PLAIN) for part in error.args)
-    message = next((part for part in error.args if isinstance(part, str)), "")
+    message = _first_text(error)
     if is_plain and not isinstance(type(error).__str__, types.FunctionType):
         message = str(error)
     lines = [f'  File "{file}", line {line}, in {name}' for name, file, line in _frames(error)]
@@ -59,6 +59,11 @@ def _report(error: BaseException, message: str, text: str) -> dict[str, object]:
     }
 
 
+def _first_text(error: BaseException) -> str:
+    """Printing any other argument would run the script's code, or wait for a GPU."""
+    return next((part for part in error.args if isinstance(part, str)), "")
+
+
 def _frames(error: BaseException) -> list[tuple[str, str, int]]:
     frames = traceback.walk_tb(error.__traceback__)
     return [(f.f_code.co_name, f.f_code.co_filename, line) for f, line in frames][::-1][
@@ -74,7 +79,7 @@ def _is_communication_error(error: BaseException | None) -> bool:
         if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
             return True
         # Gloo raises a plain RuntimeError that starts with its own source file.
-        if isinstance(error, RuntimeError) and "/gloo/" in str(error.args[:1])[:300]:
+        if isinstance(error, RuntimeError) and "/gloo/" in _first_text(error)[:300]:
             return True
         error = error.__cause__ or error.__context__
     return False

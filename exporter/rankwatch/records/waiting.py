@@ -9,7 +9,7 @@ from rankwatch.records.replies import Frame
 from rankwatch.records.snapshot import Cue
 
 STORE, UNNAMED = "a call to the store", "a call of wait()"
-PIPELINE = "a pipeline's send or receive"
+PIPELINE, STORE_POLL = "a pipeline's send or receive", "a loop that polls the store"
 
 _C10D = re.compile(r"(^|/)torch/distributed/(distributed_c10d|c10d_logger)\.py$")
 _BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
@@ -19,6 +19,7 @@ _MAY_BLOCK_FILE = re.compile(r"(^|/)torch/")
 _IN_STANDARD_LIBRARY = re.compile(STANDARD_LIBRARY)
 # These calls are C++ and have no frame, so only the text of the line shows them.
 _STORE_CALL = re.compile(r"(?i)store\w*(\(\))?\.(get|multi_get|wait|queue_pop|barrier)\(")
+_STORE_QUESTION = re.compile(r"(?i)store\w*(\(\))?\.(check\(\[|num_keys\(|add\(.*, 0\))")
 _GROUP_CALL = re.compile(r"\.(monitored_barrier)\(")
 _WAIT_CALL = re.compile(r"\.wait\((\)|(timeout ?= ?)?(datetime\.)?timedelta|timeout)")
 _CUES = {
@@ -62,6 +63,11 @@ def held_in(frames: Sequence[Frame], source_line: str, *, store_waits: bool = Fa
         return None
     is_pipeline = "/distributed/pipelining/" in frames[0].filename
     return PIPELINE if is_pipeline else UNNAMED
+
+
+def polls_store(loop: str | None) -> str | None:
+    """``loop`` is the source of a polling loop in which the thread sleeps."""
+    return STORE_POLL if _STORE_QUESTION.search(loop or "") else None
 
 
 def cue(frames: Sequence[Frame]) -> Cue | None:

@@ -80,9 +80,9 @@ class Ending:
         if self.launcher_gave_up or self.out_of_memory or self.timer:
             return False
         trained_on_for = self.at - self.quiet - asked_at
-        if kind is _Kind.ERROR_STATUS:  # a script may end its step, save, and exit with 1
-            return trained_on_for < _MAX_LAST_STEPS_TIME
-        if kind is not _Kind.CRASHED:
+        if trained_on_for >= _MAX_LAST_STEPS_TIME:
+            return kind is _Kind.STOPPED
+        if kind is not _Kind.CRASHED:  # a script may end its step, save, and exit with any status
             return True
         if self.shutdown:  # without an exception, it crashed only while it was leaving
             error = self.shutdown.first_line

@@ -60,6 +60,7 @@ class Stalls:
         return Hints(
             user_code=self._info.script.user_code,
             pause_in=self._info.settings.pause_in or (),
+            first_thread=self._info.script.thread,
             training_threads=self._recorders.threads.training_threads(),
             is_quiet=self.is_long,
             has_only_gloo=self._info.has_only_gloo,

@@ -9,6 +9,7 @@ from rankwatch.agent.sinks.otlp.sender import Sender
 
 MAX_TRACES = 32
 MAX_WAITERS = 25_000
+_ROUTINE = ("periodic", "pause")
 _BATCH_SIZE = 500
 _FIRST_RETRY_DELAY = 1.0
 _MAX_RETRY_DELAY = 60.0
@@ -26,7 +27,7 @@ class TraceQueue:
         return len(self._traces)
 
     def add(self, trace: IncidentTrace) -> int:
-        """Returns how many were dropped, periodic ones first. A single trace stays at any size."""
+        """Returns how many were dropped, routine ones first. A single trace stays at any size."""
         traces = self._traces
         if not traces:
             self.last_empty_at = self._clock()
@@ -35,7 +36,7 @@ class TraceQueue:
         while len(traces) > MAX_TRACES or (
             len(traces) > 1 and sum(len(queued.waiters) for queued in traces) > MAX_WAITERS
         ):
-            del traces[min(traces, key=lambda queued: queued.trigger != "periodic")]
+            del traces[min(traces, key=lambda queued: queued.trigger not in _ROUTINE)]
         self.retry_now()
         return count - len(traces)
 

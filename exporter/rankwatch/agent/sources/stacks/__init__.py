@@ -14,7 +14,7 @@ from rankwatch.agent.sources.stacks.work import WorkMeter
 from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
-from rankwatch.records import RecordError, waiting
+from rankwatch.records import RecordError, frames, waiting
 from rankwatch.records.replies import (
     Introspection,
     Stacks,
@@ -139,17 +139,23 @@ class StackSource(WorkerSource):
         return self.latest.inside if self.latest and is_still else Introspection()
 
     async def _all_threads(self) -> Stacks:
-        worker = self.worker
+        worker, outside = self.worker, None
         try:
             if worker.process is None:
                 fix = "share the pod's process namespace"
                 raise Unavailable(f"the agent cannot see its process; {fix}")
-            return Stacks("py-spy", await py_spy.dump(worker.process.pid))
+            outside = Stacks("py-spy", await py_spy.dump(worker.process.pid))
+            # py-spy does not pause the worker, so it can lose the frames of a stack that moves.
+            if any(frames.site_of(thread.frames) for thread in outside.threads[:1]):
+                return outside
+            why = "py-spy found none of the script's"
         except Unavailable as error:
             why = str(error)
         if not worker.probe_is_late and not worker.frozen():
-            with contextlib.suppress(asyncio.TimeoutError):
+            with contextlib.suppress(asyncio.TimeoutError, Unavailable):
                 _, parts = await asyncio.wait_for(worker.probe.ask("stacks"), _PROBE_TIMEOUT)
                 threads = py_spy.main_first(read_threads(parts.get("stacks", b"")))
                 return Stacks("probe", threads, f"only its own Python frames: {why}")
-        raise Unavailable(f"Python cannot run in the worker, and {why}")
+        if outside is None:
+            raise Unavailable(f"Python cannot run in the worker, and {why}")
+        return outside

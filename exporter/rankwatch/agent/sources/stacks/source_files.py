@@ -6,11 +6,15 @@ import functools
 import os
 import re
 import warnings
+from collections.abc import Sequence
 
 from rankwatch.proc import Process
 from rankwatch.records.replies import Location
 
 _MAX_BYTES = 2 << 20
+_MAX_DEPTH_OF_SLEEP = 3
+_ENDLESS = re.compile(r"(itertools\.)?(count|cycle|repeat)\(")
+_CLOCK = re.compile(r"(time\.)?(time|monotonic|perf_counter)\(\)")
 _LEAVES = re.compile(r"\braise\b|exit\(|abort\(|destroy_process_group")
 
 
@@ -23,14 +27,14 @@ class SourceFiles:
         number = where[2] or 0
         return "".join(self._text(where[1]).split("\n")[number - 1 : number]).strip()
 
-    def is_polling(self, where: Location) -> bool:
-        """Whether the line sleeps in a ``while`` loop that counts towards no end."""
-        if "sleep(" not in self.line(where):
-            return False
-        loops = [node for node in self._around(where) if isinstance(node, ast.For | ast.While)]
-        if not loops or not isinstance(loops[-1], ast.While):
-            return False
-        return not any(isinstance(n, ast.Lt | ast.LtE) for n in ast.walk(loops[-1].test))
+    def polling_loop(self, stack: Sequence[Location]) -> str | None:
+        """The source of the loop in which the stack sleeps, unless that counts towards an end."""
+        if not stack or "sleep(" not in self.line(stack[0]):
+            return None
+        for where in stack[:_MAX_DEPTH_OF_SLEEP]:
+            if loops := [n for n in self._around(where) if isinstance(n, ast.For | ast.While)]:
+                return None if _counts_to_an_end(loops[-1]) else ast.unparse(loops[-1])
+        return None
 
     def raises_again(self, where: Location) -> bool | None:
         """Whether an exception that is handled at this line goes on. None if it may."""
@@ -57,6 +61,18 @@ class SourceFiles:
                 if name.endswith(".py") and os.path.isfile(path):
                     return _read(path, os.stat(path).st_mtime_ns)
         return ""
+
+
+def _counts_to_an_end(loop: ast.For | ast.While) -> bool:
+    """A loop that can leave early, or whose condition asks something, is waiting for an answer."""
+    if any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop)):
+        return False
+    if isinstance(loop, ast.For):
+        return not _ENDLESS.match(ast.unparse(loop.iter))
+    match loop.test:
+        case ast.Compare(left=left, ops=[ast.Lt() | ast.LtE()]):
+            return "(" not in _CLOCK.sub("", ast.unparse(left))
+    return False
 
 
 @functools.lru_cache(maxsize=8)

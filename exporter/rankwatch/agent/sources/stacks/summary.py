@@ -22,8 +22,10 @@ class Hints:
 
     user_code: Collection[str] = ()
     pause_in: Collection[str] = ()
+    first_thread: int | None = None
+    """The thread that made the first group."""
     training_threads: Collection[int] = ()
-    """Threads that have taken the training over from the one that made the first group."""
+    """Threads that have taken the training over from it."""
     is_quiet: bool = True
     has_only_gloo: bool = False
     store_calls: int | None = None
@@ -49,6 +51,8 @@ class StackSummary:
         """A value that changes with each new call like the one that holds it, if there is one."""
         if self.held_in == waiting.STORE:
             return hints.store_calls
+        if self.held_in == waiting.STORE_POLL:
+            return self.held_in  # nothing counts these, so all count as one
         is_counted = hints.has_only_gloo and self.held_in != waiting.UNNAMED
         return self.inside.new_group or (is_counted and self.inside.gloo_counts) or None
 
@@ -57,12 +61,13 @@ def training_thread_first(threads: Sequence[Thread], hints: Hints) -> list[Threa
     """A heartbeat that began before the first step looks as if it had taken the training over.
     It is told apart by going on communicating, with no main thread that waits for its end."""
     is_awaited = bool(threads) and waiting.awaits_thread(threads[0].frames)
+    successors = hints.training_threads if hints.is_quiet or is_awaited else ()
 
-    def has_taken_over(thread: Thread) -> bool:
-        is_named = thread.thread_id in hints.training_threads and (hints.is_quiet or is_awaited)
-        return is_named and frames.site_of(thread.frames, hints.user_code) is not None
+    def claim(thread: Thread) -> int:
+        strength = 2 if thread.thread_id in successors else thread.thread_id == hints.first_thread
+        return strength if strength and frames.site_of(thread.frames, hints.user_code) else 0
 
-    return sorted(threads, key=lambda thread: not has_taken_over(thread)) or [Thread(0, ())]
+    return sorted(threads, key=claim, reverse=True) or [Thread(0, ())]
 
 
 def summarise(
@@ -74,6 +79,7 @@ def summarise(
     sites = [frames.user_site(task, hints.user_code) for task in inside.tasks]
     site = next(filter(None, sites if cue is Cue.EVENT_LOOP else ()), None)
     held_in = waiting.held_in(stack, line, store_waits=hints.store_calls is not None)
+    held_in = held_in or waiting.polls_store(files.polling_loop([f.location for f in stack]))
     report, raised = inside.raised, None
     goes_on = files.raises_again(inside.handled_in) if inside.handled_in else True
     if report and not report.lost_peer and goes_on is not False:

@@ -115,7 +115,7 @@ class WorkMeter:
         return False
 
     def _is_polling(self, stack: Sequence[Location]) -> bool:
-        return any(map(self._files.is_polling, [*stack[:1], *self._last_stack[:1]]))
+        return any(map(self._files.polling_loop, [stack, self._last_stack]))
 
     async def _read(self) -> _Reading:
         def read(pid: int, at: float) -> _Reading:
