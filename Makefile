@@ -6,13 +6,16 @@ MATRIX ?= 3.10:2.6 3.12:2.9 3.11:2.13 3.15:2.16
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-unit test-matrix lint generate bench setup
+.PHONY: demo test test-drill test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=4 --dist=loadfile --ignore=tests/drill $(ARGS)
+
+test-drill: setup
+	$(BIN)/pytest --numprocesses=5 tests/drill $(ARGS)
 
 test-unit: setup
 	$(BIN)/pytest --numprocesses=2 tests/unit $(ARGS)

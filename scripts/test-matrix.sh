@@ -12,7 +12,7 @@ for pair in "$@"; do
   uv venv --quiet --allow-existing --seed --python "${pair%:*}" "$env" &&
     uv pip install --quiet --compile-bytecode --python "$env" \
       "torch==${pair#*:}.*" --editable '.[dev]' &&
-    PATH=$env/bin:$PATH pytest --numprocesses=3 --dist=loadfile -q tests/live \
+    PATH=$env/bin:$PATH pytest --numprocesses=3 --dist=loadfile -q tests/live tests/drill \
       "${same_everywhere[@]/#/--ignore=}" ${ARGS:-} ||
     failed+=("$pair")
 done

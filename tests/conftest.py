@@ -1,4 +1,6 @@
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +8,12 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness.site import Site  # noqa: E402
 from tests.harness.virtual import VirtualJob  # noqa: E402
+
+
+def pytest_configure():
+    """Both spare the processes that the tests start some work."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("harness") / "quick_import")
 
 
 @pytest.fixture

@@ -86,13 +86,18 @@ def dump_of(rank, size, listed=list):
     return {"version": "2.10", "pg_config": config, "pg_status": status, "entries": entries}
 
 
+def _spans(members):
+    """What ``to_spans`` gives for a range, without going through it."""
+    return ((members[0], members[-1] + members.step, members.step),)
+
+
 def snapshots_of(host, size, usual):
     """``usual`` is the recording of any rank that is not beside the culprit."""
     for rank in range(host * PER_HOST, (host + 1) * PER_HOST):
         recording = recording_of(rank, size) if culprit_of(size) // PER_HOST == host else usual
         by_desc = {track.desc: track for track in recording.tracks.values()}
         tracks = {
-            name: msgspec.structs.replace(by_desc[desc], spans=((m.start, m.stop, m.step),))
+            name: msgspec.structs.replace(by_desc[desc], spans=_spans(m))
             for name, (desc, m) in groups_of(rank, size).items()
         }
         is_culprit = rank == culprit_of(size)

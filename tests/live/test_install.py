@@ -56,7 +56,7 @@ def test_from_a_wheel_the_demo_delivers_the_page(tmp_path, checkout):
     (wheel,) = checkout.glob("dist/*.whl")
     shown = sh(install(tmp_path, wheel), "demo", cwd=tmp_path, stdin=subprocess.DEVNULL)
     assert "Alertmanager delivered this" in shown
-    assert "[FIRING] TorchRankCulprit" in shown
+    assert "[FIRING] TorchRankCulprit" in shown, shown
     assert "it is in load_batch" in " ".join(shown.split())
     assert "/stacks?rank=2" in shown
 

@@ -1,6 +1,7 @@
 """When an incident is saved. One hang is one incident, whatever it ends in."""
 
 import json
+import signal
 
 import pytest
 
@@ -150,3 +151,19 @@ def test_a_directory_that_cannot_be_written_costs_one_warning_and_not_the_verdic
     assert job.hosts[0].named() == {2: "absent"}
     (notice,) = job.hosts[0].notices()
     assert f"cannot write an incident to {job.incident_dir}" in notice
+
+
+@pytest.mark.parametrize("linger", [6.25, 6.5, 6.75, 7])
+def test_a_leader_whose_ranks_have_left_stays_until_a_follower_knows_of_the_incident(
+    start_job, monkeypatch, linger
+):
+    job = start_job(hosts=2, linger=linger)
+    job.hosts[0].metrics()  # an agent lingers only for a scraper
+    job.run_for(1)
+    slow_follower = job.hosts[1].agent.jobs["llm"].verdicts
+    monkeypatch.setattr(slow_follower, "_interval", lambda: 3.5)
+    for rank in job.ranks[:2]:
+        rank.write("farewell", at=job.loop.now, status=0)
+        rank.kill(signal.SIGKILL)
+    job.run_for(40)
+    assert len(job.incidents()) == 1

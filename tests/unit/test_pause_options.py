@@ -104,6 +104,8 @@ def test_a_package_may_be_written_as_pip_writes_it(start):
         ("--pause-limit", "0", ""),
         ("--pause-in", "*", "a function's name"),
         ("--pause-in", "^(eval|test)$", "a function's name"),
+        ("--pause-in", "train.py", "a function's name"),
+        ("--pause-in", "Trainer.*", "a function's name"),
         ("--user-code", "/opt/acme", "a package's name"),
         ("--user-code", "acme==1.2", "a package's name"),
     ],

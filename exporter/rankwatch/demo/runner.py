@@ -133,7 +133,13 @@ def _report_fault(job: Program, agent: Program, url: str, monitoring: stack.Stac
     began = time.monotonic()
     _say(f"It has gone wrong. Here a rank is stuck after {_THRESHOLD} s; the default is 5 minutes.")
     if monitoring:
-        first = agent.wait_for("the page", lambda: monitoring.notifications, _PAGE_TIMEOUT)[0]
+
+        def about_the_fault() -> list[stack.Notification]:
+            """On a slow machine the ranks start far apart, which gives a warning of its own."""
+            firing = (sent for sent in monitoring.notifications if sent["status"] == "firing")
+            return [s for s in firing if s["commonLabels"].get("alertname") != "TorchJobPaused"]
+
+        first = agent.wait_for("the page", about_the_fault, _PAGE_TIMEOUT)[0]
         _say(f"\nAlertmanager delivered this after {time.monotonic() - began:.0f} s:\n")
         _print_alerts(first)
     else:

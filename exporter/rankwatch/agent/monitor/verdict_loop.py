@@ -65,12 +65,16 @@ class VerdictLoop:
         self._under_way: dict[Question[Snapshot], asyncio.Task[Diagnosis]] = {}
         self._leads_until = self._failure_known_at = -math.inf
         self._next_round, self._quick_rounds = 0.0, 0
-        self._wants_stacks = self._leader_is_saving = False
+        self._wants_stacks = self._leader_is_saving = self._has_told_of_incident = False
 
     @property
     def is_busy(self) -> bool:
         """Whether the workers must be kept, even if they have all ended."""
-        return self.incidents.is_busy or self._leader_is_saving or bool(self.endings.unsent())
+        if self.incidents.is_busy or self._leader_is_saving or self.endings.unsent():
+            return True
+        # A follower that has not heard of the incident would take over and save a second one.
+        is_followed = self._job.clock() < self._leads_until
+        return is_followed and self._has_incident() and not self._has_told_of_incident
 
     def has_explained(self, worker: Worker) -> bool:
         """Whether the verdict covers a worker's failure, or it is no use waiting for that."""
@@ -87,11 +91,12 @@ class VerdictLoop:
     def lead(self) -> LeaderReply:
         """Another agent sees a problem, and has turned to this one."""
         self._leads_until = self._job.clock() + _LEASE + self._interval()
+        self._has_told_of_incident = self._has_incident()
         return LeaderReply(
             self.verdict and _brief(self.verdict),
             self.endings.is_cancelled,
             self.incidents.is_busy,
-            any(worker.has_incident for worker in self._job.workers.values()),
+            self._has_told_of_incident,
         )
 
     async def step(self) -> None:
@@ -188,6 +193,9 @@ class VerdictLoop:
             self.incidents.mark_workers()
         if leader.is_cancelled:
             self.endings.note_cancellation()
+
+    def _has_incident(self) -> bool:
+        return any(worker.has_incident for worker in self._job.workers.values())
 
     def _interval(self) -> float:
         return max(_MIN_INTERVAL, self._job.hosts / _HOSTS_PER_SECOND)

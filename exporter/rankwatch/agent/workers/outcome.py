@@ -95,16 +95,21 @@ class Outcome:
             is_abort=is_abort,
             is_first=self.failure is Reason.DEAD,
             has_trace=has_trace,
-            doing=None if ending.shutdown else _doing(view),
+            doing=_last_step(view) if ending.shutdown else _doing(view),
             error=ending.error,
             has_finished=ending.has_finished,
             is_gloo_abort=is_abort and view.info.has_only_gloo and not ending.shutdown,
         )
 
 
+def _last_step(view: WorkerView) -> str | None:
+    return None if view.steps is None else f"at step {view.steps}"
+
+
 def _doing(view: WorkerView) -> str | None:
+    """For a sudden end. A rank that shuts down leaves a trace, which is newer than this."""
     parts = [f"in the phase {phase.name}" for phase in view.phases[:1]]
-    parts += [f"at step {view.steps}"] * (view.steps is not None)
+    parts += filter(None, [_last_step(view)])
     for found in view.progress.groups[:4]:
         if (activity := found.activity) and activity.completed:
             counts = f"{activity.completed} done and {activity.in_flight} in flight"
