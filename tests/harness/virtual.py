@@ -87,7 +87,7 @@ class Rank(_Process):
         self.calls, self.requests = [], []
         self.stack = None
         """Pairs of function and file, innermost first, that replace its usual stack."""
-        self.bytes_per_second = self.bytes_moved = 0
+        self.bytes_per_second = self.bytes_moved = self.p2p_seq_id = 0
         self.replies = {"ping": "pong", "wait_counter_values": {}}
         self.replies["c10d_health_check"] = {"healthy": True}
         self._job, self._kind, self._backend = job, job.kind, _BACKENDS[job.kind]
@@ -136,6 +136,7 @@ class Rank(_Process):
                 "pg_id": 0,
                 "process_group": ["0", "default_pg"],
                 "collective_seq_id": index + 1,
+                "p2p_seq_id": self.p2p_seq_id,
                 "op_id": index + first,
                 "profiling_name": f"{self._backend}:{op}",
                 "time_created_ns": at,
@@ -189,6 +190,7 @@ class Rank(_Process):
             self.requests.append(handler)
             if handler == trace:
                 entries = parse_qs(url.query).get("includecollectives") != ["false"]
+                self.requests += [f"{handler} with entries"] * entries
                 body = self.dump(entries=entries, only_unfinished=self._kind == "hook")
             else:
                 reply = self.replies[handler] if handler else [trace, *self.replies]
@@ -241,7 +243,9 @@ class VirtualHost:
         return Metrics(self.get("/metrics"))
 
     def named(self, role="culprit"):
-        return self.metrics().label_by_rank("cause", f"torch_job_{role}_info")
+        name, lines = f"torch_job_{role}_info", self.get("/metrics").splitlines(keepends=True)
+        found = Metrics("".join(line for line in lines if line.startswith(name)))  # much quicker
+        return found.label_by_rank("cause", name)
 
     def notices(self):
         path = self.launcher.directory / runtime.NOTICES

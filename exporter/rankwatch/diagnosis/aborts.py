@@ -16,7 +16,7 @@ from rankwatch.diagnosis.waits import Wait
 
 def with_the_aborted(found: Mismatch, aborted: Collection[int]) -> list[int]:
     """The culprits once the aborted members are counted, who expected less than they were sent."""
-    sizes = [signature(found.calls[side[0]])[1] for side in found.sides]
+    sizes = [signature(found.calls[side[0]]).elements for side in found.sides]
     if len(sizes) != 2 or None in sizes or sizes[0] == sizes[1]:
         return [] if found.is_tie else found.culprits
     shorter, longer = found.sides[:: 1 if (sizes[0] or 0) < (sizes[1] or 0) else -1]
@@ -38,8 +38,7 @@ def by_elimination(job: JobSnapshot, aborted: Sequence[int]) -> Root | None:
     if len(aborted) != 1:
         return None
     (odd,) = aborted
-    names = {snapshot.last_call.group for snapshot in job.ranks.values() if snapshot.last_call}
-    groups = [job.groups[n] for n in sorted(names) if n in job.groups]
+    groups = list({job.group_of(r, s.last_call.group) for r, s in job.ranks.items() if s.last_call})
     if len(groups := [group for group in groups if odd in group.members]) != 1:
         return None
     group = groups[0]

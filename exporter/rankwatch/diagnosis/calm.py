@@ -95,7 +95,7 @@ def _commonest_place(snapshots: Sequence[Snapshot]) -> str:
 
 def _doubts(job: JobSnapshot) -> tuple[str, ...]:
     notes = []
-    for group in job.groups.values():
+    for group in job.groups:
         tracks = group.tracks.items()
         entered = {r: t.entered for r, t in tracks if t.entered and t.backend == "gloo"}
         last = max(entered.values(), default=0)

@@ -87,9 +87,10 @@ class Cause(str, Enum):
     )
     DEVICE = CauseInfo(
         "device",
-        "it enqueued work that its peers finished and it did not",
+        "it enqueued work that its peers finished and it did not, or that their GPUs started and "
+        "its own did not",
         "Suspect its GPU: look for Xid errors in `dmesg`, drain the host and restart",
-        plural="have not finished work that their peers finished",
+        plural="have GPUs that are behind their peers'",
     )
     INIT = CauseInfo(
         "init",
@@ -98,6 +99,10 @@ class Cause(str, Enum):
         plural="never reached rendezvous",
         excused_by_pause=True,
     )
-    NETWORK = CauseInfo("network", "no rank is the culprit: all have arrived, and none completes")
+    NETWORK = CauseInfo(
+        "network",
+        "no rank is the culprit: all have enqueued it, and none completes. On NCCL it can also be "
+        "a GPU, unless the summary says that all have started",
+    )
     IDLE = CauseInfo("idle", "no rank is the culprit: nobody waits, and nobody communicates")
     PAUSE = CauseInfo("pause", "no rank is the culprit: nobody waits, and the job is in a pause")

@@ -83,10 +83,14 @@ class _Case:
         if may_be_size and first.is_gloo_abort:
             summary = wording.describe_abort(job, dead[0], self._mismatches)
             return self._verdict(Status.FAILED, summary, Cause.MISMATCH)
-        others = (snapshot for rank, snapshot in job.ranks.items() if rank not in dead)
-        has_gaps = job.no_data or any(map(_left_no_trace, others))
-        is_unexplained = first.is_gloo_abort and job.size > 1
-        if self._mismatches or has_gaps or is_unexplained or self._has_lone_caller():
+        if job.ranks[dead[0]].uses_device:
+            # NCCL's watchdog aborts the rank whose GPU failed, and also one that has lost a peer.
+            is_unclear = len(dead) > 1
+        else:
+            others = (snapshot for rank, snapshot in job.ranks.items() if rank not in dead)
+            is_unclear = first.is_gloo_abort and job.size > 1
+            is_unclear |= any(map(_left_no_trace, others)) or self._has_lone_caller()
+        if self._mismatches or job.no_data or is_unclear:
             return self._verdict(
                 Status.FAILED,
                 f"{job.who(dead[0])} went first, {first.how}; the cause is unknown, since "
@@ -96,7 +100,7 @@ class _Case:
 
     def _has_lone_caller(self) -> bool:
         """Whether some collective shows in one trace alone, with nothing to compare it to."""
-        for group in self._job.groups.values():
+        for group in self._job.groups:
             entered = [track.entered or 0 for track in group.tracks.values()]
             if len(group.members) > 1 and max(entered) and entered.count(max(entered)) == 1:
                 return True
@@ -169,7 +173,7 @@ class _Case:
         elif wait.finished or wait.awaited:
             why = "the waits lead to no single rank"
         else:
-            summary = f"{start}; all have arrived and none completes, which points at the network"
+            summary = f"{start}; {wording.describe_standstill(wait)}"
             return self._verdict(self._stuck_or_failed(), summary, Cause.NETWORK)
         status = Status.FAILED if self._failed else Status.UNKNOWN
         return self._verdict(status, f"{start}, and the cause is unknown: {why}")

@@ -35,7 +35,7 @@ def find(job: JobSnapshot) -> list[Mismatch]:
     Later ones add nothing: once a rank has skipped a collective, all that follow are shifted.
     """
     found: list[Mismatch] = []
-    for group in job.groups.values():
+    for group in job.groups:
         if len(group.alike) == 1:
             continue
         pending = {p.seq for track, _ in group.alike for p in track.pending if not p.is_p2p}
@@ -65,7 +65,7 @@ def _disputes(group: Group) -> Iterator[tuple[int, int]]:
         by_seq[seq].append(signatures[number])
     for seq in sorted(seq for seq, versions in by_seq.items() if len(versions) > 1):
         # Seq 0 is unnumbered, so a rank may have finished a broadcast and entered the next call.
-        if seq == 0 and not all(needs_everyone(op or "") for op, _, _ in by_seq[seq]):
+        if seq == 0 and not all(needs_everyone(op or "") for op, *_ in by_seq[seq]):
             continue
         for field, values in enumerate(zip(*by_seq[seq], strict=True)):
             if len(set(values) - {None}) > 1:

@@ -3,15 +3,28 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rankwatch.records.dump import Sizes
 from rankwatch.records.snapshot import Call
 
-Signature = tuple[str | None, int | None, str | None]
-"""The op, its number of elements and its dtype, each None where members may differ."""
+
+class Signature(NamedTuple):
+    """What the members of a collective must agree on. Each part is None where they may differ."""
+
+    op: str | None
+    elements: int | None = None
+    dtype: str | None = None
+    output_elements: int | None = None
+    output_dtype: str | None = None
+    parts: tuple[object, ...] | None = None
+    """Of a coalesced operation: each tensor's size, or each collective's signature."""
+
 
 _SPELLING = re.compile(r"^_+|_(base|oop|single|into_tensor|tensor)\b|_(into_)?tensor(?=_)")
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "reduce_scatter"}
+_SAME_OUTPUT = {"all_reduce", "all_gather", "reduce_scatter"}
 _OWN_SIZE = {"all_to_all", "gather", "scatter"}
 _NEEDS_EVERYONE = {"all_reduce", "all_gather", "reduce_scatter", "barrier"}
 
@@ -32,13 +45,30 @@ def needs_everyone(op: str) -> bool:
 @functools.lru_cache(maxsize=65536)
 def signature(call: Call) -> Signature:
     op, inputs, outputs = kind(call.op), _elements(call.inputs), _elements(call.outputs)
-    dtype = ",".join(sorted(set(call.dtypes))) if inputs or outputs else ""
-    if op in _SAME_SIZE:
-        return op, inputs or outputs or None, dtype or None
-    if op == "all_gather":  # when it gathers into a list, the inputs may differ in size
-        is_even = call.op != "all_gather" or len(call.outputs) < 2
-        return op, (inputs if is_even else outputs) or None, dtype or None
-    return op or None, None, (dtype or None) if op in _OWN_SIZE else None
+    if call.members:
+        return Signature(op, parts=tuple(map(_as_member, call.members)))
+    plain, dtype = op.removesuffix("_coalesced"), _dtype(call.dtypes) if inputs or outputs else None
+    if plain in _SAME_SIZE:
+        elements = inputs or outputs
+    elif plain == "all_gather":  # when it gathers into a list, the inputs may differ in size
+        elements = inputs if call.op != "all_gather" or len(call.outputs) < 2 else outputs
+    else:
+        return Signature(op or None, dtype=dtype if plain in _OWN_SIZE else None)
+    # Only a root has the output of a reduce, and a list may be scattered unevenly.
+    is_shared = plain in _SAME_OUTPUT and call.op != "reduce_scatter" and outputs > 0
+    return Signature(
+        op,
+        elements or None,
+        dtype,
+        outputs if is_shared else None,
+        _dtype(call.output_dtypes or call.dtypes) if is_shared else None,
+        tuple(_elements((size,)) for size in call.inputs) or None if plain != op else None,
+    )
+
+
+def _as_member(call: Call) -> tuple[object, ...]:
+    found = signature(call)
+    return found[:3] if found.elements else found[:1]
 
 
 def numbered(op: str, seq: int) -> str:
@@ -48,9 +78,33 @@ def numbered(op: str, seq: int) -> str:
 
 def shapes(call: Call) -> str:
     """``Float[8, 16]``"""
-    sizes = call.inputs or call.outputs
+    return _tensors(call.dtypes, call.inputs or call.outputs)
+
+
+def contrast(call: Call, other: Call) -> str:
+    """Its shapes, and more where these would not show how it differs from the other call."""
+    own, theirs = signature(call), signature(other)
+    if own[:3] == theirs[:3] and own.parts and theirs.parts and own.parts != theirs.parts:
+        pairs = enumerate(zip(own.parts, theirs.parts, strict=False))
+        if (index := next((n for n, (a, b) in pairs if a != b), None)) is None:
+            return f"with {len(own.parts)} part" + "s" * (len(own.parts) > 1)
+        part = call.members[index] if call.members else None
+        what = (
+            f"{part.op} {shapes(part)}" if part else _tensors(call.dtypes, call.inputs[index:][:1])
+        )
+        return f"with {what.rstrip()} as part {index + 1}"
+    if own[:3] == theirs[:3] and own != theirs:
+        return f"{shapes(call)} into {_tensors(call.output_dtypes or call.dtypes, call.outputs)}"
+    return shapes(call)
+
+
+def _tensors(dtypes: Sequence[str], sizes: Sizes) -> str:
     shown = [str(list(size)) for size in sizes[:3]] + ["..."] * (len(sizes) > 3)
-    return "".join(call.dtypes[:1]) + " ".join(shown)
+    return "".join(dtypes[:1]) + " ".join(shown)
+
+
+def _dtype(dtypes: Sequence[str]) -> str | None:
+    return ",".join(sorted(set(dtypes))) or None
 
 
 def _elements(sizes: Sizes) -> int:

@@ -37,7 +37,7 @@ class Search:
         self._job = job
         self._waits = waits
         self._mismatches = [found for found in mismatches if found.is_pending]
-        self._disputed = {(found.group.name, found.seq) for found in self._mismatches}
+        self._disputed = {(found.group, found.seq) for found in self._mismatches}
         self._all_are_weak = all(wait.is_weak for wait in waits.all)
         self.active = [wait for wait in waits.all if not wait.is_weak or self._needs_weak(wait)]
         self._is_active = set(self.active)
@@ -89,7 +89,7 @@ class Search:
         return not wait.is_p2p or self._job.ranks[wait.waiters[0]].blocked is not False
 
     def _find_lagging(self) -> Iterator[tuple[int, Wait]]:
-        """Ranks that are still in what their peers have finished, each with that operation."""
+        """Ranks whose devices are behind their peers', each with the operation that shows it."""
         if all(wait.finished for wait in self.active):
             return  # nobody else is held up, so the snapshots were just taken a moment apart
         for wait in self._waits.outrun():
@@ -101,6 +101,16 @@ class Search:
                     held_back = any(other.awaited for other in self._waits.strong(rank))
                     if needs_everyone(wait.call.op) or not held_back:
                         yield rank, wait
+            yield from ((rank, wait) for rank in self._held_by_own_gpu(wait))
+
+    def _held_by_own_gpu(self, wait: Wait) -> list[int]:
+        """All have enqueued it, and these ranks' GPUs have not reached it, for no visible reason.
+
+        If that holds for most members, they more likely wait for something that is not recorded.
+        """
+        late = [] if wait.awaited or wait.unseen or wait.finished else wait.not_started() or []
+        is_alone = all(self._waits.of_rank[rank] == [wait] for rank in late)
+        return late if is_alone and 2 * len(late) <= len(wait.waiters) else []
 
     def _deadlocked(self) -> Iterator[Root]:
         """Cycles that no wait leads out of, and cycles whose ranks each have one operation pending.
@@ -148,7 +158,7 @@ class Search:
         if len(component) < 2:
             return
         on_cycle = [node for node in component if isinstance(node, Wait)]
-        if any((w.group.name, w.seq) in self._disputed for w in on_cycle if not w.is_p2p):
+        if any((w.group, w.seq) in self._disputed for w in on_cycle if not w.is_p2p):
             return
         ranks = [node for node in component if isinstance(node, int)]
         # A rank that merely has something in flight may yet enter what it is missing from.
@@ -185,7 +195,10 @@ class Search:
 
     def _may_wait(self, rank: int) -> bool:
         snapshot = self._job.ranks[rank]
-        has_weak = rank in self._waits.of_rank and snapshot.blocked is not False
+        # A rank that waits for its GPU can be on any line, so there the stack rules nothing out.
+        has_weak = rank in self._waits.of_rank and (
+            snapshot.blocked is not False or snapshot.uses_device
+        )
         return has_weak or _is_in_unrecorded_wait(snapshot)
 
     def _unseen(self) -> Iterator[Root]:

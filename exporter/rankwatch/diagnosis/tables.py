@@ -22,7 +22,7 @@ class Table:
 def tables(snapshots: Iterable[Snapshot], last: int | None = None) -> list[Table]:
     """``last`` keeps only so many finished collectives of each group."""
     job = JobSnapshot(snapshots, {})
-    groups = sorted(job.groups.values(), key=lambda group: (len(group.name), group.name))
+    groups = sorted(job.groups, key=lambda group: (len(group.name), group.name))
     collectives: list[Row] = []
     calls: list[Row] = []
     for group in groups:
@@ -32,16 +32,16 @@ def tables(snapshots: Iterable[Snapshot], last: int | None = None) -> list[Table
             absent = [r for r, t in group.tracks.items() if (t.entered or seq) < seq]
             ops = "/".join(sorted({call.op for call, _ in alike}))
             pending = to_ranges(set(entered).difference(done))
-            collectives.append((group.name, seq, ops, to_ranges(done), pending, to_ranges(absent)))
+            collectives.append((group.label, seq, ops, to_ranges(done), pending, to_ranges(absent)))
             calls += [_call(group, seq, *key, ranks) for key, ranks in alike.items()]
         calls += _messages(group)
     described: list[Row] = [
-        (g.name, g.desc, _backend(g), len(g.members), "listed" if g.is_listed else "seen")
+        (g.label, g.desc, _backend(g), len(g.members), "listed" if g.is_listed else "seen")
         for g in groups
     ]
     return [
         Table("groups", ("group", "desc", "backend", "size", "members"), described),
-        Table("memberships", ("group", "ranks"), [(g.name, to_ranges(g.members)) for g in groups]),
+        Table("memberships", ("group", "ranks"), [(g.label, to_ranges(g.members)) for g in groups]),
         Table("collectives", ("group", "seq", "op", "finished", "pending", "absent"), collectives),
         Table("calls", ("group", "seq", "op", "shapes", "state", "ranks", "site"), calls),
     ]
@@ -73,7 +73,7 @@ def _messages(group: Group) -> Iterator[Row]:
 
 
 def _call(group: Group, seq: int, call: Call, state: str, ranks: list[int]) -> Row:
-    return group.name, seq, call.op, shapes(call), state, to_ranges(ranks), str(call.site or "")
+    return group.label, seq, call.op, shapes(call), state, to_ranges(ranks), str(call.site or "")
 
 
 def _backend(group: Group) -> str:

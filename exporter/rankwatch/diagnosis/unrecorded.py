@@ -78,15 +78,16 @@ def group_mismatch(job: JobSnapshot, waits: Sequence[Wait]) -> GroupMismatch | N
         if snapshot.stall and snapshot.stall.new_group and snapshot.held_in:
             making[snapshot.stall.new_group].append(snapshot)
     for name in dict.fromkeys([*making, *(wait.group.name for wait in waits)]):
-        group, sides = job.groups.get(name, Group(name)), dict[Spans, Side]()
-        given = [(track.spans, ranks, track.made_in) for track, ranks in group.alike if track.spans]
+        siblings, sides = job.by_name.get(name, [Group(name)]), dict[Spans, Side]()
+        group, alike = siblings[0], [pair for sibling in siblings for pair in sibling.alike]
+        given = [(track.spans, ranks, track.made_in) for track, ranks in alike if track.spans]
         given[:0] = [(s.stall.awaited, [s.rank], s.site) for s in making[name] if s.stall]
         for spans, ranks, site in given:
             sides.setdefault(spans, Side(spans, [], site)).ranks.extend(ranks)
         if len(sides) < 2 or not job.is_live or group.is_default:
             continue
         members = [rank for spans in sides for rank in from_spans(spans)]
-        is_plain = all(t.backend == "gloo" and t.made_in for t, _ in group.alike)
+        is_plain = all(t.backend == "gloo" and t.made_in for t, _ in alike)
         if len(set(members)) < len(members) or (is_plain and group.desc in ("", "undefined")):
             return GroupMismatch(name, sorted(sides.values(), key=lambda side: -len(side.ranks)))
     return None

@@ -47,6 +47,16 @@ class Wait:
         op = numbered(self.call.op, self.seq)
         return f"{op} of {self.group}" if self.group.name else op
 
+    def pending_on(self, rank: int) -> Pending:
+        pending = self.group.tracks[rank].pending
+        return next(one for one in pending if (one.seq, one.is_p2p) == (self.seq, self.is_p2p))
+
+    def not_started(self) -> list[int] | None:
+        """The waiters whose GPUs have not reached it. None unless every waiter's GPU tells."""
+        if self.is_p2p or not all(track.is_timed for track, _ in self.group.alike):
+            return None
+        return [rank for rank in self.waiters if not self.pending_on(rank).started]
+
     def by_call(self) -> list["Wait"]:
         """Split so that each waiter is in the operation that it called, as in a mismatch."""
         if self.is_p2p or len(self.group.alike) < 2:
@@ -83,7 +93,7 @@ class Waits:
         That member did take part, so its device has stopped reporting what it completes.
         """
         living = self._readable - self._job.ended
-        for group in self._job.groups.values():
+        for group in self._job.groups:
             if len(group.alike) == 1:
                 continue
             reached = [
@@ -101,13 +111,13 @@ class Waits:
                         break
 
     def _build(self) -> Iterator[Wait]:
-        collectives: dict[tuple[str, int], Wait] = {}
+        collectives: dict[tuple[Group, int], Wait] = {}
         for rank, heads in sorted(self._heads.items()):
             for group, pending in heads:
                 if pending.is_p2p:
                     wait = self._p2p(rank, group, pending)
                     yield wait
-                elif (key := (group.name, pending.seq)) in collectives:
+                elif (key := (group, pending.seq)) in collectives:
                     wait = collectives[key]
                 else:
                     wait = Wait(group, pending.seq, pending.call, is_complete=group.is_listed)
@@ -190,11 +200,12 @@ class Waits:
 
 
 def _heads(job: JobSnapshot, snapshot: Snapshot) -> list[Head]:
+    busy = (name for name, track in snapshot.tracks.items() if track.pending)
     pending = [
-        (job.groups[name], found)
-        for name in snapshot.tracks
-        for found in job.groups[name].tracks[snapshot.rank].pending
-        if found.is_p2p or not _was_left_behind(job.groups[name], found)
+        (group, found)
+        for group in (job.group_of(snapshot.rank, name) for name in busy)
+        for found in (group.tracks[snapshot.rank].pending if snapshot.rank in group.tracks else ())
+        if found.is_p2p or not _was_left_behind(group, found)
     ]
     if len(pending) < 2:
         return pending
@@ -225,7 +236,7 @@ def _was_left_behind(group: Group, pending: Pending) -> bool:
 
 def _outdated(job: JobSnapshot) -> Iterator[int]:
     """Ranks whose dumps are older than a peer's, which has finished what they have not entered."""
-    for group in job.groups.values():
+    for group in job.groups:
         if len(group.alike) == 1:
             continue
         proven = 0

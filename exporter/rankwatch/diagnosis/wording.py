@@ -10,7 +10,7 @@ from rankwatch.diagnosis import whereabouts
 from rankwatch.diagnosis.excuses import Excuses
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
-from rankwatch.diagnosis.operations import numbered, shapes
+from rankwatch.diagnosis.operations import contrast, numbered, shapes
 from rankwatch.diagnosis.roots import Root
 from rankwatch.diagnosis.unrecorded import GroupMismatch
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link
@@ -108,6 +108,11 @@ class Wording:
         if root.cause is Cause.DEADLOCK and root.waits_in:
             peers = self._ranks(root.waits_in.awaited)[0] if root.waits_in.awaited else "its peers"
             return f"{who} waits for {peers} in {root.waits_in}{called_in}"
+        if root.cause is Cause.DEVICE and root.waits_in and not root.waits_in.finished:
+            return (
+                f"{who} has enqueued {root.waits_in}{called_in}, but its GPU has not started it, "
+                "while other members' GPUs have"
+            )
         if root.cause is Cause.DEVICE and root.waits_in:
             peers = self._ranks(root.waits_in.finished)[0]
             return f"{who} has not finished {root.waits_in}, which {peers} finished{called_in}"
@@ -142,7 +147,7 @@ class Wording:
             return f"{motion}; it {place}{pause}"
         if (last := snapshot.last_call) and not snapshot.error:
             where = f", called in {last.call.site}" if last.call.site else ""
-            group = self._job.groups.get(last.group, f"group {last.group}")
+            group = self._job.group_of(snapshot.rank, last.group)
             what = numbered(last.call.op, last.seq)
             return f"; its last recorded operation is {what} of {group}{where}"
         return pause
@@ -169,8 +174,7 @@ class Wording:
         if root.group_mismatch:
             return next(side.site for side in root.group_mismatch.sides if root.rank in side.ranks)
         if (wait := root.waits_in) and wait.group.name:
-            pending = wait.group.tracks[root.rank].pending
-            own = next(p.call for p in pending if (p.seq, p.is_p2p) == (wait.seq, wait.is_p2p))
+            own = wait.pending_on(root.rank).call
             return own.site or (snapshot.site if snapshot.blocked else None)
         # A dump has no stack. A live rank's last call is a line that it has long left.
         last = snapshot.last_call if snapshot.state is None else None
@@ -196,10 +200,25 @@ def start(wait: Wait) -> str:
     return f"{in_words(wait.waiters)} {_verb(wait.waiters, 'wait')} in {wait}"
 
 
+def describe_standstill(wait: Wait) -> str:
+    """For an operation that no member is missing from. On a GPU, enqueued is not yet arrived."""
+    backend = wait.group.tracks[wait.waiters[0]].backend
+    if backend == "gloo":
+        return "all have arrived and none completes, which points at the network"
+    if wait.not_started() == []:
+        return "every member's GPU has started it and none completes, which points at the network"
+    can_be_timed = backend == "nccl" and not wait.is_p2p and wait.not_started() is None
+    return (
+        "all have enqueued it and none completes, so a GPU or the network is at fault; an Xid "
+        "error in a host's dmesg points at its GPU, and rising error counters at a link"
+    ) + "; with TORCH_NCCL_ENABLE_TIMING=1 a stuck GPU is named" * can_be_timed
+
+
 def describe_mismatch(job: JobSnapshot, found: Mismatch, rank: int | None = None) -> str:
     def called(side: list[int], where: str = "") -> str:
         call, site = found.calls[side[0]], _site_in_mismatch(job, found, side)
-        text = f"called {call.op} {shapes(call)}".rstrip() + where
+        other = found.calls[found.sides[side[0] in found.sides[0]][0]]
+        text = f"called {call.op} {contrast(call, other)}".rstrip() + where
         return text + " on a second thread" * call.on_other_thread + (f" in {site}" if site else "")
 
     where = f"{numbered('collective', found.seq)} of {found.group}"

@@ -34,6 +34,8 @@ class Status(msgspec.Struct, frozen=True):
 
     last_enqueued_collective: Int64 = -1
     last_completed_collective: Int64 = -1
+    last_started_collective: Int64 = -1
+    """It moves only with TORCH_NCCL_ENABLE_TIMING, and only on the older backend."""
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -60,6 +62,7 @@ class Entry(msgspec.Struct, gc=False):
     thread_name: Name = ""
     seq_id: Int64 | None = None
     duration_ms: Amount | None = None
+    time_discovered_started_ns: Int64 | None = None
     time_discovered_completed_ns: Int64 | None = None
 
     def __post_init__(self) -> None:

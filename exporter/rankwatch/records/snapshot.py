@@ -47,6 +47,10 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     site: Site | None = None
     on_other_thread: bool = False
     """Whether a thread other than the training thread made the call."""
+    output_dtypes: tuple[str, ...] = ()
+    """Only where they differ from ``dtypes``."""
+    members: tuple["Call", ...] = ()
+    """The collectives of a coalesced batch."""
 
 
 class Pending(msgspec.Struct, frozen=True, gc=False):
@@ -62,6 +66,8 @@ class Pending(msgspec.Struct, frozen=True, gc=False):
     ends: tuple[int, int] | None = None
     """For a send or receive, this rank and its peer, as the group numbers them."""
     overtaken: bool = False
+    started: bool = False
+    """Whether the GPU has reached it. It means nothing unless the track ``is_timed``."""
 
 
 class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -87,6 +93,8 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     calls: tuple[Call, ...] = ()
     made_in: Site | None = None
     """Where the group was made. It is given only until something has finished in it."""
+    is_timed: bool = False
+    """Whether its GPU reports when it starts an operation."""
 
 
 class LastCall(msgspec.Struct, frozen=True, gc=False):
@@ -194,6 +202,10 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     has_incident: bool = False
     """Whether an incident has already been saved for its current problem."""
     stall: Stall | None = None
+
+    @property
+    def uses_device(self) -> bool:
+        return any(track.backend.startswith(("nccl", "xccl")) for track in self.tracks.values())
 
     @property
     def held_in(self) -> str | None:

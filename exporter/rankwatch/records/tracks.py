@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from rankwatch.records.bounds import MAX_NAME_LENGTH
 from rankwatch.records.dump import Config, Dump, Entry, Status, by_group, numbered_alike
 from rankwatch.records.frames import caller_in_torch, user_site
@@ -16,6 +18,7 @@ from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
 _P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?", re.DOTALL)
 _UNLISTED = Config("", ())
 _MAX_STACKS = 16
+_SMALL_RING = 100
 
 
 class Operation(NamedTuple):
@@ -165,15 +168,15 @@ class _Calls:
         self.numbers: dict[Call, int] = {}
         self._stacks: dict[object, list[tuple[Any, int]]] = defaultdict(list)
 
-    def number(self, entry: Entry) -> int:
-        dtypes = entry.input_dtypes or entry.output_dtypes
+    def number(self, entry: Entry, members: tuple[Call, ...]) -> int:
+        dtypes = entry.input_dtypes, entry.output_dtypes, members
         known = self._stacks[
             entry.profiling_name, entry.input_sizes, entry.output_sizes, dtypes, entry.thread_id
         ]
         for frames, number in known:
             if frames == entry.frames:
                 return number
-        number = self.numbers.setdefault(call_of(entry, self._script), len(self.numbers))
+        number = self.numbers.setdefault(call_of(entry, self._script, members), len(self.numbers))
         if len(known) < _MAX_STACKS:
             known.append((entry.frames, number))
         return number
@@ -193,7 +196,7 @@ class _Reader:
         last = self._entries[indices[-1]]
         calls = _Calls(self._script)
         done: dict[int, int] = {}
-        unfinished: list[tuple[int, bool]] = []
+        unfinished: list[tuple[int, bool, tuple[Call, ...]]] = []
         entered, has_p2p = None, False
         for members, is_finished in self.batches(indices):
             entry = self._entries[members[-1]]
@@ -202,13 +205,14 @@ class _Reader:
             if not is_p2p or entry.seq_id is None:
                 # A send or receive carries the number of the collective before it.
                 entered = entry.collective_seq_id
+            parts = self._collectives_of(members) if len(members) > 1 and not is_p2p else ()
             if not is_finished:
-                unfinished += [(index, is_p2p) for index in (members if is_p2p else members[-1:])]
+                unfinished += [(i, is_p2p, parts) for i in (members if is_p2p else members[-1:])]
             elif not is_p2p:
-                done[entry.collective_seq_id] = calls.number(entry)
+                done[entry.collective_seq_id] = calls.number(entry, parts)
         has_p2p |= last.op_id > last.collective_seq_id
         newest_done = max(done, default=0)
-        pending = [self._pending(i, is_p2p, newest_done, status) for i, is_p2p in unfinished]
+        pending = [self._pending(*found, newest_done, status) for found in unfinished]
         return Track(
             desc=last.desc or config.desc,
             backend=_name(last.profiling_name)[0],
@@ -222,7 +226,22 @@ class _Reader:
             finished=tuple(done),
             finished_calls=tuple(done.values()),
             calls=tuple(calls.numbers),
+            is_timed=bool(unfinished) and self._is_timed(indices, status),
         )
+
+    def _is_timed(self, indices: list[int], status: Status | None) -> bool:
+        own = (self._entries[index] for index in indices)
+        has_started = status is not None and status.last_started_collective >= 0
+        return has_started or any(e.state == "started" or e.time_discovered_started_ns for e in own)
+
+    def _collectives_of(self, batch: list[int]) -> tuple[Call, ...]:
+        """The members of a batch, unless the ring may have dropped the first of them."""
+        may_be_full = self._last_finished >= 0 or len(self._entries) >= _SMALL_RING
+        may_be_cut = may_be_full and batch[0] == 0 and self._entries[0].record_id != 0
+        if may_be_cut or not self._closes(batch[-1]):
+            return ()
+        members = (msgspec.structs.replace(self._entries[i], frames=None) for i in batch[:-1])
+        return tuple(map(call_of, members))
 
     def batches(self, indices: list[int]) -> Iterator[tuple[list[int], bool]]:
         """Each operation's entries, and whether it has finished.
@@ -261,13 +280,20 @@ class _Reader:
         return self._entries[index + 1].record_id > self._entries[index].record_id + 1
 
     def _pending(
-        self, index: int, is_p2p: bool, newest_done: int, status: Status | None
+        self,
+        index: int,
+        is_p2p: bool,
+        members: tuple[Call, ...],
+        newest_done: int,
+        status: Status | None,
     ) -> Pending:
         entry = self._entries[index]
-        order, call = entry.time_created_ns or index, call_of(entry, self._script)
+        order, call = entry.time_created_ns or index, call_of(entry, self._script, members)
         if not is_p2p:
             seq = entry.collective_seq_id
-            return Pending(seq, call, order, overtaken=seq < newest_done)
+            return Pending(
+                seq, call, order, overtaken=seq < newest_done, started=entry.state == "started"
+            )
         overtaken = index < self._last_finished
         if status and self._last_finished < 0:  # the dump has no finished entry to go by
             overtaken = status.last_completed_collective == status.last_enqueued_collective
@@ -284,14 +310,18 @@ def _name(profiling_name: str) -> tuple[str, str, bool, tuple[int, int] | None]:
     return backend, op, False, None
 
 
-def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT) -> Call:
+def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT, members: tuple[Call, ...] = ()) -> Call:
+    dtypes = entry.input_dtypes or entry.output_dtypes or ()
+    outputs = entry.output_dtypes or ()
     return Call(
         op_of(entry),
         entry.input_sizes or (),
         entry.output_sizes or (),
-        entry.input_dtypes or entry.output_dtypes or (),
+        dtypes,
         _site(entry, script) if entry.frames else None,
         entry.is_from_other_thread(script.thread),
+        () if set(outputs) == set(dtypes) else outputs,
+        members,
     )
 
 

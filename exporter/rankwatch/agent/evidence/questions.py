@@ -63,6 +63,14 @@ async def _read_stack(worker: Worker) -> bool:
     return True
 
 
+async def _read_device_entries(worker: Worker) -> bool:
+    """Through torch's server, so that a hung driver holds no GIL."""
+    if not worker.has_ended and worker.view().progress.is_quiet:
+        readable = (r for r in worker.recorders() if r.calls_device and r.may_read_unasked)
+        await _attempt(*(worker.read_trace(r.trace_request()) for r in readable if r.handler))
+    return True
+
+
 async def _fresh_snapshot(worker: Worker) -> Snapshot:
     is_quiet = worker.view().progress.is_quiet and worker.source(StackSource).is_stale
     stack = _read_stale_stack(worker) if is_quiet else stacks.take(worker)
@@ -165,6 +173,8 @@ FRESH_SNAPSHOT = Question("thorough-snapshot", Snapshot, _fresh_snapshot, read_s
 """Reads the worker's trace and stacks first. It is only for a person's request."""
 READ_STACK = Question("read-stack", bool, _read_stack)
 """Has the stack read also of a worker that seems to make progress, for its next snapshots."""
+READ_DEVICE_ENTRIES = Question("read-device-entries", bool, _read_device_entries)
+"""Has the older NCCL backend's entries read although its status shows nothing in flight."""
 TRACE = _trace(traces.Depth.BEST, asked=True)
 INCIDENT_TRACES = {
     asked: (_trace(traces.Depth.PLAIN, asked=asked), _trace(traces.Depth.FRAMES, asked=asked))

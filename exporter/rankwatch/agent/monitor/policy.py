@@ -42,6 +42,20 @@ def awaited_but_moving(verdict: Verdict, snapshots: Sequence[Snapshot]) -> set[i
     return moving if _is_long(verdict, snapshots) else set()
 
 
+def may_hide_a_message(verdict: Verdict, snapshots: Sequence[Snapshot]) -> set[int]:
+    """Absent ranks whose status may be hiding a pending send or receive.
+
+    On the older NCCL backend each peer has a stream of its own, and the status shows only the
+    operation that finished last.
+    """
+    named = {c.rank for c in verdict.culprits or verdict.suspects if c.cause is Cause.ABSENT}
+    if not (named and _is_long(verdict, snapshots)):
+        return set()
+    absent = {s.rank for s in snapshots if s.rank in named and s.uses_device and not s.end}
+    has_p2p = bool(absent) and any(t.has_p2p for s in snapshots for t in s.tracks.values())
+    return absent if has_p2p else set()
+
+
 def sides_of_mismatch(verdict: Verdict) -> set[int]:
     named = (verdict.culprits or verdict.suspects)[:_MAX_READ_CLOSELY]
     odd = [found for found in named if found.cause is Cause.MISMATCH]

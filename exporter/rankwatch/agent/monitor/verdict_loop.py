@@ -19,6 +19,7 @@ from rankwatch.agent.monitor import policy
 from rankwatch.agent.monitor.attempts import Attempts
 from rankwatch.agent.monitor.excuses import ExcusedRanks
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis, IncidentTrigger
+from rankwatch.agent.monitor.known_hang import KnownHang
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import State
 from rankwatch.diagnosis import engine, stuck
@@ -62,6 +63,8 @@ class VerdictLoop:
         self._attempts = Attempts()
         self._counted: Verdict | None = None
         self._traced: set[int] = set()
+        self._verified: set[int] = set()
+        self._hang = KnownHang()
         self._under_way: dict[Question[Snapshot], asyncio.Task[Diagnosis]] = {}
         self._leads_until = self._failure_known_at = -math.inf
         self._next_round, self._quick_rounds = 0.0, 0
@@ -82,7 +85,7 @@ class VerdictLoop:
         return self._failure_known_at >= settled or self._job.clock() > settled + _EXPLAINED_WITHIN
 
     def note_restart(self) -> None:
-        self.endings = EndingReports(self._job)
+        self.endings, self._hang = EndingReports(self._job), KnownHang()
         self.incidents.note_restart()
         if _is_failure(self.verdict) and self.verdict is not self._counted:
             self._attempts.note_restart(self.verdict)
@@ -108,7 +111,7 @@ class VerdictLoop:
         is_needed = bool(failed) or began < self._leads_until
         if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
             self.verdict = self.exported = self.stalled = None
-            self._traced.clear()
+            self._traced, self._verified, self._hang = set(), set(), KnownHang()
             self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
             self.incidents.all_clear()
             return
@@ -149,7 +152,7 @@ class VerdictLoop:
             return await self._diagnose(question)
         found = await asyncio.to_thread(engine.diagnose, snapshots, self._job.roster.hosts)
         judged = self._debouncer.judge(found, snapshots, self._job.clock())
-        return self._attempts.annotate(judged), snapshots
+        return self._attempts.annotate(self._hang.keep(judged, snapshots)), snapshots
 
     async def _make_verdict(self, *, has_failure: bool) -> None:
         known = self.verdict
@@ -166,6 +169,7 @@ class VerdictLoop:
                 verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
         if any(s.has_failed for s in snapshots) or self._debouncer.is_steady(self._job.clock()):
             self.verdict = verdict
+            self._hang.note(verdict)
             self.states = {one.rank: one.state for one in snapshots if one.state}
             self.incidents.consider(verdict, snapshots)
             self.exported = verdict if policy.should_export(verdict, snapshots) else None
@@ -179,14 +183,19 @@ class VerdictLoop:
         # The trace has the line of each call, and shows which threads make the calls.
         untraced = (moving | policy.sides_of_mismatch(verdict)) - self._traced
         self._traced |= untraced
+        unverified = policy.may_hide_a_message(verdict, snapshots) - self._verified
+        self._verified |= unverified
         with_frames = questions.INCIDENT_TRACES[False][1]
         asked: list[tuple[Question[Any], set[int]]]
         asked = [(with_frames, untraced), (questions.READ_STACK, moving)]
+        asked.append((questions.READ_DEVICE_ENTRIES, unverified))
         await asyncio.gather(*(self._job.ask(what, ranks) for what, ranks in asked if ranks))
-        return bool(untraced)
+        return bool(untraced or unverified)
 
     def _follow(self, leader: LeaderReply, *, has_failure: bool) -> None:
         self.verdict, self.stalled = leader.verdict, None
+        if leader.verdict:  # this agent may have to take over
+            self._hang.note(leader.verdict)
         # After a failure any agent may be the last one that is scraped, so each exports it.
         self.exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
         if leader.has_incident:

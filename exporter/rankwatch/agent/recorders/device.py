@@ -29,7 +29,7 @@ class DeviceRecorder(Recorder):
         return super().server_request(read)
 
     def counts(self, status: Status) -> Counts:
-        counts = super().counts(status)
+        counts = super().counts(status)._replace(started=max(status.last_started_collective, 0))
         is_plausible = 0 <= counts.enqueued - counts.completed <= _PLAUSIBLE_BACKLOG
         return counts if is_plausible else counts._replace(backlog=1)
 

@@ -32,6 +32,8 @@ class Counts(NamedTuple):
     enqueued: int = 0
     completed: int = 0
     backlog: int = 0
+    started: int = 0
+    """When it moves, entries that were read as not started are out of date."""
 
 
 class GroupEntries(NamedTuple):

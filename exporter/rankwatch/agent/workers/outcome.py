@@ -61,7 +61,7 @@ class Outcome:
             status=statuses.get(hello.pid, self._journal.status),
             gone_at=self._journal.gone_at,
             shutdown=shutdown,
-            was_stuck=view.condition.state is State.STUCK,
+            was_stuck=view.progress.may_time_out and not view.is_frozen,
             left_groups=view.has_joined and not view.progress.groups,
             restarts_left=hello.restarts_left,
             stop_requested_at=launcher.stop_requested_at if launcher else None,

@@ -1,6 +1,7 @@
 """What the agent knows of a worker at one moment. Making one changes nothing."""
 
 import functools
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +12,14 @@ from rankwatch.agent.sources.poller import ReadStatus
 from rankwatch.agent.sources.stacks.summary import StackSummary
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.catalogue import Reason, State
+from rankwatch.diagnosis import stuck
 from rankwatch.records.journal import Group
 
 COLLECTIVES = "collectives"
 """The name under which the reads of the recorders are reported, beside those of the sources."""
 MAX_EXPORTED_GROUPS = 32
 _QUIET = 3.0
+_NEARLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,15 @@ class Progress:
     @property
     def is_waiting(self) -> bool:
         return any(wait.seconds >= self._noticeable for wait in self.waits)
+
+    @property
+    def may_time_out(self) -> bool:
+        """Whether it has waited so long that torch may end it, whatever its state says."""
+        timeouts = (
+            w.group.oldest / (w.group.timeout or math.inf) for w in self.group_waits if w.group
+        )
+        is_due = any(share >= _NEARLY for share in timeouts)
+        return is_due or any(stuck.is_stuck(wait.share) for wait in self.waits)
 
     @property
     def waited(self) -> float:

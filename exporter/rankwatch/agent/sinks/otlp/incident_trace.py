@@ -83,6 +83,6 @@ def _unlisted_operation(job: JobSnapshot, snapshot: Snapshot) -> Waiter:
     last, end = snapshot.last_call, snapshot.end
     if last and end and end.reason and end.has_trace:
         # The rank's last call raised an exception, and older Gloo records such a call as finished.
-        desc = job.groups[last.group].desc if last.group in job.groups else None
+        desc = job.group_of(snapshot.rank, last.group).desc or None
         return Waiter(group=last.group, group_desc=desc, op=last.call.op, seq=last.seq)
     return Waiter()
