@@ -12,7 +12,7 @@ demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses=4 --dist=loadfile --ignore=tests/drill $(ARGS)
+	$(BIN)/pytest --numprocesses=5 --dist=loadfile --ignore=tests/drill $(ARGS)
 
 test-drill: setup
 	$(BIN)/pytest --numprocesses=5 tests/drill $(ARGS)
