@@ -8,9 +8,12 @@ import msgspec
 import pytest
 
 from rankwatch import proc
+from rankwatch.agent.recorders.activity import Activity
+from rankwatch.agent.workers.view import GroupView, Progress
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.diagnosis.tables import tables
+from rankwatch.records.journal import Group
 from rankwatch.records.snapshot import End
 from tests.harness.client import blame as named
 from tests.unit import test_engine
@@ -43,6 +46,12 @@ def test_siblings_may_call_different_things(mesh):
     job = [mesh(n, op("all_reduce", 1, group="1", size=4 if n < 2 else 9)) for n in range(4)]
     assert diagnose(job).status == "healthy"
     assert diagnose(live(job)).status == "healthy"
+
+
+def test_a_sibling_is_found_for_a_rank_whose_dump_lists_no_members(mesh, monkeypatch):
+    job = [mesh(n, op("all_reduce", 1, group="1"), waiting()) for n in (0, 1)] + [mesh(3)]
+    monkeypatch.delitem(test_engine.GROUPS, "1")
+    assert blame(*job, rank(2, FIRST, waiting(seq=1, group="1"))) == {3: "absent"}
 
 
 def test_each_sibling_has_its_own_wait(mesh):
@@ -129,6 +138,26 @@ def test_an_abort_names_nobody_if_it_may_follow_from_a_peers_end():
     assert blame(*but(live(IDLE[:3]), aborted(IDLE[1]))) == {}
 
 
+def test_an_abort_after_a_peer_has_gone_is_not_the_aborted_ranks_fault():
+    def gone(**end):
+        return msgspec.structs.replace(IDLE[3], state=State.EXITED, end=End("", at=-2, **end))
+
+    waiter = msgspec.structs.replace(aborted(STUCK[1]), blind=False)
+    assert blame(*but(live(STUCK), waiter, gone(has_finished=True))) == {3: "dead"}
+    assert blame(*but(live(IDLE), aborted(IDLE[1]), gone(reason=Reason.VANISHED))) == {}
+
+
+def test_an_abort_may_be_gloos_in_a_job_that_also_has_nccl():
+    sender = rank(3, FIRST, waiting("gloo:all_reduce", 1, group="1"))
+    assert blame(*but(live(IDLE), *live([sender]), aborted(IDLE[1]))) == {}
+
+
+@pytest.mark.parametrize(("stalled", "may_time_out"), [(0.1, False), (560, True)])
+def test_an_early_receive_of_a_rank_that_trains_does_not_time_out(stalled, may_time_out):
+    group = GroupView(Group(0, "0", (), ()), Activity(1, 0, oldest=560, timeout=600), 3600)
+    assert Progress(3600, [group], last_progress=stalled).may_time_out is may_time_out
+
+
 def verdict_of(job):
     return json.loads(job.hosts[0].get("/diagnosis"))
 
@@ -152,11 +181,24 @@ def test_a_timeout_and_its_aborts_do_not_change_the_culprit(start_job, monkeypat
     assert len(job.incidents()) == 1
 
 
-def test_a_culprit_that_is_killed_during_its_hang_is_dead(start_job):
+def test_a_hang_that_has_just_healed_does_not_explain_a_failure(start_job):
     job = start_job(kind="hook")
     job.ranks[2].trains = False
     job.seconds_until(job.hosts[0].named)
-    job.ranks[2].kill(signal.SIGKILL)
+    job.ranks[2].trains = True
+    job.run_for(1)
+    job.ranks[1].raise_error("RuntimeError", lost_peer=True)
+    job.run_for(8)
+    assert 2 not in job.hosts[0].named()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGABRT])
+def test_a_culprit_that_ends_before_any_timeout_is_dead(start_job, monkeypatch, number):
+    monkeypatch.setattr(proc, "_PF_DUMPCORE", 0)
+    job = start_job(kind="hook")
+    job.ranks[2].trains = False
+    job.seconds_until(job.hosts[0].named)
+    job.ranks[2].kill(number)
     job.seconds_until(lambda: job.hosts[0].named() == {2: "dead"}, at_most=10)
 
 
@@ -179,6 +221,17 @@ def test_the_members_of_a_coalesced_collective_are_compared(state, odd, says):
     job = but(job, rank(1, FIRST, *uneven_gather(odd, state)))
     assert blame(*job) == {1: "mismatch"}
     assert f"rank 1 called ALLGATHER_coalesced {says}" in diagnose(job).summary
+
+
+def test_a_batch_that_is_not_yet_closed_is_no_mismatch():
+    job = [rank(n, FIRST, *uneven_gather([1, 2, 3, 4], "scheduled")) for n in range(4)]
+    assert blame(*but(job, rank(1, FIRST, *uneven_gather([1, 2])[:-1]))) == {}
+
+
+def test_a_large_batch_is_compared_but_not_kept():
+    job = [rank(n, FIRST, *uneven_gather([*range(1, 500), 1 + (n == 1)])) for n in range(4)]
+    assert blame(*job) == {1: "mismatch"}
+    assert len(msgspec.msgpack.encode(job[0])) < 1000
 
 
 def test_a_batch_that_the_ring_has_cut_is_no_mismatch():

@@ -33,6 +33,15 @@ def may_have_been_sent_data(job: JobSnapshot, aborted: Collection[int]) -> bool:
     return job.size > 1 and set(calls) != {"barrier"}
 
 
+def is_gloo_in_use(job: JobSnapshot) -> bool:
+    """In a job that has other backends too: whether some rank is in Gloo, or was there last."""
+    return any(
+        track.backend == "gloo" and (track.pending or (s.last_call and s.last_call.group == name))
+        for s in job.ranks.values()
+        for name, track in s.tracks.items()
+    )
+
+
 def by_elimination(job: JobSnapshot, aborted: Sequence[int]) -> Root | None:
     """If all other members made the same call, the one that was aborted made another."""
     if len(aborted) != 1:

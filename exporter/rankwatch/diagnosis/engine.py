@@ -83,9 +83,16 @@ class _Case:
         if may_be_size and first.is_gloo_abort:
             summary = wording.describe_abort(job, dead[0], self._mismatches)
             return self._verdict(Status.FAILED, summary, Cause.MISMATCH)
-        if job.ranks[dead[0]].uses_device:
+        if job.ranks[dead[0]].uses_device and not aborts.is_gloo_in_use(job):
             # NCCL's watchdog aborts the rank whose GPU failed, and also one that has lost a peer.
-            is_unclear = len(dead) > 1
+            ends = self._ends.items()
+            earlier = [
+                r for r, end in ends if r != dead[0] and not end.stopped and end.at <= first.at
+            ]
+            left = [r for r in self._search.roots() if r.rank in earlier and r.cause is Cause.DEAD]
+            if left:
+                return self._blame(left)
+            is_unclear = len(dead) > 1 or bool(earlier)
         else:
             others = (snapshot for rank, snapshot in job.ranks.items() if rank not in dead)
             is_unclear = first.is_gloo_abort and job.size > 1

@@ -18,8 +18,8 @@ class Signature(NamedTuple):
     dtype: str | None = None
     output_elements: int | None = None
     output_dtype: str | None = None
-    parts: tuple[object, ...] | None = None
-    """Of a coalesced operation: each tensor's size, or each collective's signature."""
+    parts: tuple[int, ...] | None = None
+    """Of a coalesced operation: each tensor's size, or the size and checksum of its batch."""
 
 
 _SPELLING = re.compile(r"^_+|_(base|oop|single|into_tensor|tensor)\b|_(into_)?tensor(?=_)")
@@ -45,8 +45,10 @@ def needs_everyone(op: str) -> bool:
 @functools.lru_cache(maxsize=65536)
 def signature(call: Call) -> Signature:
     op, inputs, outputs = kind(call.op), _elements(call.inputs), _elements(call.outputs)
-    if call.members:
-        return Signature(op, parts=tuple(map(_as_member, call.members)))
+    if call.op.endswith("_oop"):  # a member of a batch whose closing entry is not in the dump
+        return Signature(None)
+    if call.batch:
+        return Signature(op, parts=(call.batch.size, call.batch.checksum))
     plain, dtype = op.removesuffix("_coalesced"), _dtype(call.dtypes) if inputs or outputs else None
     if plain in _SAME_SIZE:
         elements = inputs or outputs
@@ -66,11 +68,6 @@ def signature(call: Call) -> Signature:
     )
 
 
-def _as_member(call: Call) -> tuple[object, ...]:
-    found = signature(call)
-    return found[:3] if found.elements else found[:1]
-
-
 def numbered(op: str, seq: int) -> str:
     """``seq`` is 0, and is left out, if the recorder's numbers do not compare across ranks."""
     return f"{op} #{seq}" if seq else op
@@ -84,18 +81,23 @@ def shapes(call: Call) -> str:
 def contrast(call: Call, other: Call) -> str:
     """Its shapes, and more where these would not show how it differs from the other call."""
     own, theirs = signature(call), signature(other)
-    if own[:3] == theirs[:3] and own.parts and theirs.parts and own.parts != theirs.parts:
-        pairs = enumerate(zip(own.parts, theirs.parts, strict=False))
-        if (index := next((n for n, (a, b) in pairs if a != b), None)) is None:
-            return f"with {len(own.parts)} part" + "s" * (len(own.parts) > 1)
-        part = call.members[index] if call.members else None
-        what = (
-            f"{part.op} {shapes(part)}" if part else _tensors(call.dtypes, call.inputs[index:][:1])
-        )
-        return f"with {what.rstrip()} as part {index + 1}"
-    if own[:3] == theirs[:3] and own != theirs:
+    if own[:3] != theirs[:3] or own == theirs:
+        return shapes(call)
+    if own.parts == theirs.parts:
         return f"{shapes(call)} into {_tensors(call.output_dtypes or call.dtypes, call.outputs)}"
-    return shapes(call)
+    parts = _parts(call)
+    for number, (part, other_part) in enumerate(zip(parts, _parts(other), strict=False), 1):
+        if part != other_part:
+            return f"with {part} as part {number}"
+    count = call.batch.size if call.batch else len(parts)
+    is_same_count = call.batch and other.batch and call.batch.size == other.batch.size
+    return f"with {count} part{'s' * (count != 1)}" + " of its own sizes" * bool(is_same_count)
+
+
+def _parts(call: Call) -> list[str]:
+    if call.batch:
+        return [f"{member.op} {shapes(member)}".rstrip() for member in call.batch.members]
+    return [_tensors(call.dtypes, (size,)) for size in call.inputs]
 
 
 def _tensors(dtypes: Sequence[str], sizes: Sizes) -> str:

@@ -108,6 +108,8 @@ class Search:
 
         If that holds for most members, they more likely wait for something that is not recorded.
         """
+        if self._job.is_live and wait.group.has_p2p:
+            return []  # there the status may not show a later start, so the entries may be stale
         late = [] if wait.awaited or wait.unseen or wait.finished else wait.not_started() or []
         is_alone = all(self._waits.of_rank[rank] == [wait] for rank in late)
         return late if is_alone and 2 * len(late) <= len(wait.waiters) else []

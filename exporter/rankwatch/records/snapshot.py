@@ -49,8 +49,17 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Whether a thread other than the training thread made the call."""
     output_dtypes: tuple[str, ...] = ()
     """Only where they differ from ``dtypes``."""
-    members: tuple["Call", ...] = ()
-    """The collectives of a coalesced batch."""
+    batch: "Batch | None" = None
+
+
+class Batch(msgspec.Struct, frozen=True, gc=False):
+    """The collectives that one coalesced call holds. An uneven all-gather has one for each rank."""
+
+    size: int
+    checksum: int
+    """Of what all ranks must agree on."""
+    members: tuple[Call, ...] = ()
+    """Only of a small batch."""
 
 
 class Pending(msgspec.Struct, frozen=True, gc=False):

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +15,13 @@ import msgspec
 from rankwatch.records.bounds import MAX_NAME_LENGTH
 from rankwatch.records.dump import Config, Dump, Entry, Status, by_group, numbered_alike
 from rankwatch.records.frames import caller_in_torch, user_site
-from rankwatch.records.snapshot import Call, LastCall, Pending, Site, Track
+from rankwatch.records.snapshot import Batch, Call, LastCall, Pending, Site, Track
 
 _P2P_NAME = re.compile(r"(send|recv)\w*(?: +(\d{1,9}) *(?:->|<-) *(\d{1,9})?.*)?", re.DOTALL)
 _UNLISTED = Config("", ())
 _MAX_STACKS = 16
-_SMALL_RING = 100
+_MAX_MEMBERS_KEPT = 8
+_SAME_ON_ALL_RANKS = re.compile(r"_?(broadcast|reduce|all_?reduce)(_oop)?")
 
 
 class Operation(NamedTuple):
@@ -110,6 +113,13 @@ def op_of(entry: Entry) -> str:
     return _name(entry.profiling_name)[1]
 
 
+def _shared_part(member: Entry) -> tuple[object, ...]:
+    """What all ranks must agree on in one collective of a batch."""
+    if not _SAME_ON_ALL_RANKS.fullmatch(op := op_of(member)):
+        return (op,)
+    return op, [math.prod(size[:64]) for size in member.input_sizes or ()], member.input_dtypes
+
+
 def _backlog(status: Status | None) -> int:
     ahead = status.last_enqueued_collective - status.last_completed_collective if status else 0
     return max(ahead, 0)
@@ -168,15 +178,15 @@ class _Calls:
         self.numbers: dict[Call, int] = {}
         self._stacks: dict[object, list[tuple[Any, int]]] = defaultdict(list)
 
-    def number(self, entry: Entry, members: tuple[Call, ...]) -> int:
-        dtypes = entry.input_dtypes, entry.output_dtypes, members
+    def number(self, entry: Entry, batch: Batch | None) -> int:
+        dtypes = entry.input_dtypes, entry.output_dtypes, batch
         known = self._stacks[
             entry.profiling_name, entry.input_sizes, entry.output_sizes, dtypes, entry.thread_id
         ]
         for frames, number in known:
             if frames == entry.frames:
                 return number
-        number = self.numbers.setdefault(call_of(entry, self._script, members), len(self.numbers))
+        number = self.numbers.setdefault(call_of(entry, self._script, batch), len(self.numbers))
         if len(known) < _MAX_STACKS:
             known.append((entry.frames, number))
         return number
@@ -196,7 +206,7 @@ class _Reader:
         last = self._entries[indices[-1]]
         calls = _Calls(self._script)
         done: dict[int, int] = {}
-        unfinished: list[tuple[int, bool, tuple[Call, ...]]] = []
+        unfinished: list[tuple[int, bool, Batch | None]] = []
         entered, has_p2p = None, False
         for members, is_finished in self.batches(indices):
             entry = self._entries[members[-1]]
@@ -205,11 +215,11 @@ class _Reader:
             if not is_p2p or entry.seq_id is None:
                 # A send or receive carries the number of the collective before it.
                 entered = entry.collective_seq_id
-            parts = self._collectives_of(members) if len(members) > 1 and not is_p2p else ()
+            batch = self._batch(members, indices[0]) if members[1:] and not is_p2p else None
             if not is_finished:
-                unfinished += [(i, is_p2p, parts) for i in (members if is_p2p else members[-1:])]
+                unfinished += [(i, is_p2p, batch) for i in (members if is_p2p else members[-1:])]
             elif not is_p2p:
-                done[entry.collective_seq_id] = calls.number(entry, parts)
+                done[entry.collective_seq_id] = calls.number(entry, batch)
         has_p2p |= last.op_id > last.collective_seq_id
         newest_done = max(done, default=0)
         pending = [self._pending(*found, newest_done, status) for found in unfinished]
@@ -230,18 +240,21 @@ class _Reader:
         )
 
     def _is_timed(self, indices: list[int], status: Status | None) -> bool:
+        if _name(self._entries[indices[0]].profiling_name)[0] not in ("nccl", "xccl"):
+            return False  # the hook of torch 2.15 notes a start only once it has completed
         own = (self._entries[index] for index in indices)
         has_started = status is not None and status.last_started_collective >= 0
         return has_started or any(e.state == "started" or e.time_discovered_started_ns for e in own)
 
-    def _collectives_of(self, batch: list[int]) -> tuple[Call, ...]:
-        """The members of a batch, unless the ring may have dropped the first of them."""
-        may_be_full = self._last_finished >= 0 or len(self._entries) >= _SMALL_RING
-        may_be_cut = may_be_full and batch[0] == 0 and self._entries[0].record_id != 0
-        if may_be_cut or not self._closes(batch[-1]):
-            return ()
-        members = (msgspec.structs.replace(self._entries[i], frames=None) for i in batch[:-1])
-        return tuple(map(call_of, members))
+    def _batch(self, indices: list[int], first_of_group: int) -> Batch | None:
+        """None where the ring may have dropped the first members."""
+        may_be_cut = indices[0] == first_of_group and self._entries[0].record_id != 0
+        if may_be_cut or not self._closes(indices[-1]):
+            return None
+        members = [msgspec.structs.replace(self._entries[i], frames=None) for i in indices[:-1]]
+        checksum = zlib.crc32(repr(list(map(_shared_part, members))).encode())
+        shown = members if len(members) <= _MAX_MEMBERS_KEPT else ()
+        return Batch(len(members), checksum, tuple(map(call_of, shown)))
 
     def batches(self, indices: list[int]) -> Iterator[tuple[list[int], bool]]:
         """Each operation's entries, and whether it has finished.
@@ -283,12 +296,12 @@ class _Reader:
         self,
         index: int,
         is_p2p: bool,
-        members: tuple[Call, ...],
+        batch: Batch | None,
         newest_done: int,
         status: Status | None,
     ) -> Pending:
         entry = self._entries[index]
-        order, call = entry.time_created_ns or index, call_of(entry, self._script, members)
+        order, call = entry.time_created_ns or index, call_of(entry, self._script, batch)
         if not is_p2p:
             seq = entry.collective_seq_id
             return Pending(
@@ -310,7 +323,7 @@ def _name(profiling_name: str) -> tuple[str, str, bool, tuple[int, int] | None]:
     return backend, op, False, None
 
 
-def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT, members: tuple[Call, ...] = ()) -> Call:
+def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT, batch: Batch | None = None) -> Call:
     dtypes = entry.input_dtypes or entry.output_dtypes or ()
     outputs = entry.output_dtypes or ()
     return Call(
@@ -321,7 +334,7 @@ def call_of(entry: Entry, script: Script = UNKNOWN_SCRIPT, members: tuple[Call, 
         _site(entry, script) if entry.frames else None,
         entry.is_from_other_thread(script.thread),
         () if set(outputs) == set(dtypes) else outputs,
-        members,
+        batch,
     )
 
 

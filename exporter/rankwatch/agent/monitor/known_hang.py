@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from rankwatch.catalogue import State
+from rankwatch.diagnosis import stuck
 from rankwatch.diagnosis.verdict import Status, Verdict
 from rankwatch.records.snapshot import End, Snapshot
 
@@ -26,10 +27,17 @@ class KnownHang:
     def keep(self, found: Verdict, snapshots: Sequence[Snapshot]) -> Verdict:
         """The hang's verdict, if ``found`` rests only on what its timeout has brought about."""
         hang = self._verdict
-        if hang is None or found.status is not Status.FAILED or _blame(found) == _blame(hang):
+        if hang is None or found.status is not Status.FAILED:
             return found
-        has_failed = any(s.has_failed or s.state is State.FAILED for s in snapshots)
-        if not has_failed or any(s.end and _is_own_failure(s.end) for s in snapshots):
+        named = {one.rank for one in hang.culprits}
+        failed = [s for s in snapshots if s.has_failed or s.state is State.FAILED]
+        culprits = [s for s in snapshots if s.rank in named and s.joined]
+        has_healed = not hang.cannot_heal and not all(stuck.is_suspect(s.waited) for s in culprits)
+        has_timed_out = any(s.rank not in named or not (s.end and s.end.is_first) for s in failed)
+        if has_healed or not has_timed_out or any(s.end and _is_own_failure(s.end) for s in failed):
+            self._verdict = None
+            return found
+        if _blame(found) == _blame(hang):
             return found
         return msgspec.structs.replace(
             hang,

@@ -183,8 +183,8 @@ class VerdictLoop:
         # The trace has the line of each call, and shows which threads make the calls.
         untraced = (moving | policy.sides_of_mismatch(verdict)) - self._traced
         self._traced |= untraced
-        unverified = policy.may_hide_a_message(verdict, snapshots) - self._verified
-        self._verified |= unverified
+        absent = policy.may_hide_a_message(verdict, snapshots)
+        unverified, self._verified = absent - self._verified, absent
         with_frames = questions.INCIDENT_TRACES[False][1]
         asked: list[tuple[Question[Any], set[int]]]
         asked = [(with_frames, untraced), (questions.READ_STACK, moving)]

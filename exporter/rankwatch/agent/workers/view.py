@@ -130,9 +130,7 @@ class Progress:
     @property
     def may_time_out(self) -> bool:
         """Whether it has waited so long that torch may end it, whatever its state says."""
-        timeouts = (
-            w.group.oldest / (w.group.timeout or math.inf) for w in self.group_waits if w.group
-        )
+        timeouts = (w.seconds / (w.group.timeout or math.inf) for w in self.group_waits if w.group)
         is_due = any(share >= _NEARLY for share in timeouts)
         return is_due or any(stuck.is_stuck(wait.share) for wait in self.waits)
 
