@@ -13,7 +13,8 @@ from tests.harness.virtual import VirtualJob  # noqa: E402
 def pytest_configure():
     """Both spare the processes that the tests start some work."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("harness") / "quick_import")
+    paths = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("harness") / "quick_import")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture

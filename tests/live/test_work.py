@@ -9,7 +9,7 @@ from tests.harness.site import together
 from tests.harness.waiting import becomes, until
 
 ACTIVITIES = """
-import json, os, signal, subprocess, sys, threading, time
+import contextlib, json, os, signal, subprocess, sys, threading, time
 
 over = False
 
@@ -62,6 +62,13 @@ def child_spins():
 
 def child_is_no_python():
     child("sh", "-c", "while :; do :; done")
+
+def write_to_a_full_pipe():
+    reader, writer = os.pipe()
+    threading.Thread(target=lambda: (rest(), os.close(reader))).start()
+    with contextlib.suppress(BrokenPipeError):
+        while True:
+            os.write(writer, bytes(1 << 20))
 
 def evaluate_all():
     rest()
@@ -120,6 +127,18 @@ def test_work_is_excused(site, begin, activity):
 def test_this_is_not_work(site, begin, activity):
     begin(activity)
     becomes(lambda: finding(site), (None, "not moved"), timeout=40)
+
+
+def test_pausing_a_blocked_write_for_its_native_stack_does_not_make_it_work(site, begin):
+    def waited():
+        return site.metrics().value("torch_collective_oldest_in_flight_seconds", rank=0, group=0)
+
+    begin("write_to_a_full_pipe")
+    becomes(lambda: finding(site), (None, "not moved"), timeout=40)
+    site.get("/stacks?rank=1&native=1")
+    seen, enough = set(), waited() + 7
+    until(lambda: seen.add(finding(site)) or waited() > enough)
+    assert seen - {None} == {(None, "not moved")}
 
 
 def test_a_named_pause_warns_with_its_stacks_saved_and_then_pages(site, begin):

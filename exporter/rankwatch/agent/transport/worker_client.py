@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class WorkerClient:
         self.probe = ProbeChannel(directory, clock)
         self.server = ServerChannel(directory, clock)
         self.is_paused_by_us = False
+        self._resumed_at = -math.inf
         self.dump_file_in_use = asyncio.Lock()
         self._clock = clock
 
@@ -44,6 +46,9 @@ class WorkerClient:
             return "neither Python nor torch's C++ threads answer"
         return None
 
+    def was_paused_since(self, then: float) -> bool:
+        return self.is_paused_by_us or self._resumed_at >= then
+
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
         """While py-spy pauses the worker, neither its state nor its silence counts against it."""
@@ -53,7 +58,7 @@ class WorkerClient:
         finally:
             if self.process:
                 self.process.refresh()
-            self.is_paused_by_us = False
+            self.is_paused_by_us, self._resumed_at = False, self._clock()
             self.probe.excuse_silence(began)
             self.server.excuse_silence(began)
 

@@ -45,7 +45,9 @@ class StackSource(WorkerSource):
         self._last: StackSummary | None = None
         self._marks: tuple[object, object] = None, None
         self._files = SourceFiles(worker.process)
-        self._meter = worker.process and WorkMeter(worker.process.pid, self._files, clock)
+        self._meter = worker.process and WorkMeter(
+            worker.process.pid, self._files, clock, worker.was_paused_since
+        )
 
     @property
     def is_stale(self) -> bool:

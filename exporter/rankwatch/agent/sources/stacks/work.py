@@ -40,7 +40,14 @@ class _Reading:
 
 
 class WorkMeter:
-    def __init__(self, pid: int, files: SourceFiles, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        pid: int,
+        files: SourceFiles,
+        clock: Callable[[], float],
+        was_paused_since: Callable[[float], bool],
+    ) -> None:
+        self._was_paused_since = was_paused_since
         self.worked_at = self.measured_at = -math.inf
         self._pid, self._files, self._clock = pid, files, clock
         self._last: _Reading | None = None
@@ -53,6 +60,9 @@ class WorkMeter:
             before, self._last_stack = await self._read(), []
         await asyncio.sleep(max(before.at + _MIN_SPAN - self._clock(), 0))
         after = self._last = await self._read()
+        if self._was_paused_since(before.at):
+            # Our pause ends a blocked write, and the kernel only then counts its earlier bytes.
+            return
         if await self._has_worked(thread, before, after) or await self._children_work(
             before, after
         ):
