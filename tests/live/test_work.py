@@ -31,6 +31,13 @@ def poll_and_log():
         print("still waiting")
         time.sleep(0.01)
 
+def poll_with_some_effort():
+    while not over:
+        time.sleep(0.05)
+        enough = time.thread_time() + 0.0015
+        while time.thread_time() < enough:
+            json.dumps({"a": 1}, indent=1)
+
 def write():
     with open(os.devnull, "wb", buffering=0) as file:
         while not over:
@@ -122,7 +129,8 @@ def test_work_is_excused(site, begin, activity):
 
 
 @pytest.mark.parametrize(
-    "activity", ["spin", "poll_and_log", "compute_in_the_background", "child_spins"]
+    "activity",
+    ["spin", "poll_and_log", "poll_with_some_effort", "compute_in_the_background", "child_spins"],
 )
 def test_this_is_not_work(site, begin, activity):
     begin(activity)

@@ -21,7 +21,7 @@ from rankwatch.records import waiting
 from rankwatch.records.replies import Location, Thread
 
 _MIN_SPAN = 0.5
-# Shares of a core. Helpers have the higher bar, since loggers and monitors always use a little.
+# Shares of a core. Helpers and polling loops have the higher bar, since they always use a little.
 _REAL_CPU, _REAL_CPU_OF_HELPERS = 0.01, 0.1
 # A poll uses less than this between two sleeps.
 _CPU_PER_SLEEP = 0.00015
@@ -76,10 +76,12 @@ class WorkMeter:
         moved, cpu = new.moved - old.moved, new.cpu - old.cpu
         if moved >= _BULK_BYTES_PER_SECOND * span:
             return True
+        is_polling = await asyncio.to_thread(self._is_polling, stack)
         # The totals of the whole process include the few bytes that the probe itself reads.
-        if moved and is_main and not await asyncio.to_thread(self._is_polling, stack):
+        if moved and is_main and not is_polling:
             return True
-        if cpu >= max(_REAL_CPU * span, _CPU_PER_SLEEP * (new.sleeps - old.sleeps)):
+        least = _REAL_CPU_OF_HELPERS if is_polling else _REAL_CPU
+        if cpu >= max(least * span, _CPU_PER_SLEEP * (new.sleeps - old.sleeps)):
             if await asyncio.to_thread(self._moves, [stack, self._last_stack]):
                 return True
             if await self._is_seen_to_move(self._pid, thread.thread_name):
