@@ -61,7 +61,8 @@ def test_a_signal_arrives_exactly_once(site, number, send):
 
 def test_the_terminal_stays_the_commands(site):
     code = """
-import os, time
+import os, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has the tests ignore it
 try:
     print("foreground", os.tcgetpgrp(0) == os.getpgrp(), input("name? "), flush=True)
     while True:
