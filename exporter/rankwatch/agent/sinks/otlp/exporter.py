@@ -19,7 +19,7 @@ import rankwatch
 from rankwatch.agent.sinks.otlp import data_points, spans, transports
 from rankwatch.agent.sinks.otlp.failure import TIMED_OUT, Failure
 from rankwatch.agent.sinks.otlp.incident_trace import IncidentTrace
-from rankwatch.agent.sinks.otlp.settings import GRPC, METRICS, Destination
+from rankwatch.agent.sinks.otlp.settings import CHECK_TLS_FILES, GRPC, METRICS, Destination
 from rankwatch.agent.transport import addresses
 from rankwatch.options import Address
 
@@ -30,7 +30,7 @@ _HEADERS_FIX = "write OTEL_EXPORTER_OTLP_HEADERS as name=value,name=value, in AS
 _FIXES = {
     "header format": _HEADERS_FIX,
     "resource attribute": "write OTEL_RESOURCE_ATTRIBUTES as name=value,name=value",
-    "read file": "check OTEL_EXPORTER_OTLP_CERTIFICATE, _CLIENT_CERTIFICATE and _CLIENT_KEY",
+    "read file": CHECK_TLS_FILES,
 }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from rankwatch.agent.sinks.otlp.failure import TIMED_OUT, Failure
-from rankwatch.agent.sinks.otlp.settings import GRPC, Destination
+from rankwatch.agent.sinks.otlp.settings import CHECK_TLS_FILES, GRPC, Destination
 from rankwatch.options import Address
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ class Sender:
                 "opentelemetry-exporter-otlp-proto-grpc, or set OTEL_EXPORTER_OTLP_PROTOCOL to "
                 "http/protobuf and use the collector's HTTP port"
             )
+        if isinstance(error, OSError):
+            return f"a file cannot be read, so nothing is sent over OTLP; {CHECK_TLS_FILES}"
         # The text of any other error may quote a header or the endpoint.
         reason = repr(error) if isinstance(error, ImportError) else type(error).__name__
         return (

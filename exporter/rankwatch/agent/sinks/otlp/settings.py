@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 METRICS, TRACES = "metrics", "traces"
 HTTP, GRPC = "http/protobuf", "grpc"
+CHECK_TLS_FILES = "check OTEL_EXPORTER_OTLP_CERTIFICATE, _CLIENT_CERTIFICATE and _CLIENT_KEY"
 
 _PORTS = {HTTP: 4318, GRPC: 4317}
 _COMPRESSIONS = {HTTP: ("none", "gzip", "deflate"), GRPC: ("none", "gzip")}
