@@ -229,8 +229,9 @@ DURATION = Metric(
 METRICS.append(DURATION)
 GROUP_INFO = _metric(
     "torch_process_group_info",
-    "run rank group desc backend size",
-    "Always 1, for each live group that the rank is a member of.",
+    "run rank group desc backend size members",
+    "Always 1, for each live group that the rank is a member of. A group is its name and its "
+    "members, since the groups of one split can share a name.",
 )
 MAX_CULPRITS = 16
 CULPRIT = _metric(

@@ -1,5 +1,6 @@
 """Sets of ranks, written compactly for programs and for people."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -30,6 +31,19 @@ def from_spans(spans: Spans) -> list[int]:
 def to_ranges(ranks: Iterable[int]) -> str:
     """``2,8-1023``"""
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in _runs(ranks))
+
+
+@functools.lru_cache(maxsize=1024)
+def in_brief(spans: Spans, limit: int = 4) -> str:
+    """``2,3``, ``0-1023`` or ``1,9,...,1017``. It is short whatever the number of ranks."""
+    parts: list[str] = []
+    for span in (range(*span) for span in spans[:limit]):
+        if len(span) < 4:
+            parts += map(str, span)
+        else:
+            middle = "-" if span.step == 1 else f",{span[1]},...,"
+            parts.append(f"{span[0]}{middle}{span[-1]}")
+    return ",".join(parts + ["..."] * (len(spans) > limit))
 
 
 def from_ranges(text: str) -> frozenset[int]:

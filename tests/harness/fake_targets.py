@@ -93,7 +93,15 @@ class FakeJob:
         for known in catalogue.State:
             yield own(catalogue.WORKER_STATE, int(known.value == state), state=known.value)
         for group, desc, size, oldest in self._groups(rank, state, age):
-            yield own(catalogue.GROUP_INFO, 1, group=group, desc=desc, backend="gloo", size=size)
+            yield own(
+                catalogue.GROUP_INFO,
+                1,
+                group=group,
+                desc=desc,
+                backend="gloo",
+                size=size,
+                members="0-3",
+            )
             yield own(catalogue.IN_FLIGHT, int(oldest > 0), group=group)
             yield own(catalogue.OLDEST, oldest, group=group)
             yield own(catalogue.TIMEOUT, 600, group=group)

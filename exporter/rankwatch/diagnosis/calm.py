@@ -7,7 +7,7 @@ from rankwatch.diagnosis import stuck, whereabouts
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.ranks import in_words
-from rankwatch.records.snapshot import Snapshot
+from rankwatch.records.snapshot import Snapshot, Unseen
 
 # As a share of the threshold. A rank that made progress more recently is seen not to be held up.
 _JUST_NOW = 0.34
@@ -26,7 +26,7 @@ def has_seen_no_wait(snapshot: Snapshot) -> bool:
         return False
     # A live rank gives its last call only once it has been quiet for a few seconds.
     has_just_moved = snapshot.last_call is None and snapshot.waited < _JUST_NOW
-    return has_just_moved or snapshot.blocked is False
+    return has_just_moved or (snapshot.blocked is False and not snapshot.unseen)
 
 
 def _finding(job: JobSnapshot) -> tuple[Status, str, Cause | None]:
@@ -39,6 +39,9 @@ def _finding(job: JobSnapshot) -> tuple[Status, str, Cause | None]:
         return Status.UNKNOWN, f"what {in_words(blind)} did cannot be seen", None
     if not job.is_live and not any(s.last_call or s.tracks for s in living):
         return Status.UNKNOWN, "the dumps hold nothing: was the recorder on?", None
+    if direct := [snapshot.rank for snapshot in living if _may_train_unseen(snapshot)]:
+        rest = "NCCL is called directly there, which torch does not record"
+        return Status.UNKNOWN, f"whether {in_words(direct)} made progress is unseen: {rest}", None
     if job.is_live and all(stuck.is_stuck(s.waited) and s.joined and not s.held_in for s in living):
         if any(snapshot.stall and snapshot.stall.pause for snapshot in living):
             return _paused(living)
@@ -58,6 +61,13 @@ def _finding(job: JobSnapshot) -> tuple[Status, str, Cause | None]:
     return Status.HEALTHY, "no rank is waiting for another", None
 
 
+def _may_train_unseen(snapshot: Snapshot) -> bool:
+    stall = snapshot.stall
+    is_explained = stall is not None and (stall.is_working is False or stall.pause is not None)
+    is_quiet = snapshot.waited >= _JUST_NOW and not snapshot.phase
+    return snapshot.unseen == Unseen.DIRECT_CALLS and is_quiet and not is_explained
+
+
 def _paused(living: Sequence[Snapshot]) -> tuple[Status, str, Cause]:
     paused = [snapshot for snapshot in living if snapshot.stall and snapshot.stall.pause]
     blocked = [snapshot for snapshot in paused if not _is_working(snapshot)]
@@ -73,6 +83,9 @@ def _idle(living: Sequence[Snapshot]) -> tuple[Status, str, Cause | None]:
         return Status.HEALTHY, f"the job is in the phase {living[0].phase}", None
     blocked = [snapshot for snapshot in living if not _is_working(snapshot)]
     if not blocked and all(s.stall and s.stall.seconds < s.stall.pause_limit for s in living):
+        if any(snapshot.uses_device and not snapshot.unseen for snapshot in living):
+            start = "nobody is in a recorded collective, and direct NCCL calls would be unseen"
+            return Status.UNKNOWN, start + _commonest_place(living), Cause.IDLE
         return Status.HEALTHY, "nobody is in a collective" + _commonest_place(living), Cause.IDLE
     summary = "the job is idle: nobody is in a collective"
     summary += " and nothing moves" * (len(blocked) == len(living))

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from rankwatch.catalogue import Reason, State
-from rankwatch.diagnosis import aborts, calm, mismatch, unrecorded, wording
+from rankwatch.diagnosis import aborts, calm, inferred, mismatch, unrecorded, wording
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.diagnosis.waits import Waits
 from rankwatch.ranks import in_words
+from rankwatch.records import waiting
 from rankwatch.records.snapshot import Snapshot
 
 
 def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = None) -> Verdict:
-    job = JobSnapshot(snapshots, hosts or {})
+    job = inferred.with_pending(JobSnapshot(snapshots, hosts or {}))
     if not job.ranks:
         return Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
     case = _Case(job)
@@ -139,6 +140,12 @@ class _Case:
         causes = {rank: cause_of_absence(self._job.ranks[rank]) for rank in sorted(awaited)}
         return [Root(rank, cause, awaited[rank]) for rank, cause in causes.items()] or list(roots)
 
+    def _may_wait_unseen(self, root: Root) -> bool:
+        """Its GPU may be in a collective that is not recorded, and so be waiting for another's."""
+        snapshot = self._job.ranks.get(root.rank)
+        is_on_gpu = snapshot is not None and snapshot.unseen and snapshot.held_in == waiting.GPU
+        return bool(is_on_gpu and self._unrecorded) and root.cause is Cause.ABSENT
+
     def unrecorded_hang(self) -> Verdict | None:
         if not (waits := self._unrecorded) or self._failed:
             return None
@@ -150,17 +157,19 @@ class _Case:
             return self._verdict(
                 Status.UNKNOWN, f"{wording.start(waits[0])}, and most give no data"
             )
-        if len({wait.call for wait in waits}) == 1 and waits[0].call.op not in ("send", "recv"):
-            site = self._job.ranks[waits[0].waiters[0]].site
-            where = f", called in {site}" if site else ""
-            summary = f"{wording.start(waits[0])}{where}, and no rank is left to end that wait"
-            return self._verdict(Status.STUCK, summary)
+        calls = {wait.call.op for wait in waits}
+        if waiting.GPU in calls or (len(calls) == 1 and not calls & {"send", "recv"}):
+            return self._verdict(Status.STUCK, wording.describe_unexplained(self._job, waits))
         own = sorted((rank, wait) for wait in waits for rank in wait.waiters)
         return self._blame([Root(rank, Cause.DEADLOCK, waits_in=wait) for rank, wait in own])
 
     def hang(self) -> Verdict | None:
         if roots := self._search.roots():
-            return self._blame(self._behind_unrecorded_waits(roots))
+            roots = self._behind_unrecorded_waits(roots)
+            if certain := [root for root in roots if not self._may_wait_unseen(root)]:
+                return self._blame(certain)
+            summary = wording.describe_unexplained(self._job, self._unrecorded)
+            return self._verdict(self._stuck_or_failed(), summary)
         # A wait that its peers have finished, and that holds nobody up, is just an older snapshot.
         waits = [w for w in self._search.active if self._job.is_live or not w.finished]
         if not waits:
@@ -279,10 +288,10 @@ class _Case:
         )
 
     def _victims(self) -> set[int]:
-        waiting = {rank for wait in self._all_waits for rank in wait.waiters}
-        waiting.update(rank for wait in self._search.active for rank in wait.missing)
+        held_up = {rank for wait in self._all_waits for rank in wait.waiters}
+        held_up.update(rank for wait in self._search.active for rank in wait.missing)
         cut_short = (r for r, end in self._ends.items() if end.reason or end.stopped)
-        return waiting.union(cut_short if self._failed else ())
+        return held_up.union(cut_short if self._failed else ())
 
 
 def _left_no_trace(snapshot: Snapshot) -> bool:

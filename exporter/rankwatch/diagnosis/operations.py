@@ -22,6 +22,8 @@ class Signature(NamedTuple):
     """Of a coalesced operation: each tensor's size, or the size and checksum of its batch."""
 
 
+UNKNOWN_OP = "collective"
+
 _SPELLING = re.compile(r"^_+|_(base|oop|single|into_tensor|tensor)\b|_(into_)?tensor(?=_)")
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "reduce_scatter"}
 _SAME_OUTPUT = {"all_reduce", "all_gather", "reduce_scatter"}
@@ -45,7 +47,8 @@ def needs_everyone(op: str) -> bool:
 @functools.lru_cache(maxsize=65536)
 def signature(call: Call) -> Signature:
     op, inputs, outputs = kind(call.op), _elements(call.inputs), _elements(call.outputs)
-    if call.op.endswith("_oop"):  # a member of a batch whose closing entry is not in the dump
+    # An "_oop" is a member of a batch whose closing entry is not in the dump.
+    if call.op == UNKNOWN_OP or call.op.endswith("_oop"):
         return Signature(None)
     if call.batch:
         return Signature(op, parts=(call.batch.size, call.batch.checksum))

@@ -94,7 +94,7 @@ class Search:
             return  # nobody else is held up, so the snapshots were just taken a moment apart
         for wait in self._waits.outrun():
             yield wait.waiters[0], wait
-        for wait in self.active:
+        for wait in (wait for wait in self.active if not wait.is_inferred):
             # Where most members are still in it, they may all be waiting for one of their number.
             if not wait.awaited and len(wait.finished) >= len(wait.waiters) + len(wait.unseen):
                 for rank in wait.waiters:

@@ -65,6 +65,7 @@ def longest_wait(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float:
     named = {found.rank for found in (*verdict.culprits, *verdict.suspects)}
     still = [s.waited for s in snapshots if s.rank in named and not (s.end or s.held_in)]
     held = [s.waited for s in snapshots if s.held_in or (s.stall and s.stall.raised)]
+    held += [s.waited for s in snapshots if s.unseen and verdict.waits and s.rank not in named]
     return min(max(held, default=0.0), max(still, default=math.inf))
 
 

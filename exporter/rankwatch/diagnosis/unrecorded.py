@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from rankwatch.diagnosis.job import Group, JobSnapshot
 from rankwatch.diagnosis.waits import Wait, Waits
 from rankwatch.ranks import Spans, from_spans
+from rankwatch.records import waiting
 from rankwatch.records.snapshot import Call, Site, Snapshot
 
 # As a share of the threshold. A rank that made progress more recently than this is training.
@@ -25,9 +26,9 @@ def find(job: JobSnapshot, recorded: Waits) -> list[Wait]:
             alike[snapshot.stall.held_in, snapshot.stall.awaited].append(rank)
     if not alike:
         return []
-    waiting = {rank for ranks in alike.values() for rank in ranks}
-    waiting.update(rank for rank in recorded.of_rank if recorded.strong(rank))
-    elsewhere = {rank for rank, s in job.ranks.items() if rank not in waiting and _is_still(s)}
+    held = {rank for ranks in alike.values() for rank in ranks}
+    held.update(rank for rank in recorded.of_rank if recorded.strong(rank))
+    elsewhere = {rank for rank, s in job.ranks.items() if rank not in held and _is_still(s)}
     living, waits = sorted(elsewhere - job.ended), []
     for (call, spans), waiters in alike.items():
         wait = Wait(Group(""), 0, Call(call), waiters=waiters, is_complete=False)
@@ -37,11 +38,19 @@ def find(job: JobSnapshot, recorded: Waits) -> list[Wait]:
         else:
             peers, wait.missing = list(job.ranks), living or sorted(elsewhere)
             wait.unseen = job.no_data
+        if call == waiting.GPU and not _is_for_others(job, wait):
+            wait.missing, wait.unseen = [], []
         # Without that, it waits for ranks that train on, as an evaluator does between checkpoints.
-        is_closed = all(rank in waiting or rank in elsewhere for rank in peers if rank in job.ranks)
+        is_closed = all(rank in held or rank in elsewhere for rank in peers if rank in job.ranks)
         if is_closed or (spans and wait.missing and not job.ended.issuperset(wait.missing)):
             waits.append(wait)
     return waits
+
+
+def _is_for_others(job: JobSnapshot, wait: Wait) -> bool:
+    """A wait for the GPU may as well be for a kernel of the rank's own that has hung."""
+    is_unseen = all(job.ranks[rank].unseen for rank in wait.waiters)
+    return is_unseen and len(wait.missing) <= len(wait.waiters)
 
 
 def _is_still(snapshot: Snapshot) -> bool:
@@ -81,7 +90,8 @@ def group_mismatch(job: JobSnapshot, waits: Sequence[Wait]) -> GroupMismatch | N
         siblings, sides = job.by_name.get(name, [Group(name)]), dict[Spans, Side]()
         group, alike = siblings[0], [pair for sibling in siblings for pair in sibling.alike]
         given = [(track.spans, ranks, track.made_in) for track, ranks in alike if track.spans]
-        given[:0] = [(s.stall.awaited, [s.rank], s.site) for s in making[name] if s.stall]
+        stalls = [(s, s.stall) for s in making[name] if s.stall]
+        given[:0] = [(stall.members or stall.awaited, [s.rank], s.site) for s, stall in stalls]
         for spans, ranks, site in given:
             sides.setdefault(spans, Side(spans, [], site)).ranks.extend(ranks)
         if len(sides) < 2 or not job.is_live or group.is_default:

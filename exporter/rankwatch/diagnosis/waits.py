@@ -51,6 +51,11 @@ class Wait:
         pending = self.group.tracks[rank].pending
         return next(one for one in pending if (one.seq, one.is_p2p) == (self.seq, self.is_p2p))
 
+    @property
+    def is_inferred(self) -> bool:
+        pending = (one for track, _ in self.group.alike for one in track.pending)
+        return any(one.is_inferred and one.seq == self.seq for one in pending)
+
     def not_started(self) -> list[int] | None:
         """The waiters whose GPUs have not reached it. None unless every waiter's GPU tells."""
         if self.is_p2p or not all(track.is_timed for track, _ in self.group.alike):
@@ -105,6 +110,7 @@ class Waits:
                 heads = [pending for _, pending in self._heads.get(rank, ())]
                 for found in group.tracks[rank].pending:
                     is_queued = not (found.is_p2p or found.overtaken or found in heads)
+                    is_queued &= not found.is_inferred
                     if is_queued and 0 < found.seq <= furthest and needs_everyone(found.call.op):
                         peers = [r for count, ranks in reached if count >= found.seq for r in ranks]
                         yield Wait(group, found.seq, found.call, waiters=[rank], finished=peers)

@@ -1,5 +1,6 @@
 """Saying where a rank is, and whether it moves."""
 
+from rankwatch.records import waiting
 from rankwatch.records.snapshot import Cue, Site, Snapshot
 
 # The summary is a metric's label, so a duration in it takes few values.
@@ -37,6 +38,8 @@ def place(snapshot: Snapshot, *, are_several: bool = False) -> str:
         return f"{verb} at a debugger's prompt{at}"
     if stall.waits_for == Cue.LOCK:
         return f"{wait} for a lock file{at}"
+    if stall.held_in == waiting.GPU:
+        return f"{wait} for {'their GPUs' if are_several else 'its GPU'}{at}"
     if stall.waits_for == Cue.EVENT_LOOP:
         return f"{'have' if are_several else 'has'} an event loop that waits{at}"
     return plain

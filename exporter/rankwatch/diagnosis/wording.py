@@ -16,6 +16,7 @@ from rankwatch.diagnosis.unrecorded import GroupMismatch
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link
 from rankwatch.diagnosis.waits import Wait
 from rankwatch.ranks import from_spans, in_words, to_ranges
+from rankwatch.records import waiting
 from rankwatch.records.snapshot import Call, End, Site, Snapshot
 
 _MAX_LINKS = 200
@@ -205,6 +206,11 @@ def describe_standstill(wait: Wait) -> str:
     backend = wait.group.tracks[wait.waiters[0]].backend
     if backend == "gloo":
         return "all have arrived and none completes, which points at the network"
+    if wait.is_inferred:
+        return (
+            "all have called it and NCCL does not get them connected, which points at the "
+            "network, unless their sizes differ; NCCL_DEBUG=INFO shows how far each rank gets"
+        )
     if wait.not_started() == []:
         return "every member's GPU has started it and none completes, which points at the network"
     can_be_timed = backend == "nccl" and not wait.is_p2p and wait.not_started() is None
@@ -212,6 +218,21 @@ def describe_standstill(wait: Wait) -> str:
         "all have enqueued it and none completes, so a GPU or the network is at fault; an Xid "
         "error in a host's dmesg points at its GPU, and rising error counters at a link"
     ) + "; with TORCH_NCCL_ENABLE_TIMING=1 a stuck GPU is named" * can_be_timed
+
+
+def describe_unexplained(job: JobSnapshot, waits: Sequence[Wait]) -> str:
+    """For waits that are not recorded, when they lead to no rank."""
+    wait = max(waits, key=lambda one: (one.call.op == waiting.GPU, len(one.waiters)))
+    first = job.ranks[wait.waiters[0]]
+    text = start(wait) + (f", called in {first.site}" if first.site else "")
+    if first.unseen:
+        return (
+            f"{text}; with {first.unseen} the recorder does not show what for, so a GPU, the "
+            "network or a mismatch is at fault"
+        )
+    if wait.call.op == waiting.GPU:
+        return f"{text}; nothing is recorded as pending, so a kernel or a direct NCCL call hangs"
+    return f"{text}, and no rank is left to end that wait"
 
 
 def describe_mismatch(job: JobSnapshot, found: Mismatch, rank: int | None = None) -> str:
@@ -294,7 +315,7 @@ def _link(wait: Wait) -> Link:
     elif wait.unseen:
         text += f", with no data from {in_words(wait.unseen)}"
     elif wait.is_complete and (wait.is_p2p or len(wait.waiters) == len(wait.group.members)):
-        text += ", which all have enqueued"
+        text += f", which all have {'called' if wait.is_inferred else 'enqueued'}"
     awaited = to_ranges(wait.awaited or wait.unseen)
     return Link(to_ranges(wait.waiters), awaited, wait.group.name, wait.call.op, wait.seq, text)
 

@@ -14,10 +14,15 @@ from typing import Any
 from rankwatch import runtime
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
+from rankwatch.probe.status_gate import StatusGate
+from rankwatch.probe.status_sampler import NOTHING_IN_FLIGHT
 from rankwatch.probe.supervisor import Warn
 from rankwatch.ranks import to_spans
 
 _NOT_THE_CALLER = re.compile(r"/torch/|/rankwatch/probe/|/contextlib\.py$")
+_ON_GPU = ("nccl", "xccl")
+# Each sequence number releases the GIL, and may take 5 ms to get it back.
+_MAX_NUMBERS = 32
 
 
 class GroupWatch:
@@ -31,13 +36,40 @@ class GroupWatch:
         self._kinds: dict[str, str] = {}
         self._scanned_ns = 0
         self._recording: dict[str, str] = {}
+        self._on_gpu: dict[int, str] = {}
+        self._without_status: set[str] = set()
+        self._latest: dict[str, bytes] = {}
+        self.gate = StatusGate()
+
+    def gated(self) -> set[str]:
+        """Read the sequence numbers. Returns the backends whose status is best left alone now."""
+        numbers = {}
+        with contextlib.suppress(AttributeError, RuntimeError):  # this backend has no such number
+            counted = self._on_gpu.items() if len(self._on_gpu) <= _MAX_NUMBERS else ()
+            numbers = {name: torch_api.sequence_number(self._known[k][0]()) for k, name in counted}
+        self.gate.observe(numbers, time.monotonic())
+        is_open = self.gate.is_open(time.monotonic())
+        return set(self._without_status) if is_open else self._gpu_backends()
 
     def read_status(self, without: Container[str] = ()) -> dict[str, bytes]:
-        return {
+        found = {
             name: torch_api.dump_status(name, kind)
             for name, kind in self._recording.items()
             if name not in without
         }
+        if found.keys() & self._gpu_backends():
+            self.gate.note_read(time.monotonic())
+        self._latest |= found
+        return found
+
+    def sample_status(self) -> dict[str, bytes]:
+        """A rank that keeps calling collectives on its GPU counts as waiting for none."""
+        gated = self.gated()
+        self.read_status(gated if self.gate.is_outdated(time.monotonic()) else self._gpu_backends())
+        return self._latest | dict.fromkeys(gated, NOTHING_IN_FLIGHT)
+
+    def _gpu_backends(self) -> set[str]:
+        return {name for name in self._recording if name.startswith(_ON_GPU)}
 
     def gloo_counts(self) -> dict[str, int]:
         return torch_api.gloo_counts() if self._recording.get("gloo") == "gloo" else {}
@@ -68,6 +100,7 @@ class GroupWatch:
         for key, (reference, serial) in list(self._known.items()):
             if key not in live or reference() is not live[key][0]:
                 del self._known[key]
+                self._on_gpu.pop(key, None)
                 self._journal.write("destroyed", serial=serial)
         for key, (group, name) in live.items():
             if key not in self._known and (ranks := torch_api.members(group)) is not None:
@@ -84,6 +117,8 @@ class GroupWatch:
                 self._announce_recorder(backend.name)
         serial = next(self._serials)
         self._known[id(group)] = (weakref.ref(group), serial)
+        if any(backend.name.startswith(_ON_GPU) for backend in backends):
+            self._on_gpu[id(group)] = name
         self._journal.write(
             "group",
             serial=serial,
@@ -98,8 +133,10 @@ class GroupWatch:
 
     def _announce_recorder(self, backend: str) -> None:
         kind = self._kinds[backend] = torch_api.recorder_kind(backend)
-        on = torch_api.recorder_is_on()
-        self._journal.write("recorder", backend=backend, kind=kind, on=on)
+        on, is_blocking = torch_api.recorder_is_on(), torch_api.is_blocking_wait(backend)
+        self._journal.write("recorder", backend=backend, kind=kind, on=on, is_blocking=is_blocking)
+        if is_blocking:
+            self._without_status.add(backend)
         if kind == "none":
             return
         if on:

@@ -8,6 +8,8 @@ import random
 import time
 from collections.abc import Callable
 
+NOTHING_IN_FLIGHT = b'{"pg_status":{}}'
+
 _RATE = 12.0
 # The share of a core for the whole probe thread. Waking costs more than sampling, except in a large
 # job, whose status lists every group's members. If a read takes over 1 ms, the agent stops

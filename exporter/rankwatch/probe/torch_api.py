@@ -1,4 +1,4 @@
-"""Every private torch API that rankwatch touches.
+"""Every private torch API that rankwatch touches, apart from those in ``cuda_api``.
 
 Import this only once the script has loaded torch.distributed. Features are detected rather than
 inferred from the version, since they came and went at different versions in different builds.
@@ -30,7 +30,7 @@ from rankwatch.ranks import to_spans
 _TIMER_SERVER = "torch.distributed.elastic.timer.file_based_local_timer"
 _LAUNCHER_API = "torch.distributed.elastic.multiprocessing.api"
 _PROFILER = "torch.autograd.profiler"
-_CALLS_WITH_PEERS = ("_new_process_group_helper", "send", "recv", "monitored_barrier")
+_PEER_ARGUMENTS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _BUFFER_SIZE = 2000
 _LOG_LEVEL_ERROR = 2
 _CALLBACK_GRACE = 0.25
@@ -140,15 +140,19 @@ def members(group: Any) -> list[int] | None:
 def blocking_call(stack: Sequence[FrameType]) -> dict[str, object]:
     """What the arguments of a thread's call say: whom it needs, its timeout, and a new group."""
     for frame in stack:
-        name = frame.f_code.co_name
-        if frame.f_globals is not vars(c10d) or name not in _CALLS_WITH_PEERS:
+        if frame.f_globals is not vars(c10d):
             continue
-        given = frame.f_locals
+        name, given = frame.f_code.co_name, frame.f_locals
         timeout = given["timeout"].total_seconds() if given.get("timeout") else None
         if name == "_new_process_group_helper":
-            awaited = to_spans(list(given["global_ranks_in_group"]))
-            return {"new_group": str(given["group_name"]), "awaited": awaited, "timeout": timeout}
-        group, side = given["group"] or default_group(), {"send": "dst", "recv": "src"}.get(name)
+            ranks = list(given["global_ranks_in_group"])
+            # With a bound device it is split off the default group, which takes every rank.
+            awaited = to_spans(ranks) if bound_device() is None else ()
+            found = {"new_group": str(given["group_name"]), "members": to_spans(ranks)}
+            return {**found, "awaited": awaited, "timeout": timeout}
+        if name.startswith("_") or "group" not in given:
+            continue
+        group, side = given["group"] or default_group(), _PEER_ARGUMENTS.get(name)
         ranks = members(group) or []
         if (index := given.get(f"group_{side}")) is not None:
             ranks = [ranks[index]]
@@ -196,16 +200,15 @@ def was_told_to_stop(error: BaseException | None) -> bool:
     return isinstance(error, getattr(api, "SignalException", ()))
 
 
-def gpu_uuid() -> str | None:
-    """The calling thread's GPU, if the script already uses one. This never creates a context."""
-    if not torch.cuda.is_initialized():
-        return None
-    with contextlib.suppress(AttributeError, RuntimeError):
-        bound = default_group().bound_device_id
-        index = torch.cuda.current_device() if bound is None else bound.index
-        if torch._C._cuda_hasPrimaryContext(index):
-            return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
-    return None
+def bound_device() -> int | None:
+    """The GPU that was given to ``init_process_group``."""
+    device = getattr(default_group(), "bound_device_id", None)
+    return None if device is None else int(device.index)
+
+
+def sequence_number(group: Any) -> int:
+    """How many collectives were called in a group, finished or not. This releases the GIL."""
+    return int(group._get_sequence_number_for_group())
 
 
 # The Flight Recorder
@@ -224,6 +227,13 @@ def enable_recorder() -> None:
 def recorder_is_on() -> bool:
     name, is_on = environment.recorder_switch(_buffer_variables())
     return is_on if name else _is_on_by_default()
+
+
+def is_blocking_wait(backend: str) -> bool:
+    """Whether the older NCCL backend runs without its watchdog, which is what keeps the status."""
+    chosen = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    is_older = backend == "nccl" and recorder_kind(backend) == "device"
+    return is_older and chosen.lower() in ("1", "y", "yes", "t", "true")
 
 
 def recorder_fix() -> str:

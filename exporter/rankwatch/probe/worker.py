@@ -66,6 +66,7 @@ class Worker:
         self._gpu: str | None = None
         self._status: dict[str, bytes] = {}
         self._status_since = time.monotonic()
+        self._replays = 0
         self._status_is_costly = False
         self._check_agent_at = self._restore_at = 0.0
         self._closing = self._has_server = False
@@ -139,7 +140,7 @@ class Worker:
 
     def group_created(self, *, just_now: bool) -> None:
         """Runs on the training thread, so that a rank which hangs or dies at once is known."""
-        from rankwatch.probe import torch_api
+        from rankwatch.probe import cuda_api, torch_api
 
         world = torch_api.default_group()
         assert self._groups
@@ -152,9 +153,18 @@ class Worker:
                 self.identify(position, torch_api.store_url(), joined=True)
                 self.journal.write("dump_file", path=torch_api.dump_file(position.rank))
             self._groups.scan(world_is_new=is_new and just_now, is_by_caller=just_now)
-            if (gpu := torch_api.gpu_uuid()) != self._gpu:
-                self._gpu = gpu
-                self.journal.write("gpu", uuid=gpu)
+            cuda_api.note_current_device(unless_default=True)
+            self._note_gpu(is_moving=False)
+
+    def _note_gpu(self, *, is_moving: bool) -> None:
+        """A script may choose its GPU long after ``init_process_group``."""
+        from rankwatch.probe import cuda_api, torch_api
+
+        local_rank = self.position.local_rank if self.position else None
+        gpu = cuda_api.gpu_uuid(torch_api.bound_device(), local_rank, is_moving=is_moving)
+        if gpu and gpu != self._gpu:
+            self._gpu = gpu
+            self.journal.write("gpu", uuid=gpu)
 
     def end(self, *, is_killed_next: bool) -> None:
         """Record how the worker ends, and keep our threads out of torch while it is torn down."""
@@ -262,7 +272,8 @@ class Worker:
                     self._status_is_costly = "costly" in how
                     without = {w.removeprefix("without:") for w in how if w.startswith("without:")}
                     # Whether another profile is safe depends on when the status last moved.
-                    return self._heartbeat(set() if profiling.is_running() else without)
+                    without = set() if profiling.is_running() else without
+                    return self._heartbeat(without, only_if_still="if-still" in how)
                 case ["entries" | "frames" as detail, backend] if self._groups:
                     dump = self._groups.read_entries(backend, frames=detail == "frames")
                     return {}, {backend: dump}
@@ -273,7 +284,7 @@ class Worker:
                 case ["profile", seconds] if self._groups:
                     path = self.journal.directory / runtime.PROFILE
                     if self._status_is_costly:
-                        self._read_status(set())
+                        self._read_status(set(), only_if_still=False)
                     return profiling.begin(float(seconds), path, self._status_since)
                 case ["profile-outcome"]:
                     return profiling.outcome()
@@ -290,23 +301,41 @@ class Worker:
             is_wanted = has_peers and not (self._status_is_costly or self._closing)
             if self._groups and self._world and is_wanted:
                 with self._scanning:
-                    return self._groups.read_status()
+                    return self._groups.sample_status()
         return {}
 
-    def _read_status(self, without: set[str]) -> tuple[dict[str, bytes], dict[str, int]]:
-        status, counts = {}, {}
-        if self._groups and self._world:
-            with self._scanning:
-                self._groups.poll()
-                if "gloo" not in without:  # read first, so that status never lags these counts
-                    counts = self._groups.gloo_counts()
-                status = self._groups.read_status(without)
-        if (latest := self._status | status) != self._status:
-            self._status, self._status_since = latest, time.monotonic()
-        return status, counts
+    def _read_status(
+        self, without: set[str], *, only_if_still: bool
+    ) -> tuple[dict[str, bytes], dict[str, object]]:
+        """The recorders' status, and the fields of ``ProbeHeader`` that torch's own counts give."""
+        if not (self._groups and self._world):
+            return {}, {}
+        from rankwatch.probe import cuda_api
 
-    def _heartbeat(self, without: set[str]) -> service.Reply:
-        status, counts = self._read_status(without)
+        with self._scanning:
+            self._groups.poll()
+            # Read first, so that status never lags these counts.
+            gloo_counts = {} if "gloo" in without else self._groups.gloo_counts()
+            gated, gate = self._groups.gated(), self._groups.gate
+            skipped = gated if only_if_still else set()
+            status = self._groups.read_status(without | skipped)
+            latest, before = self._status | status, self._status_since
+            if latest != self._status or cuda_api.replays != self._replays:
+                self._status_since = time.monotonic()
+            self._status_since = max(self._status_since, gate.moved_at)
+            self._status, self._replays = latest, cuda_api.replays
+            has_begun = any(gate.numbers.values()) or not gate.numbers
+            self._note_gpu(is_moving=has_begun and self._status_since > before)
+        return status, {
+            "gloo_counts": gloo_counts,
+            "sequence_numbers": gate.numbers,
+            "skipped": sorted(skipped),
+            "replays": self._replays,
+            "calls_nccl_directly": cuda_api.calls_nccl_directly(),
+        }
+
+    def _heartbeat(self, without: set[str], *, only_if_still: bool) -> service.Reply:
+        status, counts = self._read_status(without, only_if_still=only_if_still)
         held_up, samples = self._sampler.drain()
         header: dict[str, object] = {
             # With this, an agent that starts in the middle of a hang knows how long it has lasted.
@@ -316,7 +345,7 @@ class Worker:
             "stepped_at": progress.stepped_at,
             "sources": sources.names(),
             "held_up": held_up,
-            "gloo_counts": counts,
+            **counts,
         }
         brief = {name: without_members(data) or data for name, data in status.items()}
         return header, brief | {f"looks {name}": data for name, data in samples.items()}

@@ -114,6 +114,8 @@ class RecorderInfo(_Event, frozen=True, tag="recorder"):
     backend: str
     kind: str
     on: bool
+    is_blocking: bool = False
+    """Whether TORCH_NCCL_BLOCKING_WAIT has switched its status off."""
 
 
 class Backend(msgspec.Struct, frozen=True):

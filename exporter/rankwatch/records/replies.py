@@ -39,6 +39,13 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     gloo_counts: dict[str, Int64] = {}
     status_sizes: dict[str, Count] = {}
     sources: tuple[str, ...] = ()
+    sequence_numbers: dict[str, Count] = {}
+    """Of the groups on a GPU, by name. Empty if there are too many to read."""
+    skipped: tuple[str, ...] = ()
+    """The backends whose status it left unread, because those numbers were moving."""
+    replays: Count = 0
+    """Of CUDA graphs."""
+    calls_nccl_directly: bool = False
 
     def __post_init__(self) -> None:
         if sum(self.parts.values()) > MAX_REPLY_BYTES:
@@ -107,6 +114,8 @@ class Introspection(msgspec.Struct, frozen=True):
     gloo_counts: dict[str, Int64] = {}
     new_group: str | None = None
     """The name of the group that it is making."""
+    members: Spans = ()
+    """Of that group."""
     awaited: Spans = ()
     """The ranks that its call needs, where its arguments tell."""
     timeout: Amount | None = None
@@ -119,6 +128,7 @@ class Introspection(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         count_members(self.awaited)
+        count_members(self.members)
 
 
 class Stacks(msgspec.Struct, frozen=True):

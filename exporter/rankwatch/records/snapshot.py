@@ -77,6 +77,8 @@ class Pending(msgspec.Struct, frozen=True, gc=False):
     overtaken: bool = False
     started: bool = False
     """Whether the GPU has reached it. It means nothing unless the track ``is_timed``."""
+    is_inferred: bool = False
+    """Whether only a sequence number shows it."""
 
 
 class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -104,6 +106,8 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Where the group was made. It is given only until something has finished in it."""
     is_timed: bool = False
     """Whether its GPU reports when it starts an operation."""
+    issued: int | None = None
+    """How many collectives it has called, where that can be more than it has enqueued."""
 
 
 class LastCall(msgspec.Struct, frozen=True, gc=False):
@@ -147,6 +151,15 @@ class Cue(str, Enum):
     LOCK = "lock"
     DEBUGGER = "debugger"
     EVENT_LOOP = "event-loop"
+    GPU = "gpu"
+
+
+class Unseen(str, Enum):
+    """Why a rank can wait for others on its GPU while its recorder shows nothing in flight."""
+
+    BLOCKING_WAIT = "blocking wait"
+    GRAPHS = "CUDA graphs"
+    DIRECT_CALLS = "direct NCCL calls"
 
 
 class Raised(msgspec.Struct, frozen=True):
@@ -178,9 +191,13 @@ class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     timeout: float | None = None
     """torch's timeout for this call, where it is known."""
     new_group: str | None = None
-    """The name of the group that this call makes. ``awaited`` has its members."""
+    """The name of the group that this call makes."""
     raised: Raised | None = None
     """An exception of its own that is on its way to end the script."""
+    members: Spans = ()
+    """Of the new group. An older agent gives them in ``awaited``."""
+    sets_up: str | None = None
+    """The group whose communicator NCCL is making or connecting in this call."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -211,6 +228,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     has_incident: bool = False
     """Whether an incident has already been saved for its current problem."""
     stall: Stall | None = None
+    unseen: str | None = None
+    """One of ``Unseen``, or a value that a later release has added."""
 
     @property
     def uses_device(self) -> bool:
@@ -219,6 +238,10 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def held_in(self) -> str | None:
         return self.stall.held_in if self.stall else None
+
+    @property
+    def sets_up(self) -> str | None:
+        return self.stall.sets_up if self.stall else None
 
     @property
     def error(self) -> str | None:

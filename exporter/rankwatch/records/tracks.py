@@ -63,6 +63,7 @@ def reduce(
     entries: Sequence[Entry] = dump.entries
     if since_ns:
         entries = [e for e in entries if e.time_created_ns >= since_ns.get(e.group, 0)]
+    entries = _without_reused_events(dump, entries)
     finished = _finished(dump, entries)
     if raised_in and entries and all(finished) and entries[-1].state != "completed":
         called_in = _site(entries[-1], script)
@@ -149,6 +150,7 @@ def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
     """Where torch reports completion at all, an entry that is merely retired has timed out."""
     completed = [entry.state == "completed" for entry in entries]
     if any(completed):
+        completed[-1] &= not _is_connecting(dump, entries)
         return completed
     is_older_gloo = "" in dump.config or any(
         # The newer hook is told apart by counting its operations from 0.
@@ -156,6 +158,39 @@ def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
         for e in entries
     )
     return [entry.retired for entry in entries] if is_older_gloo else completed
+
+
+def _is_connecting(dump: Dump, entries: Sequence[Entry]) -> bool:
+    """The older NCCL backend records an operation before NCCL connects for it. Its unused event
+    then reads as completed, while the status does not count it yet."""
+    last, status = entries[-1], dump.status.get(entries[-1].pg_id)
+    if last.retired or not status or not _is_older_nccl(last) or _is_blocking_wait(dump, entries):
+        return False
+    number = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
+    return number == max(status.last_enqueued_collective, 0) + 1
+
+
+def _without_reused_events(dump: Dump, entries: Sequence[Entry]) -> Sequence[Entry]:
+    """Under blocking wait, an old entry has the state of whichever operation reuses its event."""
+    if not _is_blocking_wait(dump, entries) or entries[-1].state == "completed":
+        return entries
+    newest = entries[-1].pg_id, entries[-1].collective_seq_id, entries[-1].p2p_seq_id
+    return [
+        e
+        for e in entries
+        if e.state == "completed" or (e.pg_id, e.collective_seq_id, e.p2p_seq_id) == newest
+    ]
+
+
+def _is_blocking_wait(dump: Dump, entries: Sequence[Entry]) -> bool:
+    """Several operations were recorded, and the status has counted none."""
+    if len(entries) < 2 or not dump.status or not _is_older_nccl(entries[-1]):
+        return False
+    return all(status.last_enqueued_collective < 0 for status in dump.status.values())
+
+
+def _is_older_nccl(entry: Entry) -> bool:
+    return _name(entry.profiling_name)[0] == "nccl"
 
 
 def _pair_by_order(dump: Dump, linked: Mapping[str, int]) -> dict[str, Status]:

@@ -10,6 +10,7 @@ from rankwatch.records.snapshot import Cue
 
 STORE, UNNAMED = "a call to the store", "a call of wait()"
 PIPELINE, STORE_POLL = "a pipeline's send or receive", "a loop that polls the store"
+SETUP, GPU = "NCCL's set-up of a communicator", "a call that waits for the GPU"
 
 _C10D = re.compile(r"(^|/)torch/distributed/(distributed_c10d|c10d_logger)\.py$")
 _BLOCKING_FILE = re.compile(r"(^|/)torch/(distributed/distributed_c10d|cuda/\w+|futures/\w+)\.py$")
@@ -22,6 +23,10 @@ _STORE_CALL = re.compile(r"(?i)store\w*(\(\))?\.(get|multi_get|wait|queue_pop|ba
 _STORE_QUESTION = re.compile(r"(?i)store\w*(\(\))?\.(check\(\[|num_keys\(|add\(.*, 0\))")
 _GROUP_CALL = re.compile(r"\.(monitored_barrier)\(")
 _WAIT_CALL = re.compile(r"\.wait\((\)|(timeout ?= ?)?(datetime\.)?timedelta|timeout)")
+_GPU_CALL = re.compile(r"\.(item|cpu|tolist|numpy)\(\)|synchronize\(|\.replay\(\)")
+_GPU_FRAME = re.compile(
+    r"(^|/)torch/((cuda|accelerator)/\w+\.py:(synchronize|replay)$|_tensor_str)"
+)
 _CUES = {
     Cue.DEBUGGER: re.compile(r"/(i?pdb\b|pudb/).*:interaction$|/debugpy/.*:do_wait_suspend$"),
     Cue.LOCK: re.compile(r"/torch/utils/file_baton\.py:wait$|/(filelock|fasteners)/.*:acquire$"),
@@ -75,6 +80,14 @@ def cue(frames: Sequence[Frame]) -> Cue | None:
         if any(pattern.search(f"{frame.filename}:{frame.function}") for frame in frames):
             return found
     return Cue.EVENT_LOOP if [f.function for f in frames[:2]] == ["select", "_run_once"] else None
+
+
+def waits_for_gpu(frames: Sequence[Frame], source_line: str) -> bool:
+    """For a job on GPUs. Many other lines wait for the GPU too, such as one that copies to it."""
+    if not frames or _OWN_WORK_FILE.search(frames[0].filename):
+        return False
+    innermost = f"{frames[0].filename}:{frames[0].function}"
+    return bool(_GPU_FRAME.search(innermost) or _GPU_CALL.search(source_line))
 
 
 def awaits_thread(frames: Sequence[Frame]) -> bool:

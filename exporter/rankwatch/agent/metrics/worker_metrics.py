@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwatch import catalogue
+from rankwatch import catalogue, ranks
 from rankwatch.agent.performance import steps
 from rankwatch.agent.workers.view import COLLECTIVES, WorkerView
 from rankwatch.catalogue import Sample
@@ -42,7 +42,8 @@ def collectives(worker: WorkerView) -> Iterator[Sample]:
         yield catalogue.COLLECTOR_DROPPED, (COLLECTIVES,), dropped
     for view in worker.exported_groups:
         group, activity = view.group, view.activity
-        yield catalogue.GROUP_INFO, (group.name, group.desc, view.backend, str(group.size)), 1
+        described = group.desc, view.backend, str(group.size), ranks.in_brief(group.spans)
+        yield catalogue.GROUP_INFO, (group.name, *described), 1
         if view.timeout:
             yield catalogue.TIMEOUT, (group.name,), view.timeout
         if activity:

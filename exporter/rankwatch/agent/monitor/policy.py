@@ -23,8 +23,9 @@ def needs_verdict(worker: Worker) -> bool:
     view = worker.view()
     is_overdue, state = view.condition.reason is Reason.OVERDUE, view.condition.state
     is_long_pause = bool(view.phases) and stuck.is_stuck(view.progress.waited)
+    may_wait = bool(view.progress.unseen) and view.progress.is_quiet
     is_still = view.progress.is_waiting or is_long_pause or state in (State.IDLE, State.FAILED)
-    return is_still or is_overdue
+    return is_still or may_wait or is_overdue
 
 
 def needs_stacks(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
@@ -97,6 +98,7 @@ def incident_trigger(verdict: Verdict, snapshots: Sequence[Snapshot]) -> str | N
         s.state is State.STUCK or (s.in_rendezvous and stuck.is_stuck(s.waited)) for s in snapshots
     )
     is_stuck |= any(culprit.error for culprit in verdict.culprits)
+    is_stuck |= bool(verdict.waits) and any(snapshot.unseen for snapshot in snapshots)
     return "stuck" if is_stuck or verdict.cannot_heal or verdict.cause is Cause.INIT else None
 
 

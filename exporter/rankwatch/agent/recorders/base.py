@@ -33,6 +33,8 @@ class Recorder:
     """One backend's recorder in one worker. A kind that we do not know is read as this."""
 
     has_status = True
+    keeps_status = True
+    """False where it has a status that nothing updates."""
     calls_device = False
     """Whether reading its entries queries the GPU, which can block."""
     probe_can_read = True
@@ -46,6 +48,8 @@ class Recorder:
         self.budget = ReadBudget(now)
         self.hides_waits_until = -math.inf
         """Until then its status misses some waiting, so the rank must get no straggler score."""
+        self.issued: Mapping[str, int] = {}
+        """By group, the collectives called, where that can be more than the status counts."""
         self._probe_on_time_at = -math.inf
 
     # Handlers
@@ -90,6 +94,10 @@ class Recorder:
 
     def observe_heartbeat(self, header: ProbeHeader, now: float) -> None:
         pass
+
+    def unenqueued(self) -> str | None:
+        """The group in which the latest collective was called but has not been enqueued."""
+        return None
 
     def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:
         operations = list(tracks.operations(dump))

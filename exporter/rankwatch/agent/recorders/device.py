@@ -11,6 +11,7 @@ from rankwatch.agent.recorders.base import QUIET, RECHECK, STALLED, Recorder
 from rankwatch.agent.recorders.in_flight import Counts
 from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.records.dump import Dump, Entry, Status
+from rankwatch.records.replies import ProbeHeader
 
 # A GPU's launch queue is about a thousand deep, so a wider gap comes from the two numberings.
 _PLAUSIBLE_BACKLOG = 2000
@@ -18,6 +19,23 @@ _PLAUSIBLE_BACKLOG = 2000
 
 class DeviceRecorder(Recorder):
     calls_device = True
+
+    def __init__(self, backend: str, now: float) -> None:
+        super().__init__(backend, now)
+        self._called_last: list[str] = []
+
+    def observe_heartbeat(self, header: ProbeHeader, now: float) -> None:
+        numbers = header.sequence_numbers
+        moved = [name for name, count in numbers.items() if count > self.issued.get(name, 0)]
+        self.issued, self._called_last = numbers, moved or self._called_last
+
+    def unenqueued(self) -> str | None:
+        """A call is counted before NCCL makes or connects a communicator, and enqueued after."""
+        tracker = self.in_flight
+        if tracker.unread_for or not self.keeps_status:
+            return None
+        names = (name for name in self._called_last if name in self.issued)
+        return next((n for n in names if self.issued[n] == (tracker.enqueued(n) or 0) + 1), None)
 
     def handler_names(self) -> Sequence[str]:
         return [f"dump_{self.backend}_trace_json"]

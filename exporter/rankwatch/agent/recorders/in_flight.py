@@ -104,6 +104,8 @@ class InFlightTracker:
         """When the status was last read."""
         self.status_interval = 0.0
         """How long a large status may go unread. 0 for one that comes with every heartbeat."""
+        self.unread_for = 0.0
+        """The same for a status that is left unread while the sequence numbers move."""
         self.recording = Recording({})
         """The latest entries, reduced to what a snapshot needs. A dump is too large to keep."""
         self.script = Script()
@@ -147,7 +149,7 @@ class InFlightTracker:
         if self.confirmed_at is None:
             self._first_read_at = self.progress_at = self.changed_at = now
             self._other_progress_at = now
-        self.confirmed_at = now
+        self.confirmed_at, self.unread_for = now, 0.0
         known = len(self._states)
         for pg_id, counts in status.items():
             if (state := self._states.get(pg_id)) is None:
@@ -247,11 +249,11 @@ class InFlightTracker:
         return msgspec.structs.replace(track, pending=pending)
 
     def seen_until(self, now: float) -> float:
-        """Ages do not grow between two reads of a large status; otherwise a rank that is read
-        rarely would look stalled."""
+        """Ages do not grow between two reads of the status; otherwise a rank that is read rarely
+        would look stalled."""
         if self.confirmed_at is None:
             return now
-        return max(now - self.status_interval, self.confirmed_at)
+        return max(now - max(self.status_interval, self.unread_for), self.confirmed_at)
 
     def without_progress(self, now: float) -> float:
         return self.seen_until(now) - self.progress_at

@@ -9,6 +9,7 @@ import msgspec
 from rankwatch.agent.recorders import torchcomms
 from rankwatch.agent.recorders.activity import Activity, combine
 from rankwatch.agent.recorders.base import ReadPolicy, Recorder
+from rankwatch.agent.recorders.blocking import BlockingRecorder
 from rankwatch.agent.recorders.device import DeviceRecorder
 from rankwatch.agent.recorders.gloo import GlooRecorder
 from rankwatch.agent.recorders.hook import HookRecorder
@@ -20,6 +21,8 @@ from rankwatch.agent.recorders.wait_samples import WaitSamples
 from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import journal
 from rankwatch.records.dump import Config, Dump
+from rankwatch.records.replies import ProbeHeader
+from rankwatch.records.snapshot import Unseen
 
 KINDS: dict[str, type[Recorder]] = {
     "device": DeviceRecorder,
@@ -44,6 +47,7 @@ class RecorderSet:
         self._journal_groups: Mapping[str, journal.Group] = {}
         self._renewed_since: Mapping[str, int] = {}
         self._comms_groups: dict[str, Config] = {}
+        self._header = ProbeHeader({})
 
     def __iter__(self) -> Iterator[Recorder]:
         return iter(list(self.by_backend.values()))
@@ -60,7 +64,8 @@ class RecorderSet:
         self._journal_groups, self._renewed_since, self._policy = groups, renewed_since, policy
         for found in switched_on:
             if found.backend not in self.by_backend:
-                self._add(KINDS.get(found.kind, Recorder)(found.backend, self._clock()))
+                kind = BlockingRecorder if found.is_blocking else KINDS.get(found.kind, Recorder)
+                self._add(kind(found.backend, self._clock()))
         timeouts = (group.timeout / 2 for group in groups.values() if group.timeout)
         self.status_schedule.note_thresholds([policy.threshold, *timeouts])
         self._update_groups()
@@ -76,15 +81,20 @@ class RecorderSet:
     def observe_heartbeat(self, heartbeat: Heartbeat) -> None:
         header, per_recorder, groups = heartbeat.header, [], set[str]()
         for recorder in self:
-            if dump := heartbeat.statuses.get(recorder.backend):
+            if header.replays > self._header.replays:
+                recorder.in_flight.note_progress(self._clock() - header.unchanged_for)
+            if recorder.backend in header.skipped and recorder.keeps_status:
+                self.status_schedule.note_skip(recorder)
+            elif (dump := heartbeat.statuses.get(recorder.backend)) and recorder.keeps_status:
                 recorder.observe_status(dump, self._clock(), header.unchanged_for)
                 size = header.status_sizes.get(recorder.backend, 0)
                 self._note_status(recorder, dump, size, by_probe=True)
             recorder.observe_heartbeat(header, self._clock())
-            if recorder.backend in heartbeat.samples:
+            if recorder.backend in heartbeat.samples and recorder.keeps_status:
                 names, taken = recorder.in_flight.names(), heartbeat.samples[recorder.backend]
                 groups.update(names.values())
                 per_recorder.append([{names[i] for i in ids if i in names} for ids in taken])
+        self._header = header
         if per_recorder:
             samples = [set().union(*at_once) for at_once in zip(*per_recorder, strict=False)]
             self.wait_samples.add(samples, header.held_up, groups, header.unchanged_for)
@@ -110,8 +120,10 @@ class RecorderSet:
     # What it is asked
 
     def heartbeat_words(self) -> list[str]:
-        """These tell the probe to leave out a large status that is not due."""
+        """These tell the probe to leave out a status that is not due."""
         words = ["costly"] if any(one.in_flight.status_interval for one in self) else []
+        if all(self.status_schedule.may_skip(one, self._clock()) for one in self._on_gpu()):
+            words.append("if-still")
         is_due = self.status_schedule.is_due_by_probe
         return words + [f"without:{one.backend}" for one in self if not is_due(one, self._clock())]
 
@@ -122,7 +134,7 @@ class RecorderSet:
         parts = {}
         for recorder in self.of_group(group):
             found = recorder.in_flight.activity(group.name, now, self.progress_at)
-            if found and not recorder.has_status:
+            if found and not (recorder.has_status and recorder.keeps_status):
                 found = dataclasses.replace(found, completed=None)
             parts[recorder.backend] = found
         return combine(parts)
@@ -135,6 +147,33 @@ class RecorderSet:
         return min((recorder.in_flight.without_progress(now) for recorder in self), default=None)
 
     @property
+    def uses_gpu(self) -> bool:
+        return bool(self._on_gpu())
+
+    @property
+    def sequence_numbers(self) -> Mapping[str, int]:
+        return self._header.sequence_numbers
+
+    @property
+    def unseen(self) -> Unseen | None:
+        if not all(recorder.keeps_status for recorder in self):
+            return Unseen.BLOCKING_WAIT
+        if self.uses_gpu and self._header.replays:
+            return Unseen.GRAPHS
+        return Unseen.DIRECT_CALLS if self._header.calls_nccl_directly else None
+
+    def unenqueued(self) -> str | None:
+        """A capture also counts collectives that it does not enqueue."""
+        found = filter(None, (recorder.unenqueued() for recorder in self))
+        return None if self._header.replays else next(found, None)
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Under blocking wait, in a rank whose sequence numbers cannot be had either."""
+        is_blocking = self.unseen is Unseen.BLOCKING_WAIT and bool(self.groups)
+        return is_blocking and not self.sequence_numbers
+
+    @property
     def needs_gil(self) -> bool:
         return any(recorder.handler is None for recorder in self)
 
@@ -142,6 +181,9 @@ class RecorderSet:
         """How much the rank waits. Empty where that cannot be compared with its peers."""
         is_hidden = any(self._clock() < recorder.hides_waits_until for recorder in self)
         return () if is_hidden else self.wait_samples.load()
+
+    def _on_gpu(self) -> list[Recorder]:
+        return [recorder for recorder in self if recorder.backend.startswith(("nccl", "xccl"))]
 
     def _add(self, recorder: Recorder) -> None:
         self.by_backend[recorder.backend], recorder.policy = recorder, self._policy

@@ -1,4 +1,4 @@
-"""When to read a status that has grown large.
+"""When to read a status that has grown large, or that of a GPU's recorder while the job moves.
 
 torch lists every group that was ever used, and all of their members, and holds the GIL meanwhile.
 Such a status is read within a budget while the rank makes progress, and every second once it is
@@ -23,6 +23,7 @@ _BUDGET = 0.001  # of a core
 _MIN_INTERVAL, _MAX_INTERVAL = 0.75, 30.0
 _READS_PER_THRESHOLD = 10
 _BLOCKED = 2.0
+_WHILE_MOVING, _HEARTBEAT_IS_LATE = 5.0, 2.0
 _SERVER_IS_LATE = 2.0
 
 
@@ -50,6 +51,18 @@ class StatusSchedule:
         recorder.budget.status_cost = cost
         # The interval varies, so that the reads cannot fall into step with training.
         tracker.status_interval = min(interval, self._max_interval) * random.uniform(0.8, 1)
+
+    def may_skip(self, recorder: Recorder, now: float) -> bool:
+        """Whether the probe may leave the status unread if the sequence numbers are moving."""
+        read_at = recorder.in_flight.confirmed_at
+        return read_at is not None and now - read_at < self._while_moving
+
+    def note_skip(self, recorder: Recorder) -> None:
+        recorder.in_flight.unread_for = self._while_moving + _HEARTBEAT_IS_LATE
+
+    @property
+    def _while_moving(self) -> float:
+        return min(_WHILE_MOVING, self._max_interval)
 
     def is_due_by_server(self, recorder: Recorder, now: float) -> bool:
         return bool(recorder.in_flight.status_interval) and self._overdue(recorder, now) >= 0

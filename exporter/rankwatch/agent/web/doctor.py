@@ -92,6 +92,10 @@ def _of_worker(worker: Worker) -> Iterator[Check]:
         yield Check("recorder", "problem", f"off for {backend}", fix)
     for recorder in recorders:
         yield Check("recorder", "ok", f"on for {recorder.backend}")
-    for source, status in worker.view().reads.items():
+    view = worker.view()
+    if unseen := view.progress.unseen:
+        detail = f"with {unseen.value} a wait is read from stacks, and shapes are not compared"
+        yield Check("recorder", "note", detail)
+    for source, status in view.reads.items():
         if status.success is False and (recorders or source != COLLECTIVES):
             yield Check("collectors", "problem", f"{source} cannot be read", "see the agent's log")

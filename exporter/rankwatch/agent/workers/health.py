@@ -7,6 +7,7 @@ from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.agent.workers.view import Condition, Phase, Progress
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import stuck
+from rankwatch.records.snapshot import Unseen
 
 _MAX_UNINTERRUPTIBLE = 3.0
 
@@ -37,12 +38,17 @@ class Health:
         self.fault = found
 
     def condition(
-        self, now: float, progress: Progress, phases: Sequence[Phase], *, has_joined: bool
+        self,
+        now: float,
+        progress: Progress,
+        phases: Sequence[Phase],
+        has_joined: bool,
+        is_working: bool | None,
     ) -> Condition:
         if self.fault:
             found = dataclasses.replace(self.fault, seconds=now - self._fault_since)
         else:
-            found = _by_waits(progress) if has_joined else Condition(State.INITIALIZING)
+            found = _by_waits(progress, is_working) if has_joined else Condition(State.INITIALIZING)
         for phase in phases:
             if phase.is_overdue and found.state is not State.FAILED:
                 detail = f"the phase {phase.name} is past its deadline"
@@ -59,7 +65,7 @@ class Health:
         return self._asleep is not None and now - self._asleep[1] > _MAX_UNINTERRUPTIBLE
 
 
-def _by_waits(progress: Progress) -> Condition:
+def _by_waits(progress: Progress, is_working: bool | None) -> Condition:
     waits = progress.group_waits
     for wait in waits:
         if wait.group and stuck.is_stuck(wait.share):
@@ -69,5 +75,7 @@ def _by_waits(progress: Progress) -> Condition:
         return Condition(State.STUCK, f"in a wait that is not recorded for {held.seconds:.0f} s")
     is_long = stuck.is_stuck(progress.quiet / progress.stuck_after)
     if is_long and progress.last_progress and not progress.waits:
+        if progress.unseen is Unseen.DIRECT_CALLS and is_working is not False:
+            return Condition(State.RUNNING, "it calls NCCL directly, which torch does not record")
         return Condition(State.IDLE, f"in no collective for {progress.last_progress:.0f} s")
     return Condition(State.RUNNING)

@@ -74,8 +74,9 @@ class Sampler:
                 found[COLLECTIVES] = ReadStatus(success=False)
             elif self._info.unrecorded:
                 found[COLLECTIVES] = ReadStatus(supported=False)
-        elif client.probe.silence() > OVERDUE and (
-            client.server.silence() > OVERDUE or self._recorders.needs_gil
+        elif self._recorders.is_unreadable or (
+            client.probe.silence() > OVERDUE
+            and (client.server.silence() > OVERDUE or self._recorders.needs_gil)
         ):
             found[COLLECTIVES] = ReadStatus(success=False)
         return found

@@ -67,6 +67,7 @@ def build(
         waited_seconds=max((wait.seconds for wait in progress.waits), default=None),
         end=end,
         stall=None if end else _stall(view),
+        unseen=progress.unseen and progress.unseen.value,
     )
 
 
@@ -92,11 +93,13 @@ def _stall(view: WorkerView) -> Stall | None:
         pause=next((phase.name for phase in view.phases if phase.source == "detected"), None),
         waits_for=stack.cue.value if stack.cue else None,
         loader_site=stack.loader_site,
-        held_in=stack.held_in if is_held else None,
+        held_in=view.progress.held_in if is_held else None,
         awaited=stack.inside.awaited if is_held else (),
         timeout=timeout if is_held else None,
         new_group=stack.inside.new_group,
         raised=stack.raised,
+        members=stack.inside.members,
+        sets_up=stack.sets_up if is_held else None,
     )
 
 
@@ -139,7 +142,8 @@ def group_tracks(
             known = {"desc": group.desc, "spans": group.spans, "backend": backend, "earlier": None}
             is_new = (track.entered or 0) <= 1
             more = {"counted": counted, "made_in": made_in if is_new else None}
-            track = msgspec.structs.replace(track, **known, **more)
+            issued = recorder.issued.get(group.name)
+            track = msgspec.structs.replace(track, **known, **more, issued=issued)
             found[f"{group.name}:{backend}" if is_second else group.name] = track, is_complete
     return found
 

@@ -45,6 +45,14 @@ class Stalls:
     def is_working(self) -> bool | None:
         return self.stacks.is_working(stuck.work_counts_for(self._info.stuck_after()))
 
+    @property
+    def held(self) -> tuple[str | None, float | None]:
+        """The call in which its stack shows it to wait for other ranks, and for how long."""
+        if (seconds := self.stacks.waited_for_gpu) is not None:
+            return waiting.GPU, seconds
+        latest = self.stacks.latest
+        return latest.held_in if latest else None, self.stacks.held_for
+
     def pause_is_over(self, now: float) -> bool:
         limits = self._info.stuck_after(), self._info.pause_limit
         return now - self._paused_since >= stuck.longest_pause(*limits, bool(self.is_working))
@@ -64,5 +72,9 @@ class Stalls:
             training_threads=self._recorders.threads.training_threads(),
             is_quiet=self.is_long,
             has_only_gloo=self._info.has_only_gloo,
+            uses_gpu=self._recorders.uses_gpu,
+            has_unseen_work=self._recorders.unseen is not None,
+            sequence_numbers=self._recorders.sequence_numbers,
+            unenqueued=self._recorders.unenqueued(),
             store_calls=self._sources.get(WaitCounters).store_calls(),
         )

@@ -14,6 +14,7 @@ from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import stuck
 from rankwatch.records.journal import Group
+from rankwatch.records.snapshot import Unseen
 
 COLLECTIVES = "collectives"
 """The name under which the reads of the recorders are reported, beside those of the sources."""
@@ -96,8 +97,10 @@ class Progress:
     quiet: float = 0.0
     """Time since an operation completed or a step was counted, or else since the worker began."""
     rendezvous: float | None = None
+    held_in: str | None = None
     held_for: float | None = None
-    """How long its stack has shown one call that waits for other ranks."""
+    """How long its stack has shown that call, which waits for other ranks."""
+    unseen: Unseen | None = None
 
     @property
     def group_waits(self) -> list[Wait]:

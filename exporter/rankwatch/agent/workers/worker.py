@@ -166,8 +166,9 @@ class Worker:
             is_frozen = fault is not None and fault.state is State.FROZEN
         else:
             progress, is_frozen = self._progress(now), self.client.frozen() is not None
-            phases = self._phases.active
-            condition = self._health.condition(now, progress, phases, has_joined=self.has_joined)
+            condition = self._health.condition(
+                now, progress, self._phases.active, self.has_joined, self._stalls.is_working
+            )
         return WorkerView(
             info=self.info,
             has_joined=self.has_joined,
@@ -211,8 +212,10 @@ class Worker:
         is_known = any(view.activity for view in groups)
         last_progress = recorders.without_progress(now) if is_known else None
         rendezvous, quiet = None if began is None else now - began, self._quiet(now)
-        held_for = self._stalls.stacks.held_for if self.has_joined else None
-        return Progress(threshold(), groups, last_progress, quiet, rendezvous, held_for)
+        held = self._stalls.held if self.has_joined else (None, None)
+        return Progress(
+            threshold(), groups, last_progress, quiet, rendezvous, *held, recorders.unseen
+        )
 
     def _quiet(self, now: float) -> float:
         still = self._recorders.without_progress(now)

@@ -137,10 +137,11 @@ def _blamed() -> Json:
 
 
 def _waiting() -> Json:
-    described = f"group by ({_GROUP}, desc) ({of_job(catalogue.GROUP_INFO)})"
+    own = f"{_RANK}, group"
+    described = f"group by ({own}, desc, members) ({of_job(catalogue.GROUP_INFO)})"
     rows = f"""
-        topk({MAX_RANKS}, max by ({_RANK}, group) ({of_job(catalogue.OLDEST)} > 0))
-        * on ({_GROUP}) group_left (desc) topk by ({_GROUP}) (1, {described})
+        topk({MAX_RANKS}, max by ({own}) ({of_job(catalogue.OLDEST)} > 0))
+        * on ({own}) group_left (desc, members) topk by ({own}) (1, {described})
     """
     return panels.table(
         "Who is waiting",
@@ -150,6 +151,7 @@ def _waiting() -> Json:
             _RANK_COLUMN,
             Label("Group", "group"),
             Label("Description", "desc"),
+            Label("Members", "members"),
             Value("Waiting for", rows, "s"),
         ],
         empty="Nothing is in flight",

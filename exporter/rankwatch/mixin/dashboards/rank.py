@@ -128,7 +128,7 @@ def _groups() -> Json:
     def now(metric: catalogue.Metric) -> str:
         return f"max by ({_GROUP}) ({of_rank(metric)})"
 
-    info = f"group by ({_GROUP}, desc, backend, size) ({of_rank(catalogue.GROUP_INFO)})"
+    info = f"group by ({_GROUP}, desc, backend, size, members) ({of_rank(catalogue.GROUP_INFO)})"
     oldest = now(catalogue.OLDEST)
     return panels.table(
         "Groups",
@@ -139,6 +139,7 @@ def _groups() -> Json:
             Label("Description", "desc"),
             Label("Backend", "backend"),
             Label("Size", "size"),
+            Label("Members", "members"),
             Value("In flight", now(catalogue.IN_FLIGHT)),
             Value("Oldest", oldest, "s"),
             Value("Timeout", now(catalogue.TIMEOUT), "s"),

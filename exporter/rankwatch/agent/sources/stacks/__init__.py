@@ -43,6 +43,8 @@ class StackSource(WorkerSource):
         self.paused_since = self._held_since = self._progress_at = clock()
         self._held_until = self._read_at = -math.inf
         self._last: StackSummary | None = None
+        self._gpu_wait: tuple[float, int] | None = None
+        """Since when it has waited for its GPU, and how many reads have shown that."""
         self._marks: tuple[object, object] = None, None
         self._files = SourceFiles(worker.process)
         self._meter = worker.process and WorkMeter(
@@ -66,6 +68,12 @@ class StackSource(WorkerSource):
             return None
         return max(self._held_until - self._held_since, 0.0)
 
+    @property
+    def waited_for_gpu(self) -> float | None:
+        """How long it has, with no sign of work. One read is not enough, since most steps wait."""
+        since, reads = self._gpu_wait or (0.0, 0)
+        return self.clock() - since if self.latest and reads > 1 else None
+
     def is_working(self, within: float) -> bool | None:
         if self._meter and self.clock() - self._meter.worked_at < within + self.interval:
             return True
@@ -79,7 +87,7 @@ class StackSource(WorkerSource):
         self.interval = min(max(seconds / 8, 2.0), _MAX_INTERVAL)
         self._progress_at = self.clock() - seconds
         if self.latest and self.latest.at < self._progress_at - 0.01:
-            self.latest = None
+            self.latest = self._gpu_wait = None
         elif self.held_for and self._switches() == self._marks[0]:
             self._held_until = self.clock()
         elif self.held_for is not None:
@@ -89,11 +97,25 @@ class StackSource(WorkerSource):
         return self.latest.pause if self.latest else None
 
     async def read(self) -> None:
-        self._read_at = self.clock()
+        began = self._read_at = self.clock()
         with contextlib.suppress(RecordError):
             await self.take()
             if self._meter and self._last and not self._last.held_in:
                 await self._meter.measure(self._last.thread, self._progress_at)
+            self._note_gpu_wait(began)
+
+    def _note_gpu_wait(self, began: float) -> None:
+        """CUDA spins while it waits, so that shows the wait on a line that does not."""
+        seen, meter = self.latest, self._meter
+        if not (seen and meter) or seen.held_in or meter.worked_at >= began:
+            self._gpu_wait = None
+        elif seen.cue is Cue.GPU or (meter.is_spinning and self.hints().has_unseen_work):
+            is_first_read = began - self._progress_at < 1.25 * FIRST_READ_AFTER
+            first = max(self._progress_at, meter.worked_at) if is_first_read else began
+            since, reads = self._gpu_wait or (first, 0)
+            self._gpu_wait = since, reads + 1
+        else:
+            self._gpu_wait = None
 
     async def take(self) -> Stacks:
         began, hints, process = self.clock(), self.hints(), self.worker.process

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rankwatch import proc
 from rankwatch.agent.sources.stacks.source_files import SourceFiles
@@ -28,6 +28,12 @@ class Hints:
     """Threads that have taken the training over from it."""
     is_quiet: bool = True
     has_only_gloo: bool = False
+    uses_gpu: bool = False
+    has_unseen_work: bool = False
+    """Whether its GPU runs collectives that no recorder shows as pending."""
+    sequence_numbers: Mapping[str, int] = field(default_factory=dict)
+    unenqueued: str | None = None
+    """The group in which the latest collective was called but has not been enqueued."""
     store_calls: int | None = None
     """While a thread waits for the store, how many such waits have begun."""
 
@@ -46,6 +52,7 @@ class StackSummary:
     inside: Introspection
     raised: Raised | None
     loader_site: Site | None = None
+    sets_up: str | None = None
 
     def count_of_calls(self, hints: Hints) -> object:
         """A value that changes with each new call like the one that holds it, if there is one."""
@@ -53,8 +60,11 @@ class StackSummary:
             return hints.store_calls
         if self.held_in == waiting.STORE_POLL:
             return self.held_in  # nothing counts these, so all count as one
-        is_counted = hints.has_only_gloo and self.held_in != waiting.UNNAMED
-        return self.inside.new_group or (is_counted and self.inside.gloo_counts) or None
+        if self.inside.new_group or (self.held_in == waiting.UNNAMED and not hints.has_unseen_work):
+            return self.inside.new_group
+        if hints.sequence_numbers:
+            return hints.sequence_numbers, self.inside.gloo_counts
+        return (hints.has_only_gloo and self.inside.gloo_counts) or None
 
 
 def training_thread_first(threads: Sequence[Thread], hints: Hints) -> list[Thread]:
@@ -80,6 +90,13 @@ def summarise(
     site = next(filter(None, sites if cue is Cue.EVENT_LOOP else ()), None)
     held_in = waiting.held_in(stack, line, store_waits=hints.store_calls is not None)
     held_in = held_in or waiting.polls_store(files.polling_loop([f.location for f in stack]))
+    blocked = bool(held_in) or waiting.is_blocked(stack, line)
+    if hints.uses_gpu and not (cue or held_in) and waiting.waits_for_gpu(stack, line):
+        cue, blocked = Cue.GPU, blocked or None
+    # Later on, a send or a failed call can leave the same gap, so then the stack must agree.
+    is_first_call = hints.sequence_numbers.get(hints.unenqueued or "") == 1
+    if sets_up := hints.unenqueued if is_first_call or (blocked is not False and not cue) else None:
+        held_in, blocked = held_in or waiting.SETUP, True
     report, raised = inside.raised, None
     goes_on = files.raises_again(inside.handled_in) if inside.handled_in else True
     if report and not report.lost_peer and goes_on is not False:
@@ -90,12 +107,13 @@ def summarise(
         at=at,
         thread=threads[0],
         site=site or frames.site_of(stack, hints.user_code),
-        blocked=bool(held_in) or waiting.is_blocked(stack, line),
+        blocked=blocked,
         pause=pauses.recognise_pause(threads, hints.pause_in) if is_excusable else None,
         held_in=held_in,
         cue=cue,
         inside=inside,
         raised=raised,
+        sets_up=sets_up,
     )
 
 

@@ -49,6 +49,8 @@ class WorkMeter:
     ) -> None:
         self._was_paused_since = was_paused_since
         self.worked_at = self.measured_at = -math.inf
+        self.is_spinning = False
+        """Whether the main thread lately used the CPU without a pause, and got nowhere."""
         self._pid, self._files, self._clock = pid, files, clock
         self._last: _Reading | None = None
         self._last_stack: list[Location] = []
@@ -67,6 +69,9 @@ class WorkMeter:
             before, after
         ):
             self.worked_at = after.at
+        cpu, sleeps = after.main.cpu - before.main.cpu, after.main.sleeps - before.main.sleeps
+        is_busy = cpu >= _REAL_CPU_OF_HELPERS * (after.at - before.at) and not sleeps
+        self.is_spinning = is_busy and self.worked_at < after.at
         self.measured_at, self._last_stack = after.at, [frame.location for frame in thread.frames]
 
     async def _has_worked(self, thread: Thread, before: _Reading, after: _Reading) -> bool:
