@@ -20,7 +20,8 @@ from rankwatch.demo.processes import free_port
 from rankwatch.records.dump import read_dump
 from rankwatch.records.snapshot import Site, Snapshot
 from rankwatch.records.tracks import reduce
-from tests.harness.site import ROOT, rank_variables
+from tests.harness import standin
+from tests.harness.site import ROOT
 from tests.harness.waiting import until
 
 PER_HOST, HISTORY = 8, 32
@@ -184,12 +185,5 @@ def start(site, size, *options, ahead=0, delay=0.0):
     for rank in range(PER_HOST):
         dump = site.directory / f"dump-{rank}"
         dump.write_bytes(pickle.dumps(dump_of(rank, size)))
-        env = rank_variables(rank, size, store_port) | {
-            "STANDIN_BACKEND": "nccl",
-            "STANDIN_DUMP": str(dump),
-            "STANDIN_READS": str(site.directory / "reads"),
-        }
-        site.run(
-            [sys.executable, str(ROOT / "tests/standin/worker.py")], "--run=llm", *options, env=env
-        )
+        standin.replay(site, dump, "nccl", (rank, size, store_port), "--run=llm", *options)
     return port

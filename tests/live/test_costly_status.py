@@ -3,14 +3,13 @@
 import os
 import pickle
 import signal
-import sys
 
 import pytest
 
 from rankwatch.demo.processes import free_port
-from tests.harness import needs
+from tests.harness import needs, standin
 from tests.harness.client import blame
-from tests.harness.site import ROOT, rank_variables, together
+from tests.harness.site import together
 from tests.harness.waiting import becomes, until
 
 QUIET = "torch_worker_last_progress_seconds"
@@ -86,16 +85,12 @@ def test_a_very_large_groups_status_is_read_without_the_gil(site, backend):
         "entries": [waiting],
     }
     (site.directory / "dump").write_bytes(pickle.dumps(dump))
-    env = rank_variables(0, group_size, free_port()) | {
-        "STANDIN_BACKEND": backend,
-        "STANDIN_DUMP": str(site.directory / "dump"),
-        "STANDIN_READS": str(site.directory / "reads"),
-    }
-    site.run([sys.executable, str(ROOT / "tests/standin/worker.py")], "--stuck-after=15s", env=env)
+    position = 0, group_size, free_port()
+    standin.replay(site, site.directory / "dump", backend, position, "--stuck-after=15s")
 
     def reads_by_probe_when_quiet_for(seconds):
         until(lambda: (site.metrics().value(QUIET, rank=0) or 0) > seconds)
-        return len((site.directory / "reads-by-probe").read_text().split())
+        return len(standin.reads(site, "probe"))
 
     assert reads_by_probe_when_quiet_for(4) >= reads_by_probe_when_quiet_for(9) - 1
     assert site.metrics().in_flight(0) == {"0": 1}

@@ -18,7 +18,7 @@ def test_its_trace_and_health_feed_the_metrics_the_verdict_and_incidents(site):
             command,
             "--stuck-after=4s",
             "--no-spawn-agent",
-            env=rank_variables(n, 3, port) | {"STANDIN_BACKEND": "nccl2"},
+            env=rank_variables(n, 3, port) | {"STANDIN_TORCH": "2.16"},
         )
         for n in range(3)
     ]

@@ -3,15 +3,13 @@
 Rank 2 never enters the second all_reduce. SIGUSR1 makes the health check fail.
 """
 
-import json
 import os
 import signal
 import time
 
-from torch import recorder
+from torch import _hub
 
 RANK = int(os.environ["RANK"])
-health = {"healthy": True}
 # TorchComms numbers a process's operations across all groups, so a send shifts those that follow.
 names = ["all_reduce", *["send"] * RANK, *["all_reduce"] * (RANK != 2)]
 entries = [
@@ -35,18 +33,18 @@ entries = [
     }
     for index, name in enumerate(names)
 ]
+config = {"world": {"name": "world", "desc": "ncclx", "ranks": "0,1,2"}}
+dump = {"version": "2.10", "pg_config": config, "pg_status": {}}
+active = [entry for entry in entries if not entry["retired"]]
+replies = dump | {"entries": entries}, dump | ({"entries": active} if active else {})
 
 
-def trace(includecollectives="true", onlyactive="false"):
-    shown = [entry for entry in entries if onlyactive == "false" or not entry["retired"]]
-    config = {"world": {"name": "world", "desc": "ncclx", "ranks": "0,1,2"}}
-    dump = {"version": "2.10", "pg_config": config, "pg_status": {}}
-    return json.dumps(dump | ({"entries": shown} if shown else {})).encode()
+def report(healthy):
+    _hub.call("set_reply", "torchcomms_health_check", {"healthy": healthy})
 
 
-recorder.HANDLERS["torchcomms_fr_trace_json"] = trace
-recorder.HANDLERS["torchcomms_health_check"] = lambda: json.dumps(health).encode()
-signal.signal(signal.SIGUSR1, lambda *_: health.update(healthy=False))
-__import__("torch.distributed.distributed_c10d")
+_hub.call("set_reply", "torchcomms_fr_trace_json", *replies)
+report(True)
+signal.signal(signal.SIGUSR1, lambda *_: report(False))
 while True:
     signal.pause()

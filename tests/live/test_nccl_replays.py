@@ -3,28 +3,23 @@
 import collections
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from rankwatch.demo.processes import free_port
-from tests.harness import needs
+from tests.harness import needs, standin
 from tests.harness.nccl_hangs import ABSENT_RANK, GPU_ERROR, HANGS, STALLED_GPU, load
-from tests.harness.site import ROOT, rank_variables
 from tests.harness.waiting import becomes, until
 
 
 def replay(site, hang, backend, ranks, *options):
     folder, port = hang.folder(site.directory), free_port()
-    jobs = {}
-    for rank in ranks:
-        env = rank_variables(rank, 16, port) | {
-            "STANDIN_BACKEND": backend,
-            "STANDIN_DUMP": str(folder / f"_dump_{rank}"),
-            "STANDIN_READS": str(site.directory / "reads"),
-        }
-        command = [sys.executable, str(ROOT / "tests/standin/worker.py")]
-        jobs[rank] = site.run(command, "--run=llm", *options, env=env)
+    jobs = {
+        rank: standin.replay(
+            site, folder / f"_dump_{rank}", backend, (rank, 16, port), "--run=llm", *options
+        )
+        for rank in ranks
+    }
     return folder, jobs
 
 
@@ -34,8 +29,7 @@ def pending(folder, rank):
 
 
 def reads(site):
-    path = site.directory / "reads"
-    return sorted(map(int, path.read_text().split())) if path.exists() else []
+    return standin.reads(site, "entries")
 
 
 @pytest.mark.parametrize("backend", ["nccl", "nccl2"])
