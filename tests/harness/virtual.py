@@ -92,11 +92,14 @@ class Rank(_Process):
         self.replies["c10d_health_check"] = {"healthy": True}
         self._job, self._kind, self._backend = job, job.kind, _BACKENDS[job.kind]
         self._status, self._status_since = None, 0.0
-        backend = {"name": self._backend, "timeout": 600}
         self.write("settings", **job.settings)
         self.write("torch", version="2.13.0", has_server=True)
         store = ["127.0.0.1", job.store_port]
         self.write("identity", run="llm", rank=rank, joined=True, world_size=job.size, store=store)
+        self._begin()
+
+    def _begin(self):
+        backend = {"name": self._backend, "timeout": 600}
         self.write("recorder", backend=self._backend, kind=self._kind, on=True)
         self.make_group(0, desc="default_pg", is_default=True, backends=[backend])
 
@@ -160,11 +163,11 @@ class Rank(_Process):
                 while self.holds_gil:  # noqa: ASYNC110
                     await asyncio.sleep(STEP)
                 self.requests.append(words[0])
-                header, parts = self._probe_reply(words[0])
+                header, parts = self._probe_reply(*words)
                 header["parts"] = {name: len(part) for name, part in parts.items()}
                 writer.write(json.dumps(header).encode() + b"\n" + b"".join(parts.values()))
 
-    def _probe_reply(self, request):
+    def _probe_reply(self, request, *words):
         if request == "status":
             if (status := self.dump(entries=False)) != self._status:
                 self._status, self._status_since = status, time.monotonic()
@@ -255,7 +258,7 @@ class VirtualHost:
 class VirtualJob:
     """Four ranks in one group, spread over ``hosts``. ``settings`` are the job's options."""
 
-    size = 4
+    size, rank_type = 4, Rank
 
     def __init__(self, directory, patch, *, hosts=1, kind="gloo", **settings):
         self.loop, self.kind, self.done, self.processes = _Loop(), kind, 0, {}
@@ -273,7 +276,7 @@ class VirtualJob:
         self.store_port = unanswered.getsockname()[1]
         self.hosts = [VirtualHost(self, f"host{n}", directory / f"host{n}") for n in range(hosts)]
         per_host = self.size // hosts
-        self.ranks = [Rank(self, self.hosts[n // per_host], n) for n in range(self.size)]
+        self.ranks = [self.rank_type(self, self.hosts[n // per_host], n) for n in range(self.size)]
         self._write_roster(per_host)
         self.loop.run_until_complete(self._listen())
         self._training = self.loop.create_task(self._train())

@@ -25,9 +25,8 @@ for entry in entries:
         entry.update(state="completed", retired=True, duration_ms=float(milliseconds))
 if BACKEND == "nccl2":  # it numbers a group's operations from 0, sends and receives included
     for pg_id, status in dump["pg_status"].items():
-        own = [
-            e["collective_seq_id"] + e["p2p_seq_id"] for e in entries if e["pg_id"] == int(pg_id)
-        ]
+        of_group = [entry for entry in entries if entry["pg_id"] == int(pg_id)]
+        own = [entry["collective_seq_id"] + entry["p2p_seq_id"] for entry in of_group]
         last = own[-1] if own else status["last_enqueued_collective"]
         status["last_enqueued_collective"] = last - 1
         status["last_completed_collective"] = (own[0] - 1 if own else last) - 1

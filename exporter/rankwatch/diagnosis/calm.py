@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rankwatch.diagnosis import stuck, whereabouts
+from rankwatch.diagnosis import stuck, whereabouts, young_jobs
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.ranks import in_words
@@ -107,7 +107,7 @@ def _commonest_place(snapshots: Sequence[Snapshot]) -> str:
 
 
 def _doubts(job: JobSnapshot) -> tuple[str, ...]:
-    notes = []
+    notes = [young_jobs.CAVEAT] * young_jobs.may_hide_set_up(job)
     for group in job.groups:
         tracks = group.tracks.items()
         entered = {r: t.entered for r, t in tracks if t.entered and t.backend == "gloo"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from rankwatch.catalogue import Reason, State
-from rankwatch.diagnosis import aborts, calm, inferred, mismatch, unrecorded, wording
+from rankwatch.diagnosis import aborts, calm, inferred, mismatch, unrecorded, wording, young_jobs
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -143,8 +143,8 @@ class _Case:
     def _may_wait_unseen(self, root: Root) -> bool:
         """Its GPU may be in a collective that is not recorded, and so be waiting for another's."""
         snapshot = self._job.ranks.get(root.rank)
-        is_on_gpu = snapshot is not None and snapshot.unseen and snapshot.held_in == waiting.GPU
-        return bool(is_on_gpu and self._unrecorded) and root.cause is Cause.ABSENT
+        is_held = snapshot is not None and snapshot.unseen and snapshot.held_in
+        return bool(is_held and self._unrecorded) and root.cause is Cause.ABSENT
 
     def unrecorded_hang(self) -> Verdict | None:
         if not (waits := self._unrecorded) or self._failed:
@@ -168,7 +168,9 @@ class _Case:
             roots = self._behind_unrecorded_waits(roots)
             if certain := [root for root in roots if not self._may_wait_unseen(root)]:
                 return self._blame(certain)
-            summary = wording.describe_unexplained(self._job, self._unrecorded)
+            last = {root.rank for root in roots}
+            own = [wait for wait in self._unrecorded if last.intersection(wait.waiters)]
+            summary = wording.describe_unexplained(self._job, own or self._unrecorded)
             return self._verdict(self._stuck_or_failed(), summary)
         # A wait that its peers have finished, and that holds nobody up, is just an older snapshot.
         waits = [w for w in self._search.active if self._job.is_live or not w.finished]
@@ -259,6 +261,8 @@ class _Case:
         named = {(m.group, m.seq) for root in roots if (m := root.mismatch)}
         unnamed = (m for m in self._mismatches if (m.group, m.seq) not in named)
         notes = [wording.describe_mismatch(self._job, m) for m in unnamed]
+        if roots[0].cause is Cause.ABSENT and young_jobs.may_hide_set_up(self._job):
+            notes.insert(0, young_jobs.CAVEAT)
         if any(root.cause is Cause.DEAD for root in roots):
             status = Status.FAILED
         return Verdict(

@@ -151,7 +151,9 @@ class Waits:
         if entered is None and not wait.group.has_p2p and track.counted is not None:
             # Recorders count from 0 or from 1, so the waiter's own count sets the scale.
             ahead = track.counted - (reference.counted or 0)
-            if reference.counted is not None and ahead <= 0:
+            if reference.backend == "nccl":  # its status may lack the entry that is being launched
+                entered = max(track.counted, 0)
+            elif reference.counted is not None and ahead <= 0:
                 entered = (reference.entered or 0) + ahead
         end = self._job.ranks[rank].end
         has_entered = entered is not None and entered >= wait.seq

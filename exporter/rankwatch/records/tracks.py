@@ -121,6 +121,11 @@ def _shared_part(member: Entry) -> tuple[object, ...]:
     return op, [math.prod(size[:64]) for size in member.input_sizes or ()], member.input_dtypes
 
 
+def _is_member(entry: Entry) -> bool:
+    """Whether the older NCCL backend may have recorded it as a part of a batch."""
+    return _is_older_nccl(entry) and (entry.p2p_seq_id > 0 or op_of(entry).endswith("_oop"))
+
+
 def _backlog(status: Status | None) -> int:
     ahead = status.last_enqueued_collective - status.last_completed_collective if status else 0
     return max(ahead, 0)
@@ -148,7 +153,7 @@ def _unnumbered(entries: Sequence[Entry], config: Config) -> Track:
 
 def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
     """Where torch reports completion at all, an entry that is merely retired has timed out."""
-    completed = [entry.state == "completed" for entry in entries]
+    completed = [entry.state == "completed" or _is_retired_unseen(entry) for entry in entries]
     if any(completed):
         completed[-1] &= not _is_connecting(dump, entries)
         return completed
@@ -160,12 +165,21 @@ def _finished(dump: Dump, entries: Sequence[Entry]) -> list[bool]:
     return [entry.retired for entry in entries] if is_older_gloo else completed
 
 
+def _is_retired_unseen(entry: Entry) -> bool:
+    """The hook of torch 2.15 retires an operation at once if it could never learn of its end. It
+    leaves one that has failed unretired."""
+    return entry.retired and _name(entry.profiling_name)[0] in ("nccl2", "nccl-lazy", "mpi", "ucc")
+
+
 def _is_connecting(dump: Dump, entries: Sequence[Entry]) -> bool:
     """The older NCCL backend records an operation before NCCL connects for it. Its unused event
     then reads as completed, while the status does not count it yet."""
     last, status = entries[-1], dump.status.get(entries[-1].pg_id)
     if last.retired or not status or not _is_older_nccl(last) or _is_blocking_wait(dump, entries):
         return False
+    counted = {status.last_completed_collective, status.last_enqueued_collective}
+    if last.is_p2p and counted == {last.collective_seq_id}:
+        return True  # the status still holds a collective's number
     number = last.p2p_seq_id if last.is_p2p else last.collective_seq_id
     return number == max(status.last_enqueued_collective, 0) + 1
 
@@ -309,7 +323,7 @@ class _Reader:
             elif self._closes(batch[-1]):
                 is_p2p = _name(entries[batch[0]].profiling_name)[2]
                 yield (batch[:-1] if is_p2p else batch), finished[batch[-1]]
-            elif any(finished[index] for index in batch) or not entries[batch[0]].p2p_seq_id:
+            elif any(finished[index] for index in batch) or not _is_member(entries[batch[0]]):
                 yield from (([index], finished[index]) for index in batch)
             else:
                 yield batch, self._is_closed_out_of_sight(batch[-1])

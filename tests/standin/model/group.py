@@ -39,11 +39,13 @@ class Group:
 
     def make_communicator(self, key=None, ranks=None):
         yield from self._once(key or self.communicator, ranks or self.ranks)
+        self._list_members()
 
     def split_from(self, parent):
         """``ncclCommSplit``, which every rank of the parent calls (``performNocolorSplit``)."""
         yield from parent.take_part_in_split()
         self._set_up.add(self.communicator)
+        self._list_members()
 
     def take_part_in_split(self):
         yield from self._once((self.communicator, "split", next(self.process.splits)), self.ranks)
@@ -52,6 +54,11 @@ class Group:
         """``WorkNCCL::wait`` holds up the current stream, and not the CPU."""
         if self.process.gpu.capture is None:
             yield from self.process.gpu.launch(Kernel(after=(work.kernel,)))
+
+    def _list_members(self):
+        """``record_pg_ranks``, at the end of ``initNCCLComm``."""
+        config = {"name": self.name, "desc": self.desc, "ranks": str(list(self.ranks))}
+        self.process.recorder.config[self.name] = config
 
     def _once(self, place, ranks):
         if place not in self._set_up:

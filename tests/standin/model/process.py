@@ -36,7 +36,6 @@ class Process:
             yield from self.groups[0].take_part_in_split() if is_split else ()
             return None
         group = self.kind(self, len(self.groups), name, desc, ranks, timeout)
-        self.recorder.config[name] = {"name": name, "desc": desc, "ranks": str(list(ranks))}
         if is_split:
             yield from group.split_from(self.groups[0])
         elif self.bound_device is not None:

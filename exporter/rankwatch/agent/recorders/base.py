@@ -181,6 +181,8 @@ class Recorder:
         is_quiet = seen - tracker.changed_at >= QUIET
         if busy_since is not None and seen - busy_since >= QUIET:
             return if_urgent if is_quiet else if_spare
+        if min(tracker.stalled_unread(now), since_read) >= STALLED:
+            return Read.UNFINISHED
         if is_quiet and if_spare and tracker.unverified_since(busy=False) is not None:
             return if_spare
         # Nothing can be enqueued without the GIL, so one read after Python last ran is enough.

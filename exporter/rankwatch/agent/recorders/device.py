@@ -56,7 +56,7 @@ class DeviceRecorder(Recorder):
 
     def next_read(self, now: float, *, probe_is_late: bool) -> Read | None:
         """A graph capture looks quiet, but has no unfinished work. So the entries are read only
-        when unfinished work has stood still, and only once for that stall."""
+        when unfinished work has stood still: once while the CPU runs on, and once after that."""
         tracker = self.in_flight
         status_age = math.inf if tracker.confirmed_at is None else now - tracker.confirmed_at
         has_stalled = (
@@ -64,6 +64,7 @@ class DeviceRecorder(Recorder):
             and self.budget.read_at < tracker.changed_at
             and tracker.unverified_since(busy=True) is not None
         )
+        has_stalled |= STALLED <= tracker.stalled_unread(now) < now - self.budget.read_at
         if has_stalled and status_age <= RECHECK and self.may_read_unasked:
             return Read.UNFINISHED
         return Read.STATUS if probe_is_late and status_age >= QUIET else None

@@ -3,6 +3,7 @@
 The status is cheap and read all the time, but gives only estimates: sends and receives advance it,
 and operations finish out of order. Entries are exact, but costly. So a group's count comes from its
 entries for as long as its status has not moved since they were read, and from the status otherwise.
+A CPU goes on enqueuing behind a GPU that is stuck. That leaves the oldest entries as they were.
 """
 
 import math
@@ -74,7 +75,7 @@ class _Pending:
 
 @dataclass
 class _GroupState:
-    """One ``pg_id``. ``pending`` is None while the status is newer than the entries."""
+    """One ``pg_id``. ``pending`` is None while the entries may not show its oldest operation."""
 
     changed_at: float
     progress_at: float = -math.inf
@@ -86,6 +87,11 @@ class _GroupState:
     was_looked_up: bool = False
     pending: list[_Pending] | None = None
     starts: dict[int, float] = field(default_factory=dict)
+    counts_when_read: Counts = field(default_factory=Counts)
+
+    @property
+    def is_verified(self) -> bool:
+        return self.pending is not None and self.counts == self.counts_when_read
 
     @property
     def is_level(self) -> bool:
@@ -161,7 +167,11 @@ class InFlightTracker:
             if counts.completed != state.counts.completed:
                 self._note_progress_in(state, now)
                 state.waiting_since = None
-            state.counts, state.pending = counts, None
+            has_run = (counts.completed, counts.started) != (
+                state.counts.completed,
+                state.counts.started,
+            )
+            state.counts, state.pending = counts, None if has_run else state.pending or None
             if not state.is_level and state.waiting_since is None:
                 state.waiting_since = now
             state.max_completed = max(state.max_completed, counts.completed)
@@ -186,7 +196,7 @@ class InFlightTracker:
                 state.name = found.newest.group
                 state.newest_ns = max(state.newest_ns, found.newest.time_created_ns)
                 self._set_pending(state, found.unfinished, found.overwritten, now, wall_ns)
-            elif state.pending is None or state.starts:
+            elif not state.is_verified or state.starts:
                 self._set_pending(state, (), state.counts.backlog, now, wall_ns)
         self._wall_clock_ahead, self._entries_read_at = wall_ns / 1e9 - now, now
         self._match_ids()
@@ -235,7 +245,8 @@ class InFlightTracker:
         if not pending:
             return Activity(0, state.max_completed)
         oldest = min(pending, key=lambda op: op.started)
-        return Activity(len(pending), state.max_completed, seen - oldest.started, oldest.timeout)
+        count = len(pending) + max(state.counts.backlog - state.counts_when_read.backlog, 0)
+        return Activity(count, state.max_completed, seen - oldest.started, oldest.timeout)
 
     def track(self, name: str, progress_at: float) -> Track:
         """The group for a snapshot. It has pending operations only while they are known exactly."""
@@ -269,6 +280,18 @@ class InFlightTracker:
     def enqueued(self, name: str) -> int | None:
         return state.counts.enqueued if (state := self._state(name)) else None
 
+    def enqueued_as_tracked(self, name: str) -> int | None:
+        """The count at the moment that ``track`` shows."""
+        if (state := self._state(name)) and state.pending:
+            return state.counts_when_read.enqueued
+        return self.enqueued(name)
+
+    def stalled_unread(self, now: float) -> float:
+        """How long work whose entries were not read has been in flight, with nothing completing."""
+        unread = (s for s in (*self._live().values(), *self._unnamed) if s.pending is None)
+        since = min((s.waiting_since for s in unread if s.waiting_since), default=math.inf)
+        return max(self.seen_until(now) - max(since, self.progress_at), 0.0)
+
     @property
     def has_new_ids(self) -> bool:
         """Whether the status shows a group whose name only the entries can tell."""
@@ -289,7 +312,7 @@ class InFlightTracker:
 
     def unverified_since(self, *, busy: bool) -> float | None:
         """When the oldest change of status happened that the entries have not confirmed."""
-        states = (s for s in (*self._live().values(), *self._unnamed) if s.pending is None)
+        states = (s for s in (*self._live().values(), *self._unnamed) if not s.is_verified)
         return min((s.changed_at for s in states if s.looks_busy or not busy), default=None)
 
     def _state(self, name: str) -> _GroupState | None:
@@ -326,7 +349,7 @@ class InFlightTracker:
             for e in unfinished
         ]
         pending += [_Pending(min([since, *starts.values()]))] * lost
-        state.pending, state.starts = pending, starts
+        state.pending, state.starts, state.counts_when_read = pending, starts, state.counts
         state.waiting_since = min((op.started for op in pending), default=None)
 
     def _start_of(self, entry: Entry, now: float, wall_ns: int, by_status: float) -> float:

@@ -133,7 +133,7 @@ def group_tracks(
                 is_hidden &= not view.is_background
                 is_complete = not (is_blind or (is_hidden and progress.is_quiet))
                 if recorder.has_status and backend != "gloo":
-                    counted = tracker.enqueued(group.name)
+                    counted = tracker.enqueued_as_tracked(group.name)
                 # A rank that makes progress is waiting for nobody, whatever it has in flight.
                 if view.is_background or not (progress.is_quiet or postmortem.rescued):
                     track = msgspec.structs.replace(track, pending=())
