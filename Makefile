@@ -3,10 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # Python and torch, from the oldest that are supported to the newest.
 MATRIX ?= 3.10:2.6 3.12:2.9 3.11:2.13 3.15:2.16
+OWN_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-drill test-unit test-matrix lint generate bench setup
+.PHONY: demo test test-drill test-gpu test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
@@ -16,6 +17,10 @@ test: setup
 
 test-drill: setup
 	$(BIN)/pytest --numprocesses=5 tests/drill $(ARGS)
+
+# It installs nothing, since it is to test the torch that the user's jobs have.
+test-gpu:
+	@PATH='$(OWN_PATH)' PYTHONPATH="exporter:$$PYTHONPATH" $(PYTHON) -m tests.gpu $(ARGS)
 
 test-unit: setup
 	$(BIN)/pytest --numprocesses=2 tests/unit $(ARGS)

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 
 from tests.drill import runner
+from tests.drill.case import Case
 from tests.drill.cases import CASES
 from tests.harness import needs
 from tests.harness.client import blame
@@ -119,7 +120,7 @@ def run(parent):
                 continue
             site, row = Site(parent.directory / f"{index}-{turn}"), None
             try:
-                is_job = isinstance(fault, runner.Case)
+                is_job = isinstance(fault, Case)
                 row = drill_job(site, fault) if is_job else drill(site, fault, (index + turn) % 4)
             finally:
                 with contextlib.redirect_stdout(io.StringIO()) as logs:

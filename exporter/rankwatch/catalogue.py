@@ -248,7 +248,8 @@ SUSPECT = _metric(
 VERDICT = _metric(
     "torch_job_verdict_info",
     "run status cause summary",
-    "1 while the verdict is not healthy, or has suspects or a cause. The summary is its sentence.",
+    "1 while the verdict is not healthy, has a cause, or has a wait of half the threshold or more. "
+    "The summary is its sentence.",
 )
 JOB_STALLED = _metric(
     "torch_job_stalled_seconds",

@@ -1,6 +1,6 @@
 """The right answer for each job."""
 
-from tests.drill.runner import Case
+from tests.drill.case import Case
 
 # fmt: off
 

@@ -168,3 +168,13 @@ def test_an_agent_that_starts_in_a_hang_learns_its_age_from_the_probe(entries_co
     # The probe's clock, unlike the agent's, runs on while the job is suspended.
     recorder.observe_status(status_of(2, 1), 102, age=500)
     assert recorder.in_flight.without_progress(102) == 92
+
+
+def test_a_read_without_frames_keeps_the_line_of_an_operation_that_is_still_pending():
+    recorder, frames = (
+        recorder_of("hook", 0),
+        [{"name": "train", "filename": "/jobs/train.py", "line": 20}],
+    )
+    observe(recorder, (0, -1), [entry(0, 1, at=1, frames=frames)], 5)
+    observe(recorder, (1, -1), [entry(0, 1, at=1), entry(1, 2, at=6)], 9)
+    assert recorder.in_flight.track("0", 0).pending[0].call.site.short == "train.py:20"

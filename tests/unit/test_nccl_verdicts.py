@@ -108,6 +108,25 @@ def test_a_rank_whose_gpu_waits_for_the_culprit_is_a_victim_on_any_line():
     assert blame(*live(but(STUCK, receiver, IDLE[2]), blocked=False)) == {2: "absent"}
 
 
+def overtaken(number, source, target):
+    receive = waiting(f"recv {number}<-{source}", 1, p2p=1)
+    return rank(number, FIRST, receive, op(f"send {number}->{target}", 1, p2p=2))
+
+
+def test_a_chain_of_such_receives_leads_to_the_rank_that_has_nothing_pending():
+    last = rank(0, FIRST, waiting("recv 0<-1", 1, p2p=2))
+    job = [last, overtaken(1, 2, 0), overtaken(2, 3, 1), IDLE[3]]
+    assert blame(*job) == blame(*live(job, blocked=False, waited=1.0)) == {3: "absent"}
+
+
+def test_an_early_receive_does_not_excuse_a_rank_whose_sender_waits_for_it_or_trains():
+    last = rank(0, FIRST, waiting("recv 0<-1", 1, p2p=2))
+    sender = rank(2, FIRST, waiting("send 2->0", 1, p2p=1))
+    assert blame(last, overtaken(1, 2, 0), sender) == {1: "absent"}
+    still = live([last, overtaken(1, 2, 0)], blocked=False, waited=1.0)
+    assert blame(*still, *live([IDLE[2]])) == {1: "absent"}
+
+
 def test_an_absent_rank_of_a_job_with_messages_has_its_entries_read_once(start_job):
     job = start_job(kind="device")
     for member in job.ranks:
@@ -263,3 +282,9 @@ def test_outputs_are_compared(odd, says):
 @pytest.mark.parametrize("name", ["reduce_scatter", "all_to_all", "gather", "scatter", "reduce"])
 def test_outputs_that_may_differ_are_not(name):
     assert blame(*(rank(n, op(name, 1, out=[[n + 1]])) for n in range(4))) == {}
+
+
+def test_an_operation_that_the_hook_retired_without_seeing_its_end_is_no_hang():
+    unseen = waiting("nccl2:all_reduce", retired=True)
+    job = [rank(n, op("nccl2:all_reduce", 1), unseen) for n in range(4)]
+    assert diagnose(job).status == "healthy"

@@ -4,6 +4,7 @@ import pytest
 
 from rankwatch.agent.recorders.requests import Read
 from rankwatch.agent.recorders.status_schedule import StatusSchedule
+from rankwatch.probe.status_gate import StatusGate
 from rankwatch.records.dump import Dump, Entry, Status
 from tests.harness.recorders import activity, entry, group, observe, recorder_of, status_of
 
@@ -126,3 +127,10 @@ def test_a_group_that_stays_is_named_although_those_that_passed_used_up_their_bu
             observe(recorder, status, [Entry(now, newest, (str(newest), ""), retired=True)], now)
             recorder.budget.charge(read, 2000, now)
     assert activity(recorder, 65, "60").completed == 65
+
+
+def test_a_gpus_status_waits_for_a_standstill_that_is_not_in_a_groups_first_call():
+    gate = StatusGate()
+    for now, numbers, opens in [(0, {"0": 7}, True), (9, {"0": 7, "1": 1}, False)]:
+        gate.observe(numbers, now)
+        assert (gate.is_open(now + 0.1), gate.is_open(now + 5)) == (False, opens)

@@ -10,7 +10,7 @@ from rankwatch.diagnosis.cycles import components
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.mismatch import Mismatch
 from rankwatch.diagnosis.operations import needs_everyone
-from rankwatch.diagnosis.unrecorded import GroupMismatch
+from rankwatch.diagnosis.unrecorded import GroupMismatch, is_still
 from rankwatch.diagnosis.verdict import Cause
 from rankwatch.diagnosis.waits import Wait, Waits
 from rankwatch.records.snapshot import Snapshot
@@ -39,7 +39,10 @@ class Search:
         self._mismatches = [found for found in mismatches if found.is_pending]
         self._disputed = {(found.group, found.seq) for found in self._mismatches}
         self._all_are_weak = all(wait.is_weak for wait in waits.all)
-        self.active = [wait for wait in waits.all if not wait.is_weak or self._needs_weak(wait)]
+        unanswered = self._weak_waits_for_absent_ranks()
+        self.active = [
+            w for w in waits.all if not w.is_weak or w in unanswered or self._needs_weak(w)
+        ]
         self._is_active = set(self.active)
         self._awaited_in: dict[int, Wait] = {}
         for wait in sorted(self.active, key=lambda wait: (wait.is_weak, -len(wait.waiters))):
@@ -64,6 +67,29 @@ class Search:
         if strong := self._waits.strong(rank):
             return not any(other.awaited or other.unseen or other.finished for other in strong)
         return self._all_are_weak and self._job.ranks[rank].state is State.STUCK
+
+    def _weak_waits_for_absent_ranks(self) -> set[Wait]:
+        """A rank that others wait for may have gone past a receive only with its CPU. The receive
+        counts if it leads, through others like it, to a rank that has nothing pending at all."""
+        job, of_rank = self._job, self._waits.of_rank
+
+        def may_hold_up(rank: int) -> list[Wait]:
+            snapshot = job.ranks[rank]
+            is_busy = snapshot.phase or (snapshot.stall and snapshot.stall.is_working)
+            is_unsure = snapshot.uses_device and not (is_busy or self._waits.strong(rank))
+            return of_rank.get(rank, []) if is_unsure else []
+
+        def successors(node: Node) -> Iterable[Node]:
+            return node.missing if isinstance(node, Wait) else may_hold_up(node)
+
+        awaited = {rank for wait in self._waits.all if not wait.is_weak for rank in wait.missing}
+        found: set[Node] = set()
+        for component in components(list[Node](awaited & of_rank.keys()), successors):
+            beyond = {n for node in component for n in successors(node)}
+            ends = [job.ranks[n] for n in component if isinstance(n, int) and n not in of_rank]
+            if beyond & found or any(not job.is_live or is_still(end) for end in ends):
+                found |= component
+        return {node for node in found if isinstance(node, Wait)}
 
     def _mismatched(self) -> Iterator[Root]:
         for found in self._mismatches:

@@ -54,6 +54,11 @@ def is_suspect(share: float) -> bool:
     return share >= 0.5
 
 
+def is_held_back(verdict: Verdict) -> bool:
+    """Whether it would not be healthy if its waits were longer. It need not have suspects."""
+    return verdict.summary.startswith(SHORT_WAIT)
+
+
 def longest_wait(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float:
     """A rank's idleness counts as a wait only when no rank is in an operation."""
     if recorded := [snapshot.waited for snapshot in snapshots if _is_recorded(snapshot)]:

@@ -28,7 +28,7 @@ def find(job: JobSnapshot, recorded: Waits) -> list[Wait]:
         return []
     held = {rank for ranks in alike.values() for rank in ranks}
     held.update(rank for rank in recorded.of_rank if recorded.strong(rank))
-    elsewhere = {rank for rank, s in job.ranks.items() if rank not in held and _is_still(s)}
+    elsewhere = {rank for rank, s in job.ranks.items() if rank not in held and is_still(s)}
     living, waits = sorted(elsewhere - job.ended), []
     for (call, spans), waiters in alike.items():
         wait = Wait(Group(""), 0, Call(call), waiters=waiters, is_complete=False)
@@ -53,7 +53,7 @@ def _is_for_others(job: JobSnapshot, wait: Wait) -> bool:
     return is_unseen and len(wait.missing) <= len(wait.waiters)
 
 
-def _is_still(snapshot: Snapshot) -> bool:
+def is_still(snapshot: Snapshot) -> bool:
     return snapshot.end.has_left if snapshot.end else snapshot.waited >= _STILL
 
 

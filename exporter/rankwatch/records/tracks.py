@@ -38,6 +38,19 @@ class Recording:
     newest_ns: int = 0
     is_cut: bool = False
 
+    def with_sites_of(self, older: "Recording") -> "Recording":
+        """A read without frames does not show again where the pending operations were called."""
+        tracks = dict(self.tracks)
+        for name, track in older.tracks.items():
+            calls = {(p.order, p.seq): p.call for p in track.pending if p.call.site}
+            if calls and name in tracks:
+                pending = tuple(
+                    msgspec.structs.replace(p, call=calls.get((p.order, p.seq), p.call))
+                    for p in tracks[name].pending
+                )
+                tracks[name] = msgspec.structs.replace(tracks[name], pending=pending)
+        return Recording(tracks, self.last_call, self.newest_ns, self.is_cut)
+
 
 class Script(NamedTuple):
     """What a live worker adds to its entries: the user's packages, and its training thread."""

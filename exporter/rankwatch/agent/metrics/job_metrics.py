@@ -9,7 +9,7 @@ from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import Histogram
 from rankwatch.agent.workers.view import GroupView, WorkerView
 from rankwatch.catalogue import Sample
-from rankwatch.diagnosis.stuck import SHORT_WAIT
+from rankwatch.diagnosis.stuck import SHORT_WAIT, is_held_back
 from rankwatch.diagnosis.verdict import Verdict
 
 _MAX_SUMMARY = 1000
@@ -18,7 +18,7 @@ _MAX_SUMMARY = 1000
 def verdict(run: str, found: Verdict) -> Iterator[Sample]:
     named = found.culprits or found.suspects
     cause = named[0].cause if named else found.cause
-    status = "suspect" if found.suspects else found.status.value
+    status = "suspect" if is_held_back(found) else found.status.value
     summary = found.summary.removeprefix(SHORT_WAIT)[:_MAX_SUMMARY]
     yield catalogue.VERDICT, (run, status, cause.value if cause else "", summary), 1
     if not found.will_restart:

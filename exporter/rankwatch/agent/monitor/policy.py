@@ -68,7 +68,8 @@ def should_export(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
     """The alert rules page on an exported culprit. They use a suspect only beside a symptom."""
     is_long = _is_long(verdict, snapshots)
     if verdict.status is Status.HEALTHY:
-        return bool(verdict.cause) or any(is_long or found.phase for found in verdict.suspects)
+        is_paused = any(found.phase for found in verdict.suspects)
+        return bool(verdict.cause) or is_paused or (is_long and stuck.is_held_back(verdict))
     if any(snapshot.has_failed for snapshot in snapshots):
         return True
     # A mismatch in a finished collective hangs nothing, so it must not page.

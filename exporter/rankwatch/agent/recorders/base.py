@@ -140,6 +140,11 @@ class Recorder:
         return not (self.calls_device and self.policy.nccl_entries == "off")
 
     @property
+    def stall_after(self) -> float:
+        """When work that stands still is looked into. The culprit must be known before the page."""
+        return min(STALLED, max(self.policy.threshold / 4, QUIET))
+
+    @property
     def is_read_periodically(self) -> bool:
         """By default only where the whole ring can be read without the GIL and the GPU."""
         is_safe = not self.calls_device and self.server_request(Read.EVERYTHING) is not None
@@ -181,7 +186,7 @@ class Recorder:
         is_quiet = seen - tracker.changed_at >= QUIET
         if busy_since is not None and seen - busy_since >= QUIET:
             return if_urgent if is_quiet else if_spare
-        if min(tracker.stalled_unread(now), since_read) >= STALLED:
+        if min(tracker.stalled_unread(now), since_read) >= self.stall_after:
             return Read.UNFINISHED
         if is_quiet and if_spare and tracker.unverified_since(busy=False) is not None:
             return if_spare

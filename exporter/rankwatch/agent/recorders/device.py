@@ -7,7 +7,7 @@ mixes two numberings: one of collectives, and one of sends and receives.
 import math
 from collections.abc import Sequence
 
-from rankwatch.agent.recorders.base import QUIET, RECHECK, STALLED, Recorder
+from rankwatch.agent.recorders.base import QUIET, RECHECK, Recorder
 from rankwatch.agent.recorders.in_flight import Counts
 from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.records.dump import Dump, Entry, Status
@@ -60,11 +60,11 @@ class DeviceRecorder(Recorder):
         tracker = self.in_flight
         status_age = math.inf if tracker.confirmed_at is None else now - tracker.confirmed_at
         has_stalled = (
-            tracker.seen_until(now) - tracker.changed_at >= STALLED
+            tracker.seen_until(now) - tracker.changed_at >= self.stall_after
             and self.budget.read_at < tracker.changed_at
             and tracker.unverified_since(busy=True) is not None
         )
-        has_stalled |= STALLED <= tracker.stalled_unread(now) < now - self.budget.read_at
+        has_stalled |= self.stall_after <= tracker.stalled_unread(now) < now - self.budget.read_at
         if has_stalled and status_age <= RECHECK and self.may_read_unasked:
             return Read.UNFINISHED
         return Read.STATUS if probe_is_late and status_age >= QUIET else None

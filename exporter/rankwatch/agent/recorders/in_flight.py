@@ -205,7 +205,8 @@ class InFlightTracker:
         shown = ring.counts, unfinished
         has_more = ring.has_frames or (ring.is_complete and not self._has_frames)
         if has_more or (shown, self._groups) != self._recorded:
-            self.recording = reduce(ring.dump, self._renewed_since, script=self.script)
+            newer = reduce(ring.dump, self._renewed_since, script=self.script)
+            self.recording = newer.with_sites_of(self.recording)
             self._recorded, self._has_frames = (shown, self._groups), ring.has_frames
 
     def note_progress(self, at: float) -> None:

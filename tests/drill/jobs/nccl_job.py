@@ -1,0 +1,258 @@
+"""``nccl_job.py SCENARIO`` is a NCCL job in which rank 1 goes wrong, on GPUs or on the stand-in.
+
+Where there are fewer GPUs than ranks, the ranks share them. Without any, ``ddp`` and ``fsdp2`` run
+on Gloo.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+IS_CULPRIT = RANK == 1
+AN_HOUR_OF_CYCLES = 6 * 10**12
+WIDTH = 2048
+# NCCL refuses two ranks on one GPU of one host. So each rank claims a host of its own.
+SHARING = {
+    "NCCL_HOSTID": f"rank-{RANK}",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+}
+
+
+def say(line):
+    os.write(1, f"{line}\n".encode())
+
+
+def ones(length=1024):
+    return torch.ones(length, device=device)
+
+
+def train(steps=10**6, group=None):
+    for _ in range(steps):
+        loss = ones()
+        dist.all_reduce(loss, group=group)
+        loss.sum().item()
+        time.sleep(0.05)
+
+
+def load_batch():
+    if IS_CULPRIT:
+        say("FAULT")
+        time.sleep(9999)
+
+
+def captured(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+# Faults
+
+
+def loader_hang():
+    train(30)
+    load_batch()
+    train()
+
+
+def first_collective():
+    load_batch()
+    train()
+
+
+def late_to_a_group():
+    train(30)
+    load_batch()
+    train(group=dist.new_group(list(range(SIZE))))
+
+
+def hung_kernel():
+    train(30)
+    if IS_CULPRIT:
+        say("FAULT")
+        torch.cuda._sleep(AN_HOUR_OF_CYCLES)
+    train()
+
+
+def _fail_on_the_gpu():
+    """The first kernel lets the CPU run ahead, as it does in a real job."""
+    train(30)
+    if IS_CULPRIT:
+        say("FAULT")
+        false = torch.zeros(1, device=device)
+        torch.cuda._sleep(10**9)
+        torch._assert_async(false)
+
+
+def device_assert():
+    _fail_on_the_gpu()
+    train()
+
+
+def device_assert_while_loading():
+    """The script makes no CUDA call that could raise, so the watchdog is first to see it."""
+    _fail_on_the_gpu()
+    dist.all_reduce(ones())
+    time.sleep(3600)
+
+
+def mismatch():
+    train(30)
+    if IS_CULPRIT:
+        say("FAULT")
+        dist.broadcast(ones(), src=0)
+    train()
+
+
+def uneven_gather_mismatch():
+    train(30)
+    lengths = [8 + rank + IS_CULPRIT for rank in range(SIZE)]
+    if IS_CULPRIT:
+        say("FAULT")
+    dist.all_gather([ones(length) for length in lengths], ones(lengths[RANK]))
+    train()
+
+
+def mesh():
+    """As DeviceMesh does when a device is bound."""
+    ranks = list(range(SIZE))
+    rows = dist.split_group(split_ranks=[ranks[i : i + 2] for i in ranks[::2]], group_desc="tp")
+    columns = dist.split_group(split_ranks=[ranks[0::2], ranks[1::2]], group_desc="dp")
+    for step in range(10**6):
+        if step == 20:
+            load_batch()
+        train(1, rows)
+        train(1, columns)
+
+
+def overtaken_receive():
+    """Rank 2's receive from rank 1 is pending, while its later send to rank 0 is done."""
+    for step in range(10**6):
+        if step == 20:
+            load_batch()
+        if RANK == 2:
+            received = dist.irecv(ones(), src=1)
+            dist.isend(ones(), dst=0).wait()
+            received.wait()
+        elif RANK == 1:
+            dist.send(ones(), dst=2)
+        else:
+            dist.recv(ones(), src=2)
+        ones().sum().item()
+        time.sleep(0.05)
+
+
+def graph_hang():
+    _replay(stall_at=30)
+
+
+# Healthy jobs
+
+
+def plain():
+    train(args.steps)
+
+
+def graphed():
+    _replay()
+
+
+def _replay(stall_at=None):
+    train(5)
+    loss = ones()
+    graph = captured(lambda: dist.all_reduce(loss))
+    for step in range(10**6 if stall_at else args.steps):
+        if step == stall_at:
+            load_batch()
+        graph.replay()
+        loss.sum().item()
+        time.sleep(0.05)
+
+
+def slow_capture():
+    def work():
+        dist.all_reduce(loss)
+        time.sleep(2)
+        say("CAPTURING")
+        time.sleep(8)  # longer than the agent waits before it looks into a stall
+
+    train(30)
+    loss = ones()
+    captured(work).replay()
+    train(30)
+
+
+def ddp():
+    from torch.nn.parallel import DistributedDataParallel
+
+    _time_steps(DistributedDataParallel(_layers()))
+
+
+def fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    _time_steps(fully_shard(_layers()))
+
+
+def _layers():
+    return torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(2))).to(device)
+
+
+def _time_steps(model):
+    optimizer, times = torch.optim.SGD(model.parameters(), lr=1e-4), []
+    for _ in _steps_for(args.seconds):
+        began = time.perf_counter()
+        loss = model(torch.randn(64, WIDTH, device=device)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        times.append(time.perf_counter() - began)
+    if RANK == 0:
+        say(f"STEP {statistics.median(times)}")
+
+
+def _steps_for(seconds):
+    """All ranks must stop after the same step. Rank 0 names it a little ahead, in a file."""
+    ends_at, name = time.monotonic() + seconds, f"last-step-{os.environ['MASTER_PORT']}"
+    for step in itertools.count():
+        if RANK == 0 and time.monotonic() > ends_at:
+            Path(f"{name}-{step + 3}").touch()
+        if os.path.exists(f"{name}-{step}"):
+            return
+        yield step
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("scenario")
+parser.add_argument("--steps", type=int, default=300, help="of a healthy job")
+parser.add_argument("--seconds", type=float, default=10, help="of a timed job")
+parser.add_argument("--timeout", type=float, default=600)
+parser.add_argument("--bind", action="store_true", help="give init_process_group the device")
+args = parser.parse_args()
+device, backend = torch.device("cpu"), "gloo"
+if gpus := torch.cuda.device_count():
+    os.environ.update(SHARING if gpus < SIZE else {})
+    device, backend = torch.device("cuda", RANK % gpus), "nccl"
+    torch.cuda.set_device(device)
+    say(f"GPU {RANK} {torch.cuda.get_device_properties(device.index).uuid}")
+timeout = timedelta(seconds=args.timeout)
+dist.init_process_group(backend, timeout=timeout, device_id=device if args.bind else None)
+globals()[args.scenario]()
+dist.barrier()
+dist.destroy_process_group()

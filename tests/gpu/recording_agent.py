@@ -1,0 +1,54 @@
+"""``rankwatch agent``, which also writes down every reply of a worker in the folder REPLIES.
+
+Each worker gets a folder with its journal, and with a line in ``replies.jsonl`` for each reply.
+The line names the files in ``bodies`` that hold the reply's parts, byte for byte.
+"""
+
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+from rankwatch import runtime
+from rankwatch.agent.transport.worker_client import WorkerClient
+from rankwatch.cli.app import main
+
+REPLIES = Path(os.environ["REPLIES"])
+_make_client = WorkerClient.__init__
+
+
+def write_down(worker, line, parts):
+    folder, names = REPLIES / worker.name, {}
+    (folder / "bodies").mkdir(parents=True, exist_ok=True)
+    for part, body in parts.items():
+        names[part] = hashlib.sha256(body).hexdigest()[:16]
+        (folder / "bodies" / names[part]).write_bytes(body)
+    with (folder / "replies.jsonl").open("a") as lines:
+        print(json.dumps({"time": time.time(), **line, "parts": names}), file=lines)
+    if (journal := worker / runtime.JOURNAL).exists():
+        (folder / runtime.JOURNAL).write_bytes(journal.read_bytes())
+
+
+def make_recording_client(client, *args):
+    _make_client(client, *args)
+    ask, call = client.probe.ask, client.server.call
+
+    async def recorded_ask(request):
+        header, parts = await ask(request)
+        line = {"request": request, "header": msgspec.to_builtins(header)}
+        write_down(client.directory, line, parts)
+        return header, parts
+
+    async def recorded_call(handler, parameters=None, on_device=False):
+        body = await call(handler, parameters, on_device)
+        write_down(client.directory, {"request": handler, "parameters": parameters}, {"": body})
+        return body
+
+    client.probe.ask, client.server.call = recorded_ask, recorded_call
+
+
+WorkerClient.__init__ = make_recording_client
+main()
