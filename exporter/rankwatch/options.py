@@ -322,7 +322,7 @@ class OptionTable(Generic[PathT]):
     nccl_entries: str | None = _option(
         _one_of("stalled", "off"), "stalled|off",
         "When the older NCCL backend's entries are read unasked.", "stalled",
-        docs="See [the older NCCL backend](torch.md#the-older-nccl-backend).",
+        docs="See [why](torch.md#reads-that-could-harm-a-job).",
     )
     entry_reads: str | None = _option(
         _one_of("auto", "on", "off"), "auto|on|off",
