@@ -17,7 +17,7 @@ from rankwatch import log
 from rankwatch.cli import remote
 from rankwatch.diagnosis import engine
 from rankwatch.diagnosis.tables import Table, tables
-from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Verdict
+from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
 from rankwatch.ranks import in_words
@@ -143,12 +143,18 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
     verdict = finding.verdict
     culprits = [f"rank {c.rank}, {c.cause.value}: {c.evidence}" for c in verdict.culprits]
     rest = [f"status: {verdict.status.value}"]
+    if verdict.origin and verdict.status is not Status.HEALTHY:
+        rest += [f"origin: {verdict.origin.value}"]
+    rest += [f"hosts: {', '.join(verdict.hosts)}"] * bool(verdict.hosts)
     rest += [f"victims: {in_words(verdict.victims)}"] * bool(verdict.victims)
     rest += [f"no data: {in_words(verdict.no_data)}"] * bool(verdict.no_data)
     blocks = [
         [verdict.summary],
+        [f"What to do: {verdict.advice}."]
+        * (verdict.status is not Status.HEALTHY and bool(verdict.advice)),
         _section("Chain of waits", [link.text for link in verdict.waits]),
         _section("Culprits", culprits),
+        _section("Evidence", verdict.evidence),
         *_tracebacks(verdict),
         _section("Stragglers", [found.describe() for found in verdict.stragglers]),
         _section("Also found", verdict.notes),

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from rankwatch.catalogue import Reason, State
-from rankwatch.diagnosis import aborts, calm, inferred, mismatch, unrecorded, wording, young_jobs
+from rankwatch.diagnosis import (
+    aborts,
+    calm,
+    inferred,
+    mismatch,
+    origins,
+    unrecorded,
+    wording,
+    young_jobs,
+)
 from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.roots import Root, Search, cause_of_absence, may_blame_unreachable
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -19,7 +28,8 @@ from rankwatch.records.snapshot import Snapshot
 def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = None) -> Verdict:
     job = inferred.with_pending(JobSnapshot(snapshots, hosts or {}))
     if not job.ranks:
-        return Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
+        nothing = Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
+        return origins.assign(nothing, job)
     case = _Case(job)
     verdict = (
         case.death()
@@ -33,7 +43,8 @@ def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = No
         or calm.verdict(job)
     )
     reasons = {s.end.reason for s in job.ranks.values() if s.end and s.end.reason}
-    return msgspec.structs.replace(verdict, will_restart=reasons == {Reason.RESTARTING})
+    verdict = msgspec.structs.replace(verdict, will_restart=reasons == {Reason.RESTARTING})
+    return origins.assign(verdict, job)
 
 
 class _Case:

@@ -139,4 +139,5 @@ class Debouncer:
             victims=(),
             suspects=found.culprits,
             cannot_heal=False,
+            hosts=(),
         )

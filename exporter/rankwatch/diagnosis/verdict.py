@@ -17,6 +17,16 @@ class Status(str, Enum):
     UNKNOWN = "unknown"
 
 
+class Origin(str, Enum):
+    """Whose fault it is."""
+
+    CODE = "code"
+    MACHINE = "machine"
+    NETWORK = "network"
+    STORAGE = "storage"
+    UNKNOWN = "unknown"
+
+
 class Culprit(msgspec.Struct, frozen=True):
     """``group``, ``op`` and ``seq`` are the operation that others wait in, or that differs."""
 
@@ -36,6 +46,7 @@ class Culprit(msgspec.Struct, frozen=True):
     error: str | None = None
     """The type and the first line of its exception, with secrets hidden."""
     traceback: str | None = None
+    origin: Origin | None = None
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -93,6 +104,13 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     cannot_heal: bool = False
     will_restart: bool = False
+    origin: Origin | None = None
+    """None while the job is healthy, and in a verdict that an older release saved."""
+    hosts: tuple[str, ...] = ()
+    """Those to take out of service."""
+    advice: str | None = None
+    evidence: tuple[str, ...] = ()
+    """What the origin and the hosts rest on."""
 
     def with_tracebacks(self, by_rank: Mapping[int, str | None]) -> "Verdict":
         culprits = [

@@ -230,6 +230,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     stall: Stall | None = None
     unseen: str | None = None
     """One of ``Unseen``, or a value that a later release has added."""
+    signs: tuple[str, ...] = ()
+    """What its host or its log reports of it, in words that the table of known failures reads."""
 
     @property
     def uses_device(self) -> bool:

@@ -68,6 +68,7 @@ def build(
         end=end,
         stall=None if end else _stall(view),
         unseen=progress.unseen and progress.unseen.value,
+        signs=view.signs,
     )
 
 

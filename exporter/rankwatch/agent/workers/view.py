@@ -178,6 +178,8 @@ class WorkerView:
     has_incident: bool
     sources: Sequence[WorkerSource]
     reads: Mapping[str, ReadStatus]
+    signs: tuple[str, ...] = ()
+    """What the host reports that could explain why this worker has stopped or died."""
 
     @functools.cached_property
     def exported_groups(self) -> list[GroupView]:
