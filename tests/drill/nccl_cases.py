@@ -45,7 +45,7 @@ def _for_the_model(is_older):
         *_DEMO_FAULTS,
     ]
     if not is_older:
-        yield _demo("p2p-recv", {1: "deadlock", 2: "deadlock"}, **AT_ONCE)
+        yield _demo("p2p-recv", {1: "deadlock", 2: "deadlock"})
         return
     yield from [
         Case("nccl_job hung_kernel", 3, {}, ("a GPU or the network", "ENABLE_TIMING=1")),

@@ -43,6 +43,9 @@ def run_all(chosen, stack, out):
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for number, case in enumerate(chosen):
+                if time.monotonic() >= ends_at:
+                    print(f"not run, for lack of time: {case}")
+                    continue
                 folder = Path(scratch) / f"{number}-{case.command.split()[1]}"
                 results.append(found := _Run(case, folder, ends_at).result())
                 mark = "WRONG" if found["faults"] else "right"
@@ -53,8 +56,8 @@ def run_all(chosen, stack, out):
             (Path(scratch) / "results.json").write_text(json.dumps(stack | {"jobs": results}))
             _pack(scratch, out)
     right = sum(not found["faults"] for found in results)
-    print(f"{right} of {len(results)} right. The replies, incidents and logs are in {out}")
-    return right == len(results)
+    print(f"{right} of {len(chosen)} right. The replies, incidents and logs are in {out}")
+    return right == len(chosen)
 
 
 def _pack(folder, out):
@@ -74,7 +77,7 @@ class _Run:
         self._ends_at = min(ends_at, self._began + _ONE_JOB_WITHIN)
         self._named = set()
         """Each culprit that was ever exported."""
-        self._said, self._gpus = "", {}
+        self._job, self._said, self._gpus = None, "", {}
 
     def result(self):
         self._site, faults = Site(self._folder), []
@@ -87,7 +90,9 @@ class _Run:
             self._job = self._case.start(self._site)
             faults += self._healthy() if self._case.culprits is None else self._faulty()
         except (AssertionError, subprocess.TimeoutExpired):
-            faults.append("it ran out of time")
+            faults.append(f"it ran out of time{self._first_error()}")
+        except (OSError, ValueError) as error:
+            faults.append(f"the agent gave no usable answer: {error!r}")
         finally:
             with contextlib.redirect_stdout(io.StringIO()):
                 self._site.close()
@@ -173,6 +178,10 @@ class _Run:
         return self._ends_at - time.monotonic()
 
     def _last_words(self, when):
-        errors = re.findall(r"\b(?!ChildFailed)\w*(?:Error|WARN)\b.*", self._job.output)
         status = self._job.process.returncode
-        return f"the job ended with status {status} {when}" + "".join(f": {e}" for e in errors[:1])
+        return f"the job ended with status {status} {when}{self._first_error()}"
+
+    def _first_error(self):
+        output = self._job.output if self._job else ""
+        found = re.search(r"\b(?!ChildFailed)\w*(?:Error|WARN)\b.*", output)
+        return f": {found[0]}" if found else ""

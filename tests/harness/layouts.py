@@ -44,6 +44,8 @@ class Layout:
                 self.groups[axis] = list(map(tuple, lines.values()))
         self.programs = [list(self._step(rank)) * steps for rank in range(self.size)]
         self.stops, self.hung_kernels, self.wrong_sizes = {}, {}, {}
+        self.calls_from_cpp = False
+        """Whether no frame shows its collectives, as in DDP's constructor."""
         self.at = [None] * self.size
         """The call that each rank is in."""
         self.cluster = Cluster()

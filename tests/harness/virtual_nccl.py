@@ -64,6 +64,11 @@ class ModelRank(Rank):
         step = layout.at[self.rank]
         if step.kind == "load_batch":
             return [("load_batch", "/jobs/train.py")], ()
+        if layout.calls_from_cpp:
+            return [
+                ("_verify_param_shapes", "/site-packages/torch/distributed/utils.py"),
+                script,
+            ], ()
         if step.kind == "synchronize":
             return [("synchronize", "torch/cuda/__init__.py"), script], ()
         if step.axis == "pp" and len(step.peers) == 1 and layout.is_batched:

@@ -49,6 +49,15 @@ def test_a_rank_that_stops_is_named_alone(layout, watch, steps):
     assert (ever, blame(verdict)) == ({(rank, "absent")}, {rank: "absent"})
 
 
+def test_a_rank_that_misses_a_first_collective_which_no_frame_shows_is_named(tmp_path, monkeypatch):
+    layout = Layout(4, most_ranks=8)
+    layout.stops[1], layout.calls_from_cpp = 0, True
+    assert layout.release < (2, 15)
+    with contextlib.closing(VirtualNcclJob(tmp_path, monkeypatch, layout, stuck_after=60)) as job:
+        job.run_for(75)
+        assert job.hosts[0].named() == {1: "absent"}
+
+
 def test_a_hung_kernel_is_a_hang_and_names_no_other_rank(layout, watch):
     rank, layout.hung_kernels[rank] = layout.pick(in_steps=LATER_STEPS)
     ever, verdict = watch()

@@ -46,7 +46,8 @@ class GroupWatch:
         numbers = {}
         with contextlib.suppress(AttributeError, RuntimeError):  # this backend has no such number
             counted = self._on_gpu.items() if len(self._on_gpu) <= _MAX_NUMBERS else ()
-            numbers = {name: torch_api.sequence_number(self._known[k][0]()) for k, name in counted}
+            alive = ((name, self._known[key][0]()) for key, name in counted)
+            numbers = {name: torch_api.sequence_number(g) for name, g in alive if g is not None}
         self.gate.observe(numbers, time.monotonic())
         is_open = self.gate.is_open(time.monotonic())
         return set(self._without_status) if is_open else self._gpu_backends()
@@ -57,8 +58,8 @@ class GroupWatch:
             for name, kind in self._recording.items()
             if name not in without
         }
-        if found.keys() & self._gpu_backends():
-            self.gate.note_read(time.monotonic())
+        if on_gpu := found.keys() & self._gpu_backends():
+            self.gate.note_read(time.monotonic(), b"".join(found[name] for name in on_gpu))
         self._latest |= found
         return found
 

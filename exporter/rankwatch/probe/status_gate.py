@@ -31,5 +31,8 @@ class StatusGate:
         """Whether a sample needs a new read. The longer the standstill, the less is worth one."""
         return not self.numbers or now - self._read_at >= max(self._read_at - self.moved_at, _STILL)
 
-    def note_read(self, now: float) -> None:
+    def note_read(self, now: float, status: bytes) -> None:
+        """A first call is over once the status lists as many groups as have been called."""
         self._read_at = now
+        if status.count(b"last_enqueued_collective") >= sum(map(bool, self.numbers.values())):
+            self._is_first_call = False

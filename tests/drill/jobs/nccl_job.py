@@ -112,6 +112,7 @@ def device_assert_while_loading():
 
 
 def mismatch():
+    dist.broadcast(ones(), src=0)  # NCCL connects for each algorithm when that is first used
     train(30)
     if IS_CULPRIT:
         say("FAULT")

@@ -32,9 +32,11 @@ class DeviceRecorder(Recorder):
     def unenqueued(self) -> str | None:
         """A call is counted before NCCL makes or connects a communicator, and enqueued after."""
         tracker = self.in_flight
-        if tracker.unread_for or not self.keeps_status:
+        if not self.keeps_status:
             return None
-        names = (name for name in self._called_last if name in self.issued)
+        # The status goes unread for much of a group's first call, so there an old one must do.
+        known = (name for name in self._called_last if name in self.issued)
+        names = (name for name in known if self.issued[name] == 1 or not tracker.unread_for)
         return next((n for n in names if self.issued[n] == (tracker.enqueued(n) or 0) + 1), None)
 
     def handler_names(self) -> Sequence[str]:
