@@ -11,6 +11,16 @@ route:
   routes:
   - matchers:
     - severity="critical"
+    - origin="code"
+    receiver: rankwatch-authors
+    continue: true
+  - matchers:
+    - severity="critical"
+    - origin=~"machine|network|storage"
+    receiver: rankwatch-operators
+    continue: true
+  - matchers:
+    - severity="critical"
     receiver: rankwatch-pages
 inhibit_rules:
 - source_matchers:
@@ -47,3 +57,5 @@ inhibit_rules:
 receivers:
 - name: rankwatch-pages
 - name: rankwatch-warnings
+- name: rankwatch-authors
+- name: rankwatch-operators

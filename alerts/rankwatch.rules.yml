@@ -96,7 +96,7 @@ groups:
       )
   - record: run:torch_job_verdict:max
     expr: |
-      max by (cluster, namespace, run, summary) (torch_job_verdict_info)
+      max by (cluster, namespace, run, summary, origin, advice) (torch_job_verdict_info)
       or
       ((run:torch_job_verdict:max and on (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m)) unless on (cluster, namespace, run) torch_job_verdict_info)
   - record: rank:torch_worker_paused:max
@@ -120,6 +120,20 @@ groups:
   - record: run:torch_job_paused:max
     expr: |
       max by (cluster, namespace, run) (rank:torch_worker_paused:max) unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
+  - record: run:torch_job_paging:group
+    expr: |
+      group by (cluster, namespace, run) (
+        rank_cause:torch_job_culprit_unexcused:max or run:torch_collective_near_timeout_seconds:min or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend|aborted"}
+        or ((instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
+      )
+  - record: run_origin:torch_job_page:group
+    expr: |
+      (
+        run_origin:torch_job_page:group
+        or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, group by (cluster, namespace, run, origin) (run:torch_job_verdict:max{origin!=""}))
+        or on (cluster, namespace, run) label_replace(run:torch_job_paging:group, "origin", "unknown", "", "")
+      )
+      and on (cluster, namespace, run) run:torch_job_paging:group
   - record: rank:torch_worker_straggler_score:nonzero
     expr: |
       max by (cluster, namespace, run, instance, rank) (torch_worker_straggler_score > 0)
@@ -138,14 +152,23 @@ groups:
         unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
     labels:
       severity: critical
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
+        end }}'
     annotations:
-      summary: The job has stopped, and this rank is the cause.
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
+        }}The job has stopped, and this rank is the cause.{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s} or on ()
-        (run:torch_job_verdict:max{%[1]s} offset 1ms)` $job | query }}{{ with first . }}{{ .Labels.summary
-        }}.{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{
-        with printf `run:torch_collective_time_left_seconds:min{%s}` $job | query }}{{ with first . }}
-        torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
+        }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s} or on () (run:torch_job_verdict:max{%[1]s}
+        offset 1ms)` $job | query }}{{ with first . }}{{ .Labels.summary }}.{{ end }}{{ else }}the culprit
+        is rank {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+        $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
@@ -173,16 +196,24 @@ groups:
         unless on (cluster, namespace, run) (run:torch_job_paused:max offset 1ms or rank_cause:torch_job_culprit_unexcused:max offset 1ms)
     labels:
       severity: critical
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
+        end }}'
     annotations:
       summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
         }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}The job is stuck.{{
-        end }}{{ else }}A collective is stuck.{{ end }}'
+        end }}{{ else }}A collective is stuck.{{ end }}{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
-        }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}{{ end }}{{
-        else }} for a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query
-        }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8,
-        max by (rank) (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
+        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
+        }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration }}{{ with
+        printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}{{ end }}{{ else }} for
+        a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
+        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8, max by (rank)
+        (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
         rank=~"[0-9]{1,2}|.*01"} unless on (rank) rank_group:torch_collective_waiting_seconds:max{%[1]s}))`
         $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
         }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
@@ -211,12 +242,21 @@ groups:
       run:torch_collective_near_timeout_seconds:min
     labels:
       severity: critical
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
+        end }}'
     annotations:
-      summary: torch's watchdog is about to end the job.
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
+        }}torch''s watchdog is about to end the job.{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}An operation of {{ $labels.run }} times out in {{ printf "%.0f" $value | humanizeDuration
-        }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
-        {{ .Labels.summary }}.{{ end }}{{ end }}'
+        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
+        }}An operation of {{ $labels.run }} times out in {{ printf "%.0f" $value | humanizeDuration }}.{{
+        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
+        .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
@@ -241,12 +281,21 @@ groups:
       max by (cluster, namespace, run) (instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
     labels:
       severity: critical
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
+        end }}'
     annotations:
-      summary: The rendezvous does not finish.
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
+        }}The rendezvous does not finish.{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}Ranks of {{ $labels.run }} have been in init_process_group for {{ printf "%.0f"
-        $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{
-        with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
+        }}Ranks of {{ $labels.run }} have been in init_process_group for {{ printf "%.0f" $value | humanizeDuration
+        }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
+        {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query
         }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchInitStuck{{
@@ -275,16 +324,25 @@ groups:
         unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
     labels:
       severity: critical
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
+        end }}'
     annotations:
-      summary: A worker is dead, frozen, overdue or reports an error.
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
+        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
+        }}A worker is dead, frozen, overdue or reports an error.{{ end }}'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost
-        connection. {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on {{ $labels.instance }}
-        {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason "backend" }}reports a
-        backend error. {{- else if eq $labels.reason "overdue" }}is {{ printf "%.0f" $value | humanizeDuration
-        }} past the deadline of a phase. {{- else }}has been frozen for {{ printf "%.0f" $value | humanizeDuration
-        }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
-        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
+        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
+        }}{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost connection.
+        {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on {{ $labels.instance }} {{ if eq $labels.reason
+        "dead" }}is dead. {{- else if eq $labels.reason "backend" }}reports a backend error. {{- else
+        if eq $labels.reason "overdue" }}is {{ printf "%.0f" $value | humanizeDuration }} past the deadline
+        of a phase. {{- else }}has been frozen for {{ printf "%.0f" $value | humanizeDuration }}. {{-
+        end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }}
+        The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
         $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
         "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
@@ -490,7 +548,8 @@ groups:
       or group by (cluster, namespace, run) (run:torch_job_status:code != 0 != 7 != 6) * 6
   - record: run_summary:torch_job_status:timestamp
     expr: |
-      time() * group by (cluster, namespace, run, summary) (
+      time() * group by (cluster, namespace, run, summary, origin, advice) (
+
         topk by (cluster, namespace, run) (1, run:torch_job_verdict:max) and on (cluster, namespace, run) (run:torch_job_status:code >= 4 or run:torch_job_status:code != 0 and on (cluster, namespace, run) torch_job_verdict_info)
         or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, last_over_time(torch_job_verdict_info{status="failed"}[10m])) and on (cluster, namespace, run) run:torch_job_status:code == 7
         or on (cluster, namespace, run) label_replace(label_join(topk by (cluster, namespace, run) (1, rank_host:torch_worker_straggler_rank_hours:ratio), "summary", " on ", "rank", "host"), "summary", "the other ranks wait for rank $1", "summary", "(.*)") and on (cluster, namespace, run) run:torch_job_status:code == 3
@@ -502,6 +561,7 @@ groups:
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 6, "summary", "the job's agents stopped answering while its ranks were running", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 7, "summary", "a rank has failed, and no agent has given a verdict", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 8, "summary", "ranks are stuck, and no agent has given a verdict", "", "")
+
       )
   - record: rank_state:torch_worker_concern:topk
     expr: |
@@ -522,21 +582,36 @@ groups:
         + on (cluster, namespace, run, state) group_left () max by (cluster, namespace, run, state) (1 / run_state:torch_worker_state:count{state!="running"} or run_state:torch_worker_state:count * 0)
       )
   - record: rank_cause:torch_job_blame:timestamp
-    expr: "time() * group by (cluster, namespace, run, rank, host, node, cause) (\n  group by (cluster,\
+    expr: "time() * group by (cluster, namespace, run, rank, host, cause, node) (\n  group by (cluster,\
       \ namespace, run, rank, host, cause) (rank_cause:torch_job_culprit_unexcused:max or label_replace(rank_host:torch_worker_straggler_rank_hours:ratio,\
       \ \"cause\", \"straggler\", \"\", \"\"))\n  * on (cluster, namespace, run, host) group_left (node)\
       \ topk by (cluster, namespace, run, host) (1, \n    group by (cluster, namespace, run, host, node)\
-      \ (rank_cause:torch_job_blame:timestamp) * 3\n    or group by (cluster, namespace, run, host, node)\
-      \ (torch_worker_info{node!=\"\", local_rank=~\"0|\"}) * 2\n    or group by (cluster, namespace,\
-      \ run, host, node) (last_over_time(torch_worker_info{node!=\"\", local_rank=~\"0|\"}[15m]))\n  )\n\
-      \  or on (cluster, namespace, run, rank, host, cause)\n  group by (cluster, namespace, run, rank,\
-      \ host, cause) (rank_cause:torch_job_culprit_unexcused:max or label_replace(rank_host:torch_worker_straggler_rank_hours:ratio,\
-      \ \"cause\", \"straggler\", \"\", \"\"))\n)\n"
+      \ (rank_cause:torch_job_blame:timestamp or host_origin:torch_job_faulty_host:timestamp) * 3\n  \
+      \  or group by (cluster, namespace, run, host, node) (torch_worker_info{node!=\"\", local_rank=~\"\
+      0|\"}) * 2\n    or group by (cluster, namespace, run, host, node) (last_over_time(torch_worker_info{node!=\"\
+      \", local_rank=~\"0|\"}[15m]))\n  )\n  or on (cluster, namespace, run, rank, host, cause)\n  group\
+      \ by (cluster, namespace, run, rank, host, cause) (rank_cause:torch_job_culprit_unexcused:max or\
+      \ label_replace(rank_host:torch_worker_straggler_rank_hours:ratio, \"cause\", \"straggler\", \"\"\
+      , \"\"))\n)\n"
+  - record: host_origin:torch_job_faulty_host:timestamp
+    expr: "time() * group by (cluster, namespace, run, host, origin, node) (\n  group by (cluster, namespace,\
+      \ run, host, origin) (torch_job_faulty_host_info)\n  * on (cluster, namespace, run, host) group_left\
+      \ (node) topk by (cluster, namespace, run, host) (1, \n    group by (cluster, namespace, run, host,\
+      \ node) (rank_cause:torch_job_blame:timestamp or host_origin:torch_job_faulty_host:timestamp) *\
+      \ 3\n    or group by (cluster, namespace, run, host, node) (torch_worker_info{node!=\"\", local_rank=~\"\
+      0|\"}) * 2\n    or group by (cluster, namespace, run, host, node) (last_over_time(torch_worker_info{node!=\"\
+      \", local_rank=~\"0|\"}[15m]))\n  )\n  or on (cluster, namespace, run, host, origin)\n  group by\
+      \ (cluster, namespace, run, host, origin) (torch_job_faulty_host_info)\n)\n"
   - record: host_role:torch_job_blame_start:timestamp
     expr: |
-      max by (cluster, namespace, run, host, role) (last_over_time(host_role:torch_job_blame_start:timestamp[5m])) and group by (cluster, namespace, run, host, role) (label_replace(label_replace(label_replace(rank_cause:torch_job_blame:timestamp, "role", "culprit", "", ""), "role", "straggler", "cause", "straggler"), "host", "$1", "node", "(.+)"))
+      max by (cluster, namespace, run, host, role) (last_over_time(host_role:torch_job_blame_start:timestamp[5m])) and group by (cluster, namespace, run, host, role) (label_replace(label_replace(host_origin:torch_job_faulty_host:timestamp, "role", "culprit", "", "") or label_replace(rank_cause:torch_job_blame:timestamp{cause="straggler"}, "role", "straggler", "", ""), "host", "$1", "node", "(.+)"))
       or
-      time() * group by (cluster, namespace, run, host, role) (label_replace(label_replace(label_replace(rank_cause:torch_job_blame:timestamp, "role", "culprit", "", ""), "role", "straggler", "cause", "straggler"), "host", "$1", "node", "(.+)"))
+      time() * group by (cluster, namespace, run, host, role) (label_replace(label_replace(host_origin:torch_job_faulty_host:timestamp, "role", "culprit", "", "") or label_replace(rank_cause:torch_job_blame:timestamp{cause="straggler"}, "role", "straggler", "", ""), "host", "$1", "node", "(.+)"))
+  - record: run_origin:torch_job_failure_start:timestamp
+    expr: |
+      max by (cluster, namespace, run, origin) (last_over_time(run_origin:torch_job_failure_start:timestamp[5m])) and (run_origin:torch_job_page:group or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
+      or
+      time() * (run_origin:torch_job_page:group or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
   - record: rank:torch_worker_straggler_score:topk
     expr: |
       topk by (cluster, namespace, run) (5, max by (cluster, namespace, run, rank) (rank:torch_worker_straggler_score:nonzero))

@@ -43,12 +43,12 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 345s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
@@ -127,19 +127,19 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", namespace="a", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", namespace="a", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", namespace="a", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", namespace="a", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 375s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", namespace="a", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", namespace="a", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", namespace="b", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", namespace="b", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a pause in another cluster excuses nothing
   interval: 15s
@@ -217,7 +217,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", cluster="a", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", cluster="a", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a group with a short timeout pages sooner
   interval: 15s
@@ -265,7 +265,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 135s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a group with a long timeout pages later
   interval: 15s
@@ -313,7 +313,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 375s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a receive posted early is not stuck
   interval: 15s
@@ -412,14 +412,14 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 120s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="dead", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="dead",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="dead", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="dead",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 435s
@@ -476,7 +476,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 120s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", reason="aborted", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", origin="unknown", reason="aborted", run="llm", severity="critical"}'
       value: 1
 - name: a frozen rank pages past the threshold and resolves
   interval: 15s
@@ -524,14 +524,14 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="frozen", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="frozen",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 345s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="frozen", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="frozen",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
@@ -827,28 +827,32 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 465s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 480s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 495s
@@ -895,34 +899,151 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 270s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 285s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 345s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 375s
+    exp_samples: []
+- name: a page keeps its first origin and the next page has its own
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x37 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x37 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x37 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x18 0+0x4 15+15x8 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x18 0+0x4 15+15x8 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 1+0x19 0+0x3 1+0x9 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x37 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x37 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x37 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x37 stale
+  - series: torch_job_verdict_info{instance="node:29310", origin="unknown", run="llm", summary="stuck"}
+    values: _ _ _ _ _ _ _ _ 1+0x11 stale
+  - series: torch_job_verdict_info{instance="node:29310", origin="machine", run="llm", summary="stuck"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 stale
+  - series: torch_job_verdict_info{instance="node:29310", origin="code", run="llm", summary="stuck"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x5 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x37 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x37 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x37 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x37 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x37 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 195s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 345s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 540s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 555s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="code", run="llm", severity="critical"}'
+      value: 1
+- name: a page keeps its origin to its last evaluation
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x26 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x26 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x26 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x18 0+0x2 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 15+15x18 0+0x2 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 1+0x19 0+0x2 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x26 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x26 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x26 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x26 stale
+  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", origin="storage",
+      rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ 1+0x11 stale
+  - series: torch_job_verdict_info{instance="node:29310", origin="storage", run="llm", summary="stuck"}
+    values: _ _ _ _ _ _ _ _ 1+0x11 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x26 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x26 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x26 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x26 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x26 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="storage", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 390s
     exp_samples: []
 - name: a suspect that arrives in time is no page
   interval: 15s
@@ -1016,12 +1137,14 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 120s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="deadlock", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="deadlock", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 225s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="deadlock", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="deadlock", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 240s
@@ -1072,19 +1195,20 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 345s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchRankCulprit", cause="unreachable", host="node", rank="2", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="unreachable", host="node", origin="unknown", rank="2",
+        run="llm", severity="critical"}'
       value: 1
 - name: a checkpoint warns and pages only as the timeout nears
   interval: 15s
@@ -1144,14 +1268,14 @@ tests:
     exp_samples:
     - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 645s
     exp_samples:
     - labels: '{alertname="TorchJobPaused", run="llm", severity="warning"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 660s
@@ -1263,7 +1387,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 315s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: without a verdict any ranks pause holds the page back
   interval: 15s
@@ -1317,7 +1441,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a victims pause does not excuse the culprit
   interval: 15s
@@ -1363,9 +1487,10 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: nccls watchdog does not spare a receive posted early
   interval: 15s
@@ -1414,7 +1539,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 495s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a hang on any host of a large job pages
   interval: 15s
@@ -1462,31 +1587,31 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 315s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 405s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a receive posted early in a large job pages only on nccl
   interval: 15s
@@ -1576,12 +1701,12 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 315s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveNearTimeout", namespace="b", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", namespace="b", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 405s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveNearTimeout", namespace="b", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", namespace="b", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
@@ -1630,31 +1755,31 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 195s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 315s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 405s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveNearTimeout", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a rank that works warns until its excuse ends
   interval: 15s
@@ -1710,9 +1835,10 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 600s
     exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", rank="1", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
       value: 1
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a pause of all ranks warns and then pages
   interval: 15s
@@ -1776,7 +1902,7 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
     exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
 - name: a background threads wait is not stuck
   interval: 15s
@@ -1859,14 +1985,14 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 60s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="overdue", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="overdue",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 165s
     exp_samples:
-    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", rank="1", reason="overdue", run="llm",
-        severity="critical"}'
+    - labels: '{alertname="TorchWorkerUnhealthy", instance="node:29310", origin="unknown", rank="1", reason="overdue",
+        run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 180s
@@ -1913,12 +2039,12 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 135s
     exp_samples:
-    - labels: '{alertname="TorchInitStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchInitStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 285s
     exp_samples:
-    - labels: '{alertname="TorchInitStuck", run="llm", severity="critical"}'
+    - labels: '{alertname="TorchInitStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s

@@ -236,20 +236,25 @@ GROUP_INFO = _metric(
 MAX_CULPRITS = 16
 CULPRIT = _metric(
     "torch_job_culprit_info",
-    "run rank host cause group op site",
+    "run rank host cause group op site origin",
     f"1 for each rank that the verdict names, up to {MAX_CULPRITS}. "
     "One agent of the job exports it.",
 )
 SUSPECT = _metric(
     "torch_job_suspect_info",
-    "run rank host cause group op site",
+    "run rank host cause group op site origin",
     "The same during a phase or from half the threshold on, so that the rules have the name early.",
 )
 VERDICT = _metric(
     "torch_job_verdict_info",
-    "run status cause summary",
+    "run status cause summary origin advice",
     "1 while the verdict is not healthy, has a cause, or has a wait of half the threshold or more. "
     "The summary is its sentence.",
+)
+FAULTY_HOST = _metric(
+    "torch_job_faulty_host_info",
+    "run host origin",
+    f"1 for each host that the verdict has evidence against, up to {MAX_CULPRITS}.",
 )
 JOB_STALLED = _metric(
     "torch_job_stalled_seconds",

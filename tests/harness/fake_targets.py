@@ -42,12 +42,13 @@ class FakeJob:
         self._more.append(self._line(metric, value, **labels))
         return self
 
-    def blames(self, rank, cause):
-        where = {"rank": rank, "host": self.host(rank), "cause": cause}
+    def blames(self, rank, cause, origin="machine"):
+        where = {"rank": rank, "host": self.host(rank), "cause": cause, "origin": origin}
         self.add(catalogue.CULPRIT, 1, **where, group="0", op="all_reduce", site="train.py:9")
-        return self.add(
-            catalogue.VERDICT, 1, status="stuck", cause=cause, summary=f"it is rank {rank}"
-        )
+        if origin == "machine":
+            self.add(catalogue.FAULTY_HOST, 1, host=self.host(rank), origin=origin)
+        said = {"summary": f"it is rank {rank}", "origin": origin, "advice": "Mend it"}
+        return self.add(catalogue.VERDICT, 1, status="stuck", cause=cause, **said)
 
     def host(self, rank):
         return f"node-{rank // _HOST_SIZE}"

@@ -196,8 +196,8 @@ def shows_the_death(fleet, job, browser):
     assert job.lines("Rank states")["rank 1"] == "failed"
     becomes(lambda: job.rows("Ranks blamed", "Rank", "Cause"), [("1", "dead"), ("2", "absent")])
     becomes(lambda: fleet.rows("Jobs", "Status", "Verdict", "Stuck"), [("failed", sentence, "")])
-    # The hang and the death were less than five minutes apart.
-    columns = "Host", "Episodes", "Jobs", "As culprit", "As straggler"
-    assert fleet.rows("Hosts blamed", *columns) == [(HOST, "1", "1", "1", "")]
+    # Neither says anything against the host, and they were less than five minutes apart.
+    assert fleet.rows("Hosts blamed", "Host") == []
+    assert fleet.rows("Failures by origin", "Origin", "Failures") == [("unknown", "1")]
     rank = browser.open(job.row("Ranks blamed", Rank="1")["Rank"]["link"])
     assert rank.rows("This rank", "Rank", "Host") == [("1", HOST)]

@@ -35,7 +35,7 @@ def small_jobs():
         paused.add(metric, value, rank=0, phase="checkpoint", source="declared")
     return [
         FakeJob("llm", 2).exposition(),
-        hung(FakeJob("llm", 2, **ML).blames(1, "absent"), 1),
+        hung(FakeJob("llm", 2, **ML).blames(1, "absent", "code"), 1),
         FakeJob("llm", 4, cluster="west", namespace="ml").exposition(),
         FakeJob("1234567", 4, **ML).exposition(scores=lambda rank: 0.25 * (rank == 3)),
         hung(paused, 0),
@@ -167,11 +167,13 @@ def test_a_name_that_several_jobs_share_shows_them_apart(world):
     assert (narrowed.choices("namespace"), narrowed.choices("run")) == (["ml"], ["llm"])
 
 
-def test_a_host_that_several_jobs_blame_comes_first_and_a_pod_counts_as_its_node(world):
+def test_only_evidence_counts_against_a_host_and_a_pod_counts_as_its_node(world):
     fleet = world.open(url("fleet"))
-    first, *rest = fleet.rows("Hosts blamed", "Host", "Jobs", "As culprit", "As straggler")
-    assert first == ("node-0", "2", "1", "1")
-    assert sorted(rest) == [("gpu-9", "1", "1", ""), (f"node-{CULPRIT // 8}", "1", "1", "")]
+    blamed = sorted(fleet.rows("Hosts blamed", "Host", "Jobs"))
+    assert blamed == [("gpu-9", "1"), (f"node-{CULPRIT // 8}", "1")]
+    assert fleet.rows("Hosts of stragglers", "Host", "Jobs") == [("node-0", "1")]
+    origins = dict(fleet.rows("Failures by origin", "Origin", "Failures"))
+    assert (origins["code"], origins["machine"]) == ("1", "2")
     blame = fleet.row("Latest blames", Cause="straggler")
     assert (blame["Rank"]["text"], blame["Job"]["text"]) == ("3", "1234567")
     then = world.open(blame["Last named"]["link"])

@@ -128,6 +128,11 @@ def test_customised_rules_pass_their_own_tests_and_amtool_takes_the_routing(prom
     for severity, receiver in [("page", "rankwatch-pages"), ("info", "rankwatch-warnings")]:
         found = subprocess.check_output([needs.program("amtool"), *routes, f"severity={severity}"])
         assert found.decode().strip() == receiver
+    by_origin = {"code": ["authors"], "machine": ["operators"], "unknown": []}
+    for origin, receivers in by_origin.items():
+        command = [needs.program("amtool"), *routes, "severity=page", f"origin={origin}"]
+        found = subprocess.check_output(command, text=True).strip().split(",")
+        assert found == [f"rankwatch-{name}" for name in (*receivers, "pages")]
 
 
 def test_a_severity_for_an_unhealthy_worker_does_not_make_a_restart_page():
@@ -154,7 +159,7 @@ def test_two_rule_sets_with_different_labels_stay_apart(promtool, tmp_path):
         settings = dataclasses.replace(DEFAULTS, selector=f'job="{team}"', labels={"team": team})
         groups.append({**rules.rule_file(settings)["groups"][0], "name": team})
         ScrapedJob(scenario, job=team, run=team).waits("0", 0)
-    firing = {"alertname": "TorchCollectiveStuck", "severity": "critical"}
+    firing = {"alertname": "TorchCollectiveStuck", "severity": "critical", "origin": "unknown"}
     scenario.expect(300, *({**firing, "run": team, "team": team} for team in "ab"))
     (tmp_path / "rules.yml").write_text(to_yaml({"groups": groups}))
     play(promtool, tmp_path, tmp_path / "rules.yml", scenario)

@@ -85,14 +85,22 @@ def test_a_host_is_counted_by_episodes_and_jobs_however_long_they_last(play):
     # The first two spans are one episode, though the cause changes and there is a gap.
     for start, stop, cause in [(60, 900, "absent"), (1020, 1200, "gil"), (2400, 2520, "absent")]:
         first.put(catalogue.CULPRIT, 1, start, stop, rank="1", host="a", cause=cause)
+        first.put(catalogue.FAULTY_HOST, 1, start, stop, host="a", origin="machine")
+        first.put(catalogue.VERDICT, 1, start, stop, status="stuck", origin="machine")
+    typo = job_of(scenario, 3600, run="typo")
+    typo.put(catalogue.CULPRIT, 1, 60, 180, rank="1", host="a", cause="dead")
+    typo.put(catalogue.VERDICT, 1, 60, 180, status="failed", origin="code")
     second.put(catalogue.STRAGGLER_SCORE, 0.3, 600, 3000, rank="0")
-    columns = {0: 3, 1: 2, 2: 2, 3: 1}  # episodes, jobs, as culprit, as straggler
+    tables = {"Hosts blamed": (2, 1), "Hosts of stragglers": (1, 1)}  # episodes, and jobs
+    origins = f"sum by (origin) ({fleet_query('Failures by origin')})"
     play(
         scenario,
         *(
-            (3600, f"sum by (host) ({fleet_query('Hosts blamed', index)})", {'host="a"': count})
-            for index, count in columns.items()
+            (3600, f"sum by (host) ({fleet_query(table, index)})", {'host="a"': count})
+            for table, counts in tables.items()
+            for index, count in enumerate(counts)
         ),
+        (3600, origins, {'origin="machine"': 2, 'origin="code"': 1}),
     )
 
 
@@ -102,6 +110,7 @@ def test_a_rank_that_moves_is_counted_once_and_its_new_node_is_not_blamed(play):
     before.becomes("1", "failed", 180, reason="dead")
     before.put(catalogue.CULPRIT, 1, 180, rank="1", host="a", cause="dead")
     before.put(catalogue.VERDICT, 1, 180, status="failed", summary="rank 1 is dead")
+    before.put(catalogue.FAULTY_HOST, 1, 180, host="a", origin="machine")
     after = {"run": "llm", "instance": "new:29310", "node": "good"}
     for rank in "01":
         own = {**after, "rank": rank}

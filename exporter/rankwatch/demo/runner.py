@@ -160,8 +160,9 @@ def _print_alerts(notification: stack.Notification) -> None:
         labels, notes = dict(alert["labels"]), dict(alert["annotations"])
         name = labels.pop("alertname")
         _say(f"  [{alert['status'].upper()}] {name} {json.dumps(labels)}")
-        for key in ("summary", "description"):
-            _say(textwrap.indent(textwrap.fill(notes.pop(key, ""), 94), "    "))
+        summary, description = notes.pop("summary", ""), notes.pop("description", "")
+        for text in filter(None, [summary, description.removeprefix(summary).lstrip()]):
+            _say(textwrap.indent(textwrap.fill(text, 94), "    "))
         for key, value in notes.items():
             _say(f"    {key}: {value}")
         _say("")

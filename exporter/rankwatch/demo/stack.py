@@ -53,7 +53,8 @@ def monitoring(
         route = routing.config()
         route["route"]["group_interval"] = "2s"
         for receiver in route["receivers"]:
-            receiver["webhook_configs"] = [{"url": hook}]
+            if receiver["name"] in routing.RECEIVERS:
+                receiver["webhook_configs"] = [{"url": hook}]
         storage = f"--storage.path={directory / 'alertmanager'}"
         alertmanager = start(
             "alertmanager", programs[1], route, storage, "--cluster.listen-address="

@@ -11,6 +11,7 @@ from rankwatch.diagnosis import (
     calm,
     inferred,
     mismatch,
+    network,
     origins,
     unrecorded,
     wording,
@@ -25,7 +26,11 @@ from rankwatch.records import waiting
 from rankwatch.records.snapshot import Snapshot
 
 
-def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = None) -> Verdict:
+def diagnose(
+    snapshots: Iterable[Snapshot],
+    hosts: Mapping[int, str] | None = None,
+    reach: network.Reach | None = None,
+) -> Verdict:
     job = inferred.with_pending(JobSnapshot(snapshots, hosts or {}))
     if not job.ranks:
         nothing = Verdict(status=Status.UNKNOWN, summary="there is no data from any rank")
@@ -44,6 +49,8 @@ def diagnose(snapshots: Iterable[Snapshot], hosts: Mapping[int, str] | None = No
     )
     reasons = {s.end.reason for s in job.ranks.values() if s.end and s.end.reason}
     verdict = msgspec.structs.replace(verdict, will_restart=reasons == {Reason.RESTARTING})
+    if cut := network.find(job, reach or network.Reach(), verdict):
+        return origins.assign(cut.explain(verdict), job, cut.blame)
     return origins.assign(verdict, job)
 
 

@@ -9,6 +9,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
+from rankwatch.mixin.records import ORIGIN, VERDICT_TEXT
 from rankwatch.mixin.settings import Settings
 from rankwatch.options import DEFAULT_PORT
 
@@ -41,13 +42,22 @@ class Alert:
     is_lesser: bool = False
     """It shares its name with a critical alert, and a severity for that name applies only there."""
 
+    @property
+    def is_page(self) -> bool:
+        return self.severity == "critical"
+
     def severity_under(self, settings: Settings) -> str:
         return settings.severity(self.severity, "" if self.is_lesser else self.name)
 
     def as_rule(self, settings: Settings) -> dict[str, object]:
-        description = " ".join(self.description.split())
+        description, summary = " ".join(self.description.split()), self.summary
+        labels = {"severity": self.severity_under(settings)}
+        if self.is_page:  # it leads with the action
+            description = first(_ADVISED, "{{ .Labels.advice }}. ") + description
+            summary = first(_ADVISED, "{{ .Labels.advice }}.", otherwise=summary)
+            labels["origin"] = _selected(_THIS_JOB + _ORIGIN, settings)
         annotations = {
-            "summary": _THIS_JOB * ("$job" in self.summary) + self.summary,
+            "summary": _THIS_JOB * ("$job" in summary) + summary,
             "description": _THIS_JOB * ("$job" in description) + description,
             "runbook_url": self._runbook(settings),
         }
@@ -61,12 +71,11 @@ class Alert:
                 "stacks": self._at_agent(f"{curl}://localhost:{_PORT}/stacks{_RUN}'{_WHERE}"),
                 "trace": self._at_agent(f"{curl}://localhost:{_PORT}/trace{_RUN}'{_WHERE}"),
             }
-        severity = self.severity_under(settings)
         return {
             "alert": self.name,
             "expr": settings.select(tidy(self.expr)),
             **({"for": self.hold} if self.hold else {}),
-            "labels": {"severity": severity, **dict(sorted(settings.labels.items()))},
+            "labels": labels | dict(sorted(settings.labels.items())),
             "annotations": {name: _selected(text, settings) for name, text in annotations.items()},
         }
 
@@ -112,3 +121,12 @@ def each(query: str, start: str, label: str) -> str:
 def _with(query: str, text: str, otherwise: str) -> str:
     alternative = "{{ else }}" + otherwise if otherwise else ""
     return "{{ with printf `" + query + "` $job | query }}" + text + alternative + "{{ end }}"
+
+
+# A page can outlast its records by one evaluation. The label is a template and not a join, so that
+# a page never depends on them.
+_WITH_ADVICE = f'{VERDICT_TEXT}{{%[1]s, advice!=""}}'
+_ADVISED = f"{_WITH_ADVICE} or on () {_WITH_ADVICE} offset 1ms"
+_ORIGIN = first(
+    f"{ORIGIN}{{%[1]s}} or on () {ORIGIN}{{%[1]s}} offset 1ms", "{{ .Labels.origin }}", "unknown"
+)

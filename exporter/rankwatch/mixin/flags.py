@@ -19,7 +19,9 @@ _MATCHER = re.compile(
     rf"\s*({_NAME})\s*(=~|!~|!=|=)\s*"
     r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s,"'`=~][^\s,"'`=]*|)\s*(?:,|$)"""
 )
-EXPORTED_LABELS = {label for metric in catalogue.METRICS for label in metric.labels} | {"le"}
+# The first release had none of these, so a user's own label may have such a name.
+_ADDED_LATER = {"advice", "members", "origin"}
+EXPORTED_LABELS = {"le", *(name for m in catalogue.METRICS for name in m.labels)} - _ADDED_LATER
 _JOINED_ON = {"cluster", "namespace", "instance", "run"}
 
 

@@ -148,6 +148,7 @@ class ScrapedJob:
         settings = self._scenario.settings
         (rule,) = (alert for alert in ALERTS if (alert.name, alert.severity) == (name, severity))
         ours = {"alertname": name, "severity": rule.severity_under(settings)}
+        ours |= {"origin": "unknown"} if rule.is_page else {}
         return {**ours, **settings.labels, **self.labels, **labels}
 
 

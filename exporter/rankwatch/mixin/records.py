@@ -57,6 +57,8 @@ VERDICT_TEXT = "run:torch_job_verdict:max"
 PAUSES = "rank:torch_worker_paused:max"
 BLAMED = "rank_cause:torch_job_culprit_unexcused:max"
 EXCUSED = "run:torch_job_paused:max"
+PAGING = "run:torch_job_paging:group"
+ORIGIN = "run_origin:torch_job_page:group"
 SLOW = "rank:torch_worker_straggler_score:nonzero"
 RANK_HOURS_LOST = "rank_host:torch_worker_straggler_rank_hours:ratio"
 
@@ -157,7 +159,7 @@ RECORDS = {
         )
     """,
     VERDICT_TEXT: f"""
-        max by ({JOB}, summary) ({VERDICT})
+        max by ({JOB}, summary, origin, advice) ({VERDICT})
         or
         (({VERDICT_TEXT} and on ({JOB}) {_SYMPTOM}) unless on ({JOB}) {VERDICT})
     """,
@@ -182,6 +184,22 @@ RECORDS = {
         ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSES})
     """,
     EXCUSED: f"max by ({JOB}) ({PAUSES}) unless on ({JOB}) {BLAMED}",
+    PAGING: f"""
+        group by ({JOB}) (
+          {BLAMED} or {NEAR_TIMEOUT} or {UNHEALTHY} or {FAILED}{{reason=~"dead|backend|aborted"}}
+          or (({STUCK} or {LATE_INIT}) unless on ({JOB}) {EXCUSED})
+        )
+    """,
+    # An alert whose label changed would be a second page. So a page keeps the origin that it began
+    # with, even if that was unknown.
+    ORIGIN: f"""
+        (
+          {ORIGIN}
+          or on ({JOB}) topk by ({JOB}) (1, group by ({JOB}, origin) ({VERDICT_TEXT}{{origin!=""}}))
+          or on ({JOB}) label_replace({PAGING}, "origin", "unknown", "", "")
+        )
+        and on ({JOB}) {PAGING}
+    """,
     SLOW: f"max by ({_WORKER}) ({STRAGGLER_SCORE} > 0)",
     RANK_HOURS_LOST: f"""
         max by ({JOB}, rank, host) (

@@ -6,12 +6,18 @@ from rankwatch.mixin.records import JOB
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
 _OURS = "Torch.*|Rankwatch.*"
+RECEIVERS = "rankwatch-pages", "rankwatch-warnings"
+"""Between them, these get every alert once."""
+_BY_ORIGIN = {
+    "rankwatch-authors": 'origin="code"',
+    "rankwatch-operators": 'origin=~"machine|network|storage"',
+}
 
 
 def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
     """The receivers are empty, for the user to fill in."""
     job, page = JOB.split(", "), settings.severity("critical")
-    not_the_culprit = 'alertname!="TorchRankCulprit"'
+    not_the_culprit, is_page = 'alertname!="TorchRankCulprit"', f'severity="{page}"'
     # While the first alert of a pair pages, it inhibits the job's alerts that match the second.
     silences = [
         ("TorchRankCulprit", [not_the_culprit]),
@@ -26,15 +32,22 @@ def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
             "group_wait": "2s",
             "group_interval": "30s",
             "repeat_interval": "4h",
-            "routes": [{"matchers": [f'severity="{page}"'], "receiver": "rankwatch-pages"}],
+            "routes": [
+                # With "continue", whoever is on call is paged too, also while these are empty.
+                *(
+                    {"matchers": [is_page, origin], "receiver": receiver, "continue": True}
+                    for receiver, origin in _BY_ORIGIN.items()
+                ),
+                {"matchers": [is_page], "receiver": "rankwatch-pages"},
+            ],
         },
         "inhibit_rules": [
             {
-                "source_matchers": [f'alertname=~"{source}"', f'severity="{page}"'],
+                "source_matchers": [f'alertname=~"{source}"', is_page],
                 "target_matchers": [f'alertname=~"{_OURS}"', *targets],
                 "equal": job,
             }
             for source, targets in silences
         ],
-        "receivers": [{"name": "rankwatch-pages"}, {"name": "rankwatch-warnings"}],
+        "receivers": [{"name": name} for name in (*RECEIVERS, *_BY_ORIGIN)],
     }

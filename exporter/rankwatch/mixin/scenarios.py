@@ -145,6 +145,27 @@ class _Scenarios(Scenario):
         self.expect_change(360, stuck)
         self.expect_change(361)
 
+    def a_page_keeps_its_first_origin_and_the_next_page_has_its_own(self) -> None:
+        for start, stop, origin in [
+            (120, 300, "unknown"),
+            (300, 360, "machine"),
+            (480, END, "code"),
+        ]:
+            self.job.put(catalogue.VERDICT, 1, start, stop, summary="stuck", origin=origin)
+        self.job.waits("0", 60, 360)
+        self.job.waits("0", 420)
+        self.expect_change(181, self.job.alert("TorchCollectiveStuck"))
+        self.expect(300, self.job.alert("TorchCollectiveStuck"))
+        self.expect_change(360)
+        self.expect_change(541, self.job.alert("TorchCollectiveStuck", origin="code"))
+
+    def a_page_keeps_its_origin_to_its_last_evaluation(self) -> None:
+        self.job.waits("0", 60, 360)
+        self.job.put(catalogue.CULPRIT, 1, 120, 300, origin="storage", **_ABSENT)
+        self.job.put(catalogue.VERDICT, 1, 120, 300, summary="stuck", origin="storage")
+        self.expect(360, self.job.alert("TorchRankCulprit", origin="storage", **_ABSENT))
+        self.expect(361 + self.step)
+
     def a_suspect_that_arrives_in_time_is_no_page(self) -> None:
         self.job.waits("0", 60, 181)
         self.job.put(catalogue.SUSPECT, 1, 120, 300, **_ABSENT)

@@ -11,6 +11,7 @@ from rankwatch import catalogue
 from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,
+    FAULTY_HOST,
     HOST_IN_FLIGHT,
     STRAGGLER_SCORE,
     VERDICT,
@@ -25,6 +26,7 @@ from rankwatch.mixin.records import (
     LATE_INIT,
     LONGEST_WAIT,
     NAMED,
+    ORIGIN,
     RANK_HOURS_LOST,
     RANKS,
     SAMPLE,
@@ -57,6 +59,8 @@ STATUS = "run:torch_job_status:code"
 SUMMARY = "run_summary:torch_job_status:timestamp"
 WORST = "rank_state:torch_worker_concern:topk"
 BLAME = "rank_cause:torch_job_blame:timestamp"
+FAULT = "host_origin:torch_job_faulty_host:timestamp"
+FAILURE = "run_origin:torch_job_failure_start:timestamp"
 EPISODE = "host_role:torch_job_blame_start:timestamp"
 SLOWEST = "rank:torch_worker_straggler_score:topk"
 SLOWNESS = "run:torch_worker_straggler_score:max"
@@ -155,13 +159,37 @@ _FIRST_ON_NODE = f'{WORKER_INFO}{{node!="", local_rank=~"0|"}}'
 # A blame keeps its first node: a pod that moves keeps its name, and its new node is innocent.
 _NODES = _either(
     [
-        f"group by ({JOB}, host, node) ({BLAME}) * 3",
+        f"group by ({JOB}, host, node) ({BLAME} or {FAULT}) * 3",
         f"group by ({JOB}, host, node) ({_FIRST_ON_NODE}) * 2",
         f"group by ({JOB}, host, node) (last_over_time({_FIRST_ON_NODE}[15m]))",
     ]
 )
-_ROLES = labelled(labelled(BLAME, "role", "culprit"), "role", "straggler", "cause", "straggler")
+_OF_STRAGGLERS = labelled(BLAME + '{cause="straggler"}', "role", "straggler")
+# A culprit alone is no evidence against its host, since most are a script's mistake.
+_ROLES = f"{labelled(FAULT, 'role', 'culprit')} or {_OF_STRAGGLERS}"
 _BLAMED_HOSTS = f"group by ({JOB}, host, role) ({labelled(_ROLES, 'host', '$1', 'node', '(.+)')})"
+# A failure that the launcher restarts is no page, but counts too.
+_FAILURES = f'({ORIGIN} or on ({JOB}) group by ({JOB}, origin) ({VERDICT}{{status="failed"}}))'
+
+
+def _with_node(expr: str, labels: str) -> str:
+    return f"""
+        time() * group by ({JOB}, {labels}, node) (
+          {expr}
+          * on ({JOB}, host) group_left (node) topk by ({JOB}, host) (1, {_NODES})
+          or on ({JOB}, {labels})
+          {expr}
+        )
+    """
+
+
+def _episode(record: str, current: str, labels: str) -> str:
+    """The value is when the episode began, so its changes count episodes. A gap of 5m ends one."""
+    return f"""
+        max by ({JOB}, {labels}) (last_over_time({record}[5m])) and {current}
+        or
+        time() * {current}
+    """
 
 
 def _sampled(metric: catalogue.Metric) -> str:
@@ -182,7 +210,9 @@ RECORDS = {
     STATUS: _either(f"group by ({JOB}) ({expr}) * {status:d}" for status, expr in _STATUSES),
     # One series for each job. Its value tells a dashboard which sentence was the last.
     SUMMARY: f"""
-          time() * group by ({JOB}, summary) ({_either(_SUMMARY_SOURCES, f"or on ({JOB})")})
+          time() * group by ({JOB}, summary, origin, advice) (
+            {_either(_SUMMARY_SOURCES, f"or on ({JOB})")}
+          )
     """,
     # Culprits, stragglers, and then the rarest states, since the odd rank out is the one to see.
     # Ties go to those that were chosen before, so that the choice holds still, and to low ranks.
@@ -199,20 +229,10 @@ RECORDS = {
           + on ({JOB}, state) group_left () {_RARITY}
         )
     """,
-    BLAME: f"""
-        time() * group by ({JOB}, rank, host, node, cause) (
-          {_BLAMED_RANKS}
-          * on ({JOB}, host) group_left (node) topk by ({JOB}, host) (1, {_NODES})
-          or on ({JOB}, rank, host, cause)
-          {_BLAMED_RANKS}
-        )
-    """,
-    # The value is when the episode began, so its changes count episodes. A gap of 5m ends one.
-    EPISODE: f"""
-        max by ({JOB}, host, role) (last_over_time({EPISODE}[5m])) and {_BLAMED_HOSTS}
-        or
-        time() * {_BLAMED_HOSTS}
-    """,
+    BLAME: _with_node(_BLAMED_RANKS, "rank, host, cause"),
+    FAULT: _with_node(f"group by ({JOB}, host, origin) ({FAULTY_HOST})", "host, origin"),
+    EPISODE: _episode(EPISODE, _BLAMED_HOSTS, "host, role"),
+    FAILURE: _episode(FAILURE, _FAILURES, "origin"),
     SLOWEST: f"topk by ({JOB}) ({MAX_STRAGGLERS}, max by ({JOB}, rank) ({SLOW}))",
     SLOWNESS: f"max by ({JOB}) ({SLOW} or {_sampled(STRAGGLER_SCORE)})",
     STEP_RATE: f"avg by ({JOB}) ({_sampled(catalogue.STEP_RATE)})",

@@ -200,6 +200,15 @@ class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The group whose communicator NCCL is making or connecting in this call."""
 
 
+class Connections(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Of a waiting rank's TCP connections to other hosts."""
+
+    addresses: tuple[str, ...] = ()
+    """Its own."""
+    silent: tuple[str, ...] = ()
+    """The addresses that have stopped acknowledging what it sends."""
+
+
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """``state`` is None for a dump file, of which only the tracks are known."""
 
@@ -232,6 +241,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """One of ``Unseen``, or a value that a later release has added."""
     signs: tuple[str, ...] = ()
     """What its host or its log reports of it, in words that the table of known failures reads."""
+    connections: Connections | None = None
 
     @property
     def uses_device(self) -> bool:

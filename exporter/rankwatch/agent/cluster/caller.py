@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import resource
 import ssl
 from collections.abc import Awaitable, Callable, Iterable
@@ -60,11 +59,27 @@ class Caller:
                 task.cancel()
 
     async def call(
-        self, to: Address, path: str, key: str, body: object, reply: type[_T], timeout: float
+        self,
+        to: Address,
+        path: str,
+        key: str,
+        body: object,
+        reply: type[_T],
+        timeout: float,
+        on_connect: Callable[[], object] = bool,
     ) -> _T:
+        """``on_connect`` is also called when the host refuses, since that too shows it to be up."""
         loop = asyncio.get_running_loop()
         context = self._certificates.client if self._certificates else None
-        connect = functools.partial(loop.create_connection, host=to.host, port=to.port, ssl=context)
+
+        async def connect(protocol: Callable[[], asyncio.Protocol]) -> None:
+            try:
+                await loop.create_connection(protocol, to.host, to.port, ssl=context)
+            except (ConnectionError, ssl.SSLError):
+                on_connect()
+                raise
+            on_connect()
+
         headers = {"Host": str(to), "Authorization": f"Bearer {key}"}
         try:
             asking = exchange(connect, "POST", path, headers, msgspec.msgpack.encode(body))

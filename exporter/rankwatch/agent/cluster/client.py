@@ -14,6 +14,7 @@ import msgspec
 
 from rankwatch.agent import logs
 from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.cluster.reach import Silences
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.transport.channels import Unavailable
@@ -28,6 +29,7 @@ DEADLINE = 2.7
 _CALL_TIMEOUT = 1.2
 # A peer gets this much less time, so that its partial answer arrives before the asker gives up.
 _TRANSIT_TIME = 0.4
+_CONNECTS_WITHIN, _MAX_RELAYED = 0.7, 4
 # Calls are made one after another, so a large job gets longer.
 _TIME_PER_HOST = {"http": 0.002, "https": 0.008}
 
@@ -38,9 +40,18 @@ class Ask(msgspec.Struct, frozen=True):
     deadline: float = DEADLINE
 
 
+class Relay(msgspec.Struct, frozen=True):
+    """Asks an agent to pass a question on to another, which the asker cannot connect to."""
+
+    peer: str
+    ask: Ask
+
+
 class RawAnswers(msgspec.Struct):
     found: dict[int, msgspec.Raw]
     errors: dict[int, str]
+    is_silent: bool = False
+    """In the reply to a ``Relay``: whether that agent got no answer to its connection either."""
 
 
 class JobClient:
@@ -52,6 +63,7 @@ class JobClient:
         self.workers: dict[int, Worker] = {}
         """Those on this host."""
         self.roster = Roster(listen, clock)
+        self.silences = Silences(self.roster, clock)
         self._caller = caller
 
     @property
@@ -112,11 +124,13 @@ class JobClient:
         reply: type[_T],
         timeout: float = _CALL_TIMEOUT,
         key: str = "",
+        on_connect: Callable[[], object] = bool,
     ) -> _T:
         address = self.roster.address(peer)
         try:
             key = key or self.key() or ""
-            return await self._caller.call(address, f"/peer/{verb}", key, body, reply, timeout)
+            path = f"/peer/{verb}"
+            return await self._caller.call(address, path, key, body, reply, timeout, on_connect)
         except Unavailable as error:
             url = f"{self._caller.scheme}://{address}"
             raise Unavailable(f"the agent on {peer.hostname} at {url} {error}") from None
@@ -140,6 +154,15 @@ class JobClient:
                 _abandon(calls)
             start, size = start + size, 4 * size
         return None
+
+    async def relay(self, relay: Relay) -> RawAnswers:
+        connected = asyncio.Event()
+        for peer in (peer for peer in self.roster.others if peer.id == relay.peer):
+            limit = min(relay.ask.deadline, DEADLINE) + _TRANSIT_TIME / 2
+            with contextlib.suppress(Unavailable):
+                return await self.call(peer, "ask", relay.ask, RawAnswers, limit, "", connected.set)
+            return RawAnswers({}, {}, is_silent=not connected.is_set())
+        return RawAnswers({}, {})
 
     async def ask_here(
         self, question: Question[_T], ranks: Collection[int] | None, deadline: float
@@ -186,23 +209,59 @@ class JobClient:
         unanswered = {peer.id: (peer, own) for peer, own in shares if own}
         over = asyncio.Event()
 
+        connected: set[str] = set()
+
+        def take(raw: RawAnswers) -> None:
+            answers.found |= {n: question.decode(v) for n, v in raw.found.items() if n in ranks}
+            answers.errors |= raw.errors
+            # Stop once all ranks have answered: an elastic job may have dropped a listed host.
+            if len(answers.found) == len(ranks):
+                over.set()
+
+        def share_of(own: set[int], limit: float) -> Ask:
+            return Ask(question.name, to_ranges(own) if narrow else None, limit - _TRANSIT_TIME)
+
         async def ask_one(peer: Peer, own: set[int]) -> None:
-            ask = Ask(question.name, to_ranges(own) if narrow else None, left - _TRANSIT_TIME)
+            def on_connect() -> None:
+                connected.add(peer.id)
+                self.silences.note_answer(peer)
+
             try:
-                raw = await self.call(peer, "ask", ask, RawAnswers, left, key)
-                answers.found |= {n: question.decode(v) for n, v in raw.found.items() if n in ranks}
-                answers.errors |= raw.errors
+                ask = share_of(own, left)
+                take(await self.call(peer, "ask", ask, RawAnswers, left, key, on_connect))
             except (Unavailable, msgspec.MsgspecError) as error:
                 answers.errors |= {n: str(error) for n in own if n not in answers.errors}
+                if peer.id not in connected:
+                    await asyncio.wait([detour])
             del unanswered[peer.id]
-            # Stop once all ranks have answered: an elastic job may have dropped a listed host.
-            if not unanswered or len(answers.found) == len(ranks):
+            if not unanswered:
                 over.set()
+
+        async def ask_through(witness: Peer, peer: Peer, own: set[int], limit: float) -> None:
+            with contextlib.suppress(Unavailable, msgspec.MsgspecError):
+                relay = Relay(peer.id, share_of(own, limit))
+                raw = await self.call(witness, "relay", relay, RawAnswers, limit, key)
+                if peer.id not in connected:
+                    self.silences.note_silence(peer, witness, is_silent_there=raw.is_silent)
+                take(raw)
+
+        async def go_round_silent_hosts() -> None:
+            """Through an agent that has answered, so that a cut link hides no rank."""
+            await asyncio.sleep(_CONNECTS_WITHIN)
+            silent = [share for id_, share in unanswered.items() if id_ not in connected]
+            witness = next((peer for peer in self.roster.others if peer.id in connected), None)
+            if witness and len(silent) <= _MAX_RELAYED:
+                limit = left - _CONNECTS_WITHIN
+                await asyncio.gather(*(ask_through(witness, *share, limit) for share in silent))
 
         if unanswered:
             limit = left + _TRANSIT_TIME + len(unanswered) * _TIME_PER_HOST[self._caller.scheme]
             calls = (functools.partial(ask_one, *share) for share in list(unanswered.values()))
-            await self._caller.fan_out(calls, over, limit)
+            detour = asyncio.create_task(go_round_silent_hosts())
+            try:
+                await self._caller.fan_out(calls, over, limit)
+            finally:
+                _abandon([detour])
         for peer, own in unanswered.values():
             why = f"the agent on {peer.hostname} was not reached in time"
             answers.errors |= {n: why for n in own if n not in answers.errors}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from enum import Enum
 
 from rankwatch import catalogue
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
@@ -20,12 +21,19 @@ def verdict(run: str, found: Verdict) -> Iterator[Sample]:
     cause = named[0].cause if named else found.cause
     status = "suspect" if is_held_back(found) else found.status.value
     summary = found.summary.removeprefix(SHORT_WAIT)[:_MAX_SUMMARY]
-    yield catalogue.VERDICT, (run, status, cause.value if cause else "", summary), 1
+    origin, advice = _value(found.origin), (found.advice or "")[:_MAX_SUMMARY]
+    yield catalogue.VERDICT, (run, status, _value(cause), summary, origin, advice), 1
+    for host in found.hosts[: catalogue.MAX_CULPRITS]:
+        yield catalogue.FAULTY_HOST, (run, host, origin), 1
     if not found.will_restart:
         for one in named[: catalogue.MAX_CULPRITS]:
-            known = (one.host, one.cause.value, one.group, one.op, one.site)
+            known = (one.host, one.cause.value, one.group, one.op, one.site, _value(one.origin))
             labels = (run, str(one.rank), *(value or "" for value in known))
             yield catalogue.CULPRIT if found.culprits else catalogue.SUSPECT, labels, 1
+
+
+def _value(member: Enum | None) -> str:
+    return str(member.value) if member else ""
 
 
 def of_leader(run: str, loop: VerdictLoop, now: float) -> Iterator[Sample]:

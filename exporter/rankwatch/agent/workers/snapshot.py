@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from rankwatch.agent.recorders.recorder_set import RecorderSet
+from rankwatch.agent.sources.connections import WorkerConnections
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.view import Progress, WorkerView
@@ -69,6 +70,9 @@ def build(
         stall=None if end else _stall(view),
         unseen=progress.unseen and progress.unseen.value,
         signs=view.signs,
+        connections=next(
+            (s.latest for s in view.sources if isinstance(s, WorkerConnections)), None
+        ),
     )
 
 

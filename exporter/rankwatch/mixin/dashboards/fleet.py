@@ -35,7 +35,8 @@ def dashboard() -> Json:
         [
             (4, [_count(status, about) for status, about in _COUNTED.items()]),
             (12, [_jobs()]),
-            (10, [_hosts() | _HISTORY, _blames() | _HISTORY]),
+            (10, [_faulty_hosts() | _HISTORY, _origins() | _HISTORY]),
+            (10, [_slow_hosts() | _HISTORY, _blames() | _HISTORY]),
             (8, [_jobs_over_time(), shared.ranks_by_state(of_fleet, of_states)]),
         ],
         since="3h",
@@ -72,33 +73,59 @@ def _jobs() -> Json:
     )
 
 
-def _episodes(*matchers: str) -> str:
-    return f"sum by ({_HOST}) (changes({_began(*matchers)}[$__range]) + 1)"
+def _episodes(began: str, by: str) -> str:
+    return f"sum by ({by}) (changes({began}[$__range]) + 1)"
 
 
-def _began(*matchers: str) -> str:
-    return of_fleet(summaries.EPISODE, 'host!=""', *matchers)
-
-
-def _hosts() -> Json:
-    rows = f"topk({_MAX_HOSTS}, {_episodes()})"
+def _hosts(title: str, about: str, role: str, empty: str) -> Json:
+    began = of_fleet(summaries.EPISODE, 'host!=""', f'role="{role}"')
+    rows = f"topk({_MAX_HOSTS}, {_episodes(began, _HOST)})"
     return panels.table(
-        "Hosts blamed",
-        "How often a rank on each host stopped or slowed a job. An episode counts once however "
-        "long it lasts. Many episodes in different jobs point at the host, and in one job at its "
-        "code. Where targets have a node label, that is the host.",
+        title,
+        f"{about} An episode counts once however long it lasts. Where targets have a node label, "
+        "that is the host.",
         rows,
         [
             Label("Host", "host"),
             Value("Episodes", rows),
-            Value("Jobs", f"count by ({_HOST}) ({highest(_began(), f'{JOB}, host')})"),
-            Value("As culprit", _episodes('role="culprit"')),
-            Value("As straggler", _episodes('role="straggler"')),
-            Value("Latest began", milliseconds(highest(_began(), _HOST)), AGO, 150),
+            Value("Jobs", f"count by ({_HOST}) ({highest(began, f'{JOB}, host')})"),
+            Value("Latest began", milliseconds(highest(began, _HOST)), AGO, 150),
         ],
         scope=panels.SCOPE_COLUMNS[1:],
         key=_HOST,
-        empty="No host has been blamed",
+        empty=empty,
+    )
+
+
+def _faulty_hosts() -> Json:
+    about = "How often a verdict had evidence against each host. A script's mistake is none."
+    return _hosts("Hosts blamed", about, "culprit", "No host has been blamed")
+
+
+def _slow_hosts() -> Json:
+    about = (
+        "How often a rank on each host slowed a job. Episodes in many jobs point at the host, and "
+        "in one job at its code."
+    )
+    return _hosts("Hosts of stragglers", about, "straggler", "No rank has been a straggler")
+
+
+def _origins() -> Json:
+    began, by = of_fleet(summaries.FAILURE, 'origin!=""'), "cluster, origin"
+    rows = _episodes(began, by)
+    return panels.table(
+        "Failures by origin",
+        "Whose fault each hang or failure was. Those of one job within five minutes count as one.",
+        rows,
+        [
+            Label("Origin", "origin"),
+            Value("Failures", rows),
+            Value("Jobs", f"count by ({by}) ({highest(began, f'{JOB}, origin')})"),
+            Value("Latest began", milliseconds(highest(began, by)), AGO, 150),
+        ],
+        scope=panels.SCOPE_COLUMNS[1:],
+        key=by,
+        empty="No job has hung or failed",
     )
 
 

@@ -241,11 +241,17 @@ def _throughput() -> list[Json]:
 
 
 def _verdicts() -> Json:
-    rows = milliseconds(f"topk(20, {highest(of_job(summaries.SUMMARY), f'{JOB}, summary')})")
+    said = highest(of_job(summaries.SUMMARY), f"{JOB}, summary, origin, advice")
+    rows = milliseconds(f"topk(20, {said})")
     return panels.table(
         "Verdicts in this time range",
         "What was said of the job, the latest first. A hang that has healed is still here.",
         rows,
-        [Value("Last said", rows, "dateTimeAsLocal", 200), Label("Verdict", "summary")],
+        [
+            Value("Last said", rows, "dateTimeAsLocal", 200),
+            Label("Verdict", "summary"),
+            Label("Origin", "origin", 100),
+            Label("What to do", "advice"),
+        ],
         empty=shared.NO_JOB,
     )
