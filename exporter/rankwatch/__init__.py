@@ -26,6 +26,7 @@ def start(
     stuck_after: str | float | timedelta | None = None,
     pause_limit: str | float | timedelta | None = None,
     pause_in: str | list[str] | tuple[str, ...] | None = None,
+    on_stuck: str | None = None,
     user_code: str | list[str] | tuple[str, ...] | None = None,
     linger: str | float | timedelta | None = None,
     token_file: str | os.PathLike[str] | None = None,

@@ -272,6 +272,11 @@ class OptionTable(Generic[PathT]):
         _function_patterns, "PATTERN", "More functions that count as a pause. May be repeated.",
         docs="A function's name, in which `*` stands for any text.", is_repeatable=True,
     )
+    on_stuck: str | None = _option(
+        _one_of("report", "stop"), "report|stop",
+        "With stop, a hang that pages also ends the job, so that it is restarted.", "report",
+        docs="See [stopping](stopping.md).",
+    )
     user_code: tuple[str, ...] | None = _option(
         _packages, "PACKAGE", "An installed package that is your own. May be repeated.",
         docs="See [the source line](diagnosis.md#the-source-line).", is_repeatable=True,

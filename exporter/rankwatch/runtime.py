@@ -5,7 +5,7 @@
     /tmp/rankwatch-<uid>/<listen address>/
         agent.json, agent.log, series.sock
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
-                                    last-trace-*, expired, covered, profile.json
+                                    last-trace-*, expired, covered, stopped, notices, profile.json
         launcher-<pid>-<random>/    journal, lingering, notices
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
@@ -43,6 +43,7 @@ ROSTER = "roster"
 LAST_TRACE = "last-trace-"
 EXPIRED = "expired"
 HAS_INCIDENT = "covered"
+STOPPED = "stopped"
 PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"

@@ -271,7 +271,7 @@ class _Session:
         if environment.LAUNCHER in os.environ:
             return
         if not self._worker and not journal.of_ancestors(self._agent_dir):
-            self._parent_journal = journal.Journal(self._agent_dir, "launcher")
+            self._parent_journal = journal.Journal(self._agent_dir, "launcher", is_wrapper=False)
             self._parent_journal.write_settings(self._options)
             service.start_thread(self._supervise_agent_for_children)
         name = self._parent_journal.name if self._parent_journal else None

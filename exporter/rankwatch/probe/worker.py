@@ -279,6 +279,9 @@ class Worker:
                     return {}, {backend: dump}
                 case ["source" | "source-again" as how, name]:
                     return sources.read(name, is_new=how == "source")
+                case ["print-notice"]:
+                    os.write(2, (self.journal.directory / runtime.NOTICES).read_bytes())
+                    return {}, {}
                 case ["ping"]:
                     return {}, {}
                 case ["profile", seconds] if self._groups:

@@ -42,6 +42,8 @@ class Hello(_Event, frozen=True, tag="hello"):
     python: str | None = None
     rankwatch: str | None = None
     format: Count = FORMAT
+    is_wrapper: bool = True
+    """Of a launcher: whether it is ``rankwatch run``, which prints notices and awaits a scrape."""
 
 
 def _job_option_fields() -> list[tuple[str, Any, None]]:

@@ -1,10 +1,11 @@
 """Noticing that a job fails in the same way after each restart."""
 
+import hashlib
 import re
 
 import msgspec
 
-from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 
 # These differ from one attempt to the next, even if the error is the same.
 _VARYING = re.compile(
@@ -35,6 +36,19 @@ class Attempts:
         what = "error" if verdict.culprits[0].error else "failure"
         summary = f"{verdict.summary}; the same {what} in {self._count + 1} attempts"
         return msgspec.structs.replace(verdict, summary=summary)
+
+
+def hang_identity(verdict: Verdict) -> str:
+    """Equal for hangs with the same error, or with the same cause at the same line on any rank.
+
+    A rank freezes at whatever line it has reached, so then it must be the same rank.
+    """
+    marks: object = None
+    if first := next(iter(verdict.culprits), None):
+        site = None if first.cause is Cause.FROZEN else first.site
+        marks = _VARYING.sub("", first.error) if first.error else site or first.rank
+    cause = verdict.cause.value if verdict.cause else None
+    return hashlib.sha256(ascii((cause, marks)).encode()).hexdigest()[:16]
 
 
 def _failure(verdict: Verdict) -> object:

@@ -46,6 +46,8 @@ class Incident:
     """Set once ``path`` is known, or it is certain that there will be none."""
     local_part_saved: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once this host's traces and Python stacks are saved, or cannot be."""
+    handled: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once every sink is done with it."""
 
     async def diagnosis(self) -> Diagnosis:
         """The verdict and its snapshots. For some triggers they are still being gathered."""
@@ -72,6 +74,10 @@ class IncidentTrigger:
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks)
+
+    def is_open(self, incident: Incident) -> bool:
+        """Whether its problem goes on: the job has neither recovered nor been restarted."""
+        return incident is self._open
 
     def consider(self, verdict: Verdict, snapshots: list[Snapshot]) -> None:
         """The leader calls this with each steady verdict."""

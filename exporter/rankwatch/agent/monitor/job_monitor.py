@@ -6,6 +6,7 @@ import msgspec
 
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.cluster.stopping import Stops
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
@@ -26,9 +27,11 @@ class JobMonitor:
         self.verdicts = VerdictLoop(job, act)
         self.incidents = self.verdicts.incidents
         self.stragglers = StragglerLoop(job)
+        self.stops = Stops(job)
         self._tasks = Tasks(job.warn)
         self._tasks.repeat(self.verdicts.step, _TICK)
         self._tasks.repeat(self.incidents.step, _TICK)
+        self._tasks.repeat(self.stops.step, _TICK)
         self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)
         self._tasks.repeat(self.stragglers.step, 2 * _TICK)
 

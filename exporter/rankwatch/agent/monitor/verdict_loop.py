@@ -20,8 +20,9 @@ from rankwatch.agent.monitor.attempts import Attempts
 from rankwatch.agent.monitor.excuses import ExcusedRanks
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis, IncidentTrigger
 from rankwatch.agent.monitor.known_hang import KnownHang
+from rankwatch.agent.workers.journal_reader import Stop
 from rankwatch.agent.workers.worker import Worker
-from rankwatch.catalogue import State
+from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import engine, stuck
 from rankwatch.diagnosis.verdict import Status, Verdict
 from rankwatch.records.snapshot import Snapshot
@@ -47,18 +48,18 @@ class VerdictLoop:
     def __init__(self, job: JobClient, act: Act) -> None:
         self.verdict: Verdict | None = None
         """The latest, our own or the leader's, for as long as there is a problem."""
-        self.exported: Verdict | None = None
-        """What ``/metrics`` shows, and so what the alert rules page on."""
-        self.stalled: float | None = None
-        """How long the job has been held up by something that no worker exports."""
         self.time_left: float | None = None
-        """Until torch times that out."""
+        """Until torch times out what has ``stalled``."""
         self.excuses = ExcusedRanks()
         self.states: dict[int, State] = {}
         """Of all ranks, as the latest round found them."""
         self.incidents = IncidentTrigger(job, self.diagnose, act)
         self.endings = EndingReports(job)
         self._job = job
+        self._exported: Verdict | None = None
+        self._stalled: float | None = None
+        self._last_stop: Stop | None = None
+        self._shows_stop_until = -math.inf
         self._debouncer = stuck.Debouncer()
         self._attempts = Attempts()
         self._counted: Verdict | None = None
@@ -69,6 +70,17 @@ class VerdictLoop:
         self._leads_until = self._failure_known_at = -math.inf
         self._next_round, self._quick_rounds = 0.0, 0
         self._wants_stacks = self._leader_is_saving = self._has_told_of_incident = False
+
+    @property
+    def exported(self) -> Verdict | None:
+        """What ``/metrics`` shows, and so what the alert rules page on."""
+        return stop.verdict if (stop := self._shown_stop()) else self._exported
+
+    @property
+    def stalled(self) -> float | None:
+        """How long the job has been held up by something that no worker exports."""
+        stop = self._shown_stop()
+        return stop.stalled if stop and not stop.verdict.culprits else self._stalled
 
     @property
     def is_busy(self) -> bool:
@@ -96,7 +108,7 @@ class VerdictLoop:
         self._leads_until = self._job.clock() + _LEASE + self._interval()
         self._has_told_of_incident = self._has_incident()
         return LeaderReply(
-            self.verdict and _brief(self.verdict),
+            self.verdict and brief(self.verdict),
             self.endings.is_cancelled,
             self.incidents.is_busy,
             self._has_told_of_incident,
@@ -105,12 +117,15 @@ class VerdictLoop:
     async def step(self) -> None:
         await self.endings.send()
         job, began = self._job, self._job.clock()
+        if stop := self._stop():
+            self._keep_stop(stop)
+            return
         failed = [worker for worker in job.workers.values() if worker.failure]
         if failed and all(worker.failure_is_settling for worker in failed):
             return
         is_needed = bool(failed) or began < self._leads_until
         if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
-            self.verdict = self.exported = self.stalled = None
+            self.verdict = self._exported = self._stalled = None
             self._traced, self._verified, self._hang = set(), set(), KnownHang()
             self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
             self.incidents.all_clear()
@@ -146,6 +161,8 @@ class VerdictLoop:
         answers = await self._job.ask(question)
         ended = {n: found for n, found in self.endings.received.items() if n in answers.errors}
         snapshots = list((ended | answers.found).values())
+        if stop := self._stop():
+            return self._after(stop), snapshots
         if not self.endings.is_cancelled and any(s.end and s.end.cancelled for s in snapshots):
             self.endings.note_cancellation()
             await asyncio.sleep(_REJUDGED_WITHIN)  # until the host has judged its endings anew
@@ -172,8 +189,8 @@ class VerdictLoop:
             self._hang.note(verdict)
             self.states = {one.rank: one.state for one in snapshots if one.state}
             self.incidents.consider(verdict, snapshots)
-            self.exported = verdict if policy.should_export(verdict, snapshots) else None
-            self.stalled = stuck.unrecorded_stall(verdict, snapshots) if self.exported else None
+            self._exported = verdict if policy.should_export(verdict, snapshots) else None
+            self._stalled = stuck.unrecorded_stall(verdict, snapshots) if self._exported else None
             self.time_left = stuck.time_left(snapshots)
             self.excuses.update(verdict, snapshots, self._job.clock())
 
@@ -193,15 +210,40 @@ class VerdictLoop:
         return bool(untraced or unverified)
 
     def _follow(self, leader: LeaderReply, *, has_failure: bool) -> None:
-        self.verdict, self.stalled = leader.verdict, None
+        self.verdict, self._stalled = leader.verdict, None
         if leader.verdict:  # this agent may have to take over
             self._hang.note(leader.verdict)
         # After a failure any agent may be the last one that is scraped, so each exports it.
-        self.exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
+        self._exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
         if leader.has_incident:
             self.incidents.mark_workers()
         if leader.is_cancelled:
             self.endings.note_cancellation()
+
+    def _stop(self) -> Stop | None:
+        """The hang for which this attempt's workers are killed. Their deaths explain nothing."""
+        return next(filter(None, (w.journal.stop for w in self._job.workers.values())), None)
+
+    def _after(self, stop: Stop) -> Verdict:
+        outcomes = (worker.outcome for worker in self._job.workers.values())
+        will_restart = any(found and found.reason is Reason.RESTARTING for found in outcomes)
+        return msgspec.structs.replace(stop.verdict, will_restart=will_restart)
+
+    def _keep_stop(self, stop: Stop) -> None:
+        now, linger = self._job.clock(), max(w.info.linger for w in self._job.workers.values())
+        self.verdict, self._last_stop = self._after(stop), stop
+        self._failure_known_at, self._shows_stop_until = now, now + linger
+        self._exported = self._stalled = self.time_left = None
+        self.states, self._leader_is_saving = {}, False
+
+    def _shown_stop(self) -> Stop | None:
+        """A restart can be over between two scrapes, so a stop is shown for ``--linger`` longer.
+
+        Only a new problem that pages by itself takes its place sooner.
+        """
+        is_replaced = self._exported and self._exported.culprits and not self._exported.will_restart
+        is_recent = self._job.clock() < self._shows_stop_until and not is_replaced
+        return self._stop() or (self._last_stop if is_recent else None)
 
     def _has_incident(self) -> bool:
         return any(worker.has_incident for worker in self._job.workers.values())
@@ -214,7 +256,7 @@ def _is_failure(verdict: Verdict | None) -> bool:
     return verdict is not None and verdict.status is Status.FAILED
 
 
-def _brief(verdict: Verdict) -> Verdict:
+def brief(verdict: Verdict) -> Verdict:
     """Every agent with a waiting rank asks each second, so a large job's lists are left out."""
     if len(verdict.victims) + len(verdict.no_data) < 2000:
         return verdict

@@ -14,6 +14,12 @@ from rankwatch.catalogue import Sample
 from rankwatch.options import Address
 
 
+class Scrapes(Protocol):
+    def have_seen(
+        self, run: str, rank: int, *, since: float, times: int, now: float, periodic_only: bool
+    ) -> bool: ...
+
+
 class Agent(Protocol):
     """What a sink may use of the agent."""
 
@@ -23,6 +29,9 @@ class Agent(Protocol):
 
     @property
     def runs(self) -> dict[str, dict[int, Worker]]: ...
+
+    @property
+    def scrapers(self) -> Scrapes: ...
 
     def metrics(self) -> Iterable[Family]: ...
 
@@ -63,3 +72,4 @@ async def dispatch(sinks: Sequence[Sink], incident: Incident) -> None:
             incident.job.warn(f"the sink {type(sink).__name__} failed: {error!r}")
 
     await asyncio.gather(*map(run, sinks))
+    incident.handled.set()

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from rankwatch import ranks
 from rankwatch.agent.cluster.client import Ask
+from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
@@ -38,6 +39,8 @@ class PeerRoutes:
                 reply = True
             case "pace":
                 reply = found.stragglers.rank(await _body(request, Report))
+            case "stop":
+                reply = await found.stops.obey(await _body(request, Order))
             case "roster":
                 reply = found.job.roster.everyone
             case verb:
@@ -54,7 +57,7 @@ def job_of(request: web.Request, host: Host) -> JobMonitor | None:
 
 
 async def _ask(found: JobMonitor, ask: Ask) -> object:
-    question = questions.by_name(ask.question)
+    question = CONSENT if ask.question == CONSENT.name else questions.by_name(ask.question)
     if question is None:
         raise queries.not_found(f"this agent does not know {ask.question!r}; upgrade it")
     try:

@@ -57,6 +57,8 @@ class Ending:
     launcher_saw_it_first: bool = False
     """It had ended before torchrun stopped any worker."""
     launcher_status: int | None = None
+    killed_by_us: bool = False
+    """For a hang. That is always a failure of the job, and never this worker's fault."""
 
     @property
     def may_restart(self) -> bool:
@@ -65,6 +67,8 @@ class Ending:
     @property
     def was_cancelled(self) -> bool:
         """A stop on another host explains a lost connection, but not a crash."""
+        if self.killed_by_us:
+            return False
         is_explained = self.cancelled_elsewhere and _kind(self) in _EFFECTS
         if self.signalled_at and self.at > self.signalled_at - _TORCHRUN_STOPS_WITHIN:
             is_explained |= _kind(self) is not _Kind.CRASHED or not (self.status or self.shutdown)
@@ -114,6 +118,8 @@ class Ending:
         return _kind(self) in (*_FAILURES, _Kind.UNKNOWN) and not self.was_cancelled
 
     def describe(self) -> str:
+        if self.killed_by_us:
+            return "killed by rankwatch, because the job hung"
         if self.shutdown and self.shutdown.error and self.status != 0:
             return f"raised {self.shutdown.error}"
         if self.status is None:
@@ -149,6 +155,9 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
     failed, failed_at = False, 0.0
     for i in _causal_order(endings, kinds):
         ending, kind = endings[i], kinds[i]
+        if ending.killed_by_us:
+            reasons[i] = Reason.ABORTED
+            continue
         if (ending.was_cancelled and not failed) or _was_cancelled(ending, stopped_at):
             continue
         if kind is _Kind.CLEAN:
@@ -181,6 +190,8 @@ def judge(endings: Sequence[Ending]) -> list[Reason | None]:
 def _kind(ending: Ending) -> _Kind:
     status, shutdown = ending.status, ending.shutdown
     error = shutdown.error if shutdown else None
+    if ending.killed_by_us:
+        return _Kind.LOST_PEER
     if status == 0:
         return _Kind.CLEAN
     if ending.timer:  # the first timer to run out may well be that of a waiting rank

@@ -1,13 +1,25 @@
 """Following the journal of a worker or a launcher, and noticing how its process ends."""
 
 import contextlib
+import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
+import msgspec
+
 from rankwatch import runtime
+from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.proc import Process
-from rankwatch.records import RecordError, journal
+from rankwatch.records import JSON_ERRORS, RecordError, journal
+
+
+class Stop(msgspec.Struct, frozen=True):
+    """The hang for which ``--on-stuck stop`` ends a worker, and for how many seconds it lasted."""
+
+    verdict: Verdict
+    stalled: float
 
 
 class JournalReader:
@@ -31,6 +43,9 @@ class JournalReader:
                 f"its probe, of rankwatch {self.hello.rankwatch or 'unknown'}, is too new for "
                 "this agent; upgrade the agent, or give the job another port with --listen"
             )
+        self.stop: Stop | None = None
+        with contextlib.suppress(OSError, *JSON_ERRORS):
+            self.stop = msgspec.json.decode((directory / runtime.STOPPED).read_bytes(), type=Stop)
         self._latest = self._file
         self._is_continued = _pop_continued(self._unread)
         if pid := self._holder():
@@ -42,6 +57,26 @@ class JournalReader:
 
     def is_alive(self) -> bool:
         return self._holder() is not None
+
+    def note_stop(self, stop: Stop) -> None:
+        """It goes into a file too, or an agent that starts again would blame those we killed."""
+        self.stop = stop
+        with contextlib.suppress(OSError):
+            runtime.write_atomically(self.directory / runtime.STOPPED, msgspec.json.encode(stop))
+
+    def verified_pid(self) -> int | None:
+        """Its pid while it still holds the journal's lock, and so never a reused one."""
+        process = None if self._file.closed else self.process
+        return process.pid if process and self._holder() == process.pid else None
+
+    def send_signal(self, number: int) -> None:
+        if not (self.process and self.verified_pid()):
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if self.process.pidfd is None:
+                os.kill(self.process.pid, number)
+            else:
+                signal.pidfd_send_signal(self.process.pidfd, number)
 
     def has_closed(self, socket: tuple[int, int] | None) -> bool:
         """Whether the process has closed that descriptor. One that has closed its journal too

@@ -74,13 +74,17 @@ class Outcome:
             launcher_gave_up=gave_up is not None,
             launcher_saw_it_first=gave_up is not None and gave_up.first == hello.pid,
             launcher_status=finished.status if finished else None,
+            killed_by_us=self._journal.stop is not None,
         )
 
     def condition(self, now: float) -> Condition:
         detail = self.ending().describe()
         if self.failure is None:
             return Condition(State.EXITED, detail)
-        return Condition(State.FAILED, detail, self.shown, now - self._noticed_at)
+        # A stop without a culprit pages as a stuck job, and a reason here would page it again.
+        stop = self._journal.stop
+        reason = None if stop and not stop.verdict.culprits else self.shown
+        return Condition(State.FAILED, detail, reason, now - self._noticed_at)
 
     def for_snapshot(self, *, has_trace: bool) -> End:
         ending, view, process = self.ending(), self.last_view, self._journal.process
