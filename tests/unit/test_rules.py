@@ -170,13 +170,15 @@ def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path
     job = ScrapedJob(scenario, run="l & m", namespace="ml", **OURS)
     job.waits("0", 0)
     job.put(catalogue.TIMEOUT, 600, rank="0", group="0")
+    job.put(catalogue.VERDICT, 1, summary="it is full", origin="storage", advice="Free 10% <now>")
     where = "?run=l+%26+m'  # on node, through ssh or kubectl exec"
     expected = {
-        "exp_labels": {"severity": "page", "team": "100% ü", "run": "l & m", "namespace": "ml"},
+        "exp_labels": {"severity": "page", "team": "100% ü", "origin": "storage"}
+        | {"run": "l & m", "namespace": "ml"},
         "exp_annotations": {
-            "summary": "A collective is stuck.",
-            "description": "Ranks of l & m have waited 3m 0s for a collective. In no collective: "
-            "rank 1. torch times out in 7m 0s.",
+            "summary": "Free 10% <now>.",
+            "description": "Free 10% <now>. Ranks of l & m have waited 3m 0s for a collective. The "
+            "verdict: it is full. In no collective: rank 1. torch times out in 7m 0s.",
             "runbook_url": "https://wiki.example/ml/TorchCollectiveStuck.md",
             "dashboard_url": "https://grafana.example/d/rankwatch-job?var-run=l+%26+m"
             "&var-namespace=ml",

@@ -73,12 +73,15 @@ class Caller:
         context = self._certificates.client if self._certificates else None
 
         async def connect(protocol: Callable[[], asyncio.Protocol]) -> None:
+            def before_the_handshake() -> asyncio.Protocol:
+                on_connect()
+                return protocol()
+
             try:
-                await loop.create_connection(protocol, to.host, to.port, ssl=context)
-            except (ConnectionError, ssl.SSLError):
+                await loop.create_connection(before_the_handshake, to.host, to.port, ssl=context)
+            except ConnectionRefusedError:
                 on_connect()
                 raise
-            on_connect()
 
         headers = {"Host": str(to), "Authorization": f"Bearer {key}"}
         try:
