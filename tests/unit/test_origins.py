@@ -54,6 +54,7 @@ def test_a_healthy_job_has_no_origin():
         ("OSError: [Errno 28] No space left on device", "storage", ()),
         ("FileNotFoundError: [Errno 2] No such file or directory: 'a.bin'", "unknown", ()),
         ("requests.exceptions.ConnectionError: refused", "unknown", ()),
+        ("ValueError: the loss is NaN", "unknown", ()),
         (None, "unknown", ()),
     ],
 )
@@ -86,6 +87,13 @@ def test_an_xid_names_the_host_where_no_rank_can_be_named():
     job = on_hosts(STUCK)
     assert answer(job) == ("unknown", ())
     assert answer(but(job, changed(job[3], signs=(XID.format(79),)))) == ("machine", ("b",))
+
+
+def test_a_port_that_went_down_explains_an_abort_at_the_links_other_end():
+    job = on_hosts(STUCK)
+    end = End("killed by SIGABRT", reason=Reason.DEAD, is_abort=True, is_first=True)
+    down = changed(job[3], signs=("InfiniBand port mlx5_0:1 went down",))
+    assert answer(but(job, changed(job[0], end=end), down)) == ("network", ("b",))
 
 
 def test_a_mismatch_is_the_codes_fault():

@@ -21,10 +21,12 @@ _MAX_HOSTS_SHOWN, _MAX_EVIDENCE = 4, 8
 _MISTAKE = re.compile(
     r"([\w.]+\.)?(Name|UnboundLocal|Attribute|Type|Value|Key|Index|Lookup|Syntax|Indentation"
     r"|Assertion|ZeroDivision|FloatingPoint|Overflow|Arithmetic|NotImplemented|Recursion|Runtime"
-    r"|Unicode\w+|StopIteration)(Error)?\b"
+    r"|Unicode\w+|StopIteration|Exception)(Error)?\b"
 )
 # torch raises RuntimeError for nearly everything, also for what these libraries report.
 _FROM_BELOW = re.compile(r"(?i)cuda|cublas|cudnn|nccl|\bhip\b|gloo|socket|connect|timed? ?out")
+# A GPU that computes wrongly gives these too.
+_NOT_A_NUMBER = re.compile(r"(?i)\b(nan|inf|non-?finite)\b")
 # One host alone can lack a file or a package.
 _MISSING = re.compile(r"(FileNotFound|ModuleNotFound|Import|Permission)Error\b")
 
@@ -102,7 +104,7 @@ class _Judge:
 
     def of_job(self, verdict: Verdict) -> Blame | None:
         """Where no culprit tells, a host's fault can still explain why its ranks are held up."""
-        may_be_hidden = not verdict.culprits or verdict.cause is Cause.DEVICE
+        may_be_hidden = all(map(self._may_be_a_victim, verdict.culprits))
         seen = [one for found in self._seen.values() for one in found] if may_be_hidden else []
         blames = [self._of(one) for one in seen if one.failure.role is not Role.EFFECT]
         if not blames:
@@ -110,6 +112,13 @@ class _Judge:
         best = max(blames, key=lambda b: (bool(b.hosts), b.origin is not Origin.UNKNOWN))
         hosts = tuple({host for b in blames if b.origin is best.origin for host in b.hosts})
         return Blame(best.origin, best.advice, best.evidence, hosts)
+
+    def _may_be_a_victim(self, culprit: Culprit) -> bool:
+        """NCCL aborts the rank at either end of a link that fails."""
+        snapshot = self._job.ranks.get(culprit.rank, Snapshot(culprit.rank))
+        roles = (one.failure.role for one in self._seen.get(culprit.rank, ()))
+        is_aborted = snapshot.uses_device and snapshot.end is not None and snapshot.end.is_abort
+        return culprit.cause is Cause.DEVICE or is_aborted or Role.EFFECT in roles
 
     def _of(self, sighting: _Sighting) -> Blame:
         failure, host = sighting.failure, self._job.hosts.get(sighting.rank)
@@ -138,7 +147,7 @@ class _Judge:
         if found := _MISSING.match(error):
             return self._errors.count(found[0]) == self._job.size
         is_from_below = error.startswith("RuntimeError") and _FROM_BELOW.search(error)
-        return bool(_MISTAKE.match(error)) and not is_from_below
+        return bool(_MISTAKE.match(error)) and not (is_from_below or _NOT_A_NUMBER.search(error))
 
 
 def _sightings(snapshot: Snapshot) -> Iterator[_Sighting]:
