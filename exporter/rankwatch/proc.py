@@ -5,6 +5,7 @@ import fcntl
 import ipaddress
 import itertools
 import os
+import re
 import resource
 import struct
 from collections import defaultdict
@@ -18,6 +19,8 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 _STATE, _PARENT, _FLAGS, _EXIT_CODE = 0, 1, 6, 49
 _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 _MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
+_MAX_PATH, _MAX_OPEN_FILES = 4096, 8192
 
 
 class Process:
@@ -157,6 +160,127 @@ def oom_kills() -> int | None:
     return int(count) if count else None
 
 
+def memory_cgroup(pid: int) -> tuple[int, str] | None:
+    """The version of the hierarchy that accounts for its memory, and its path there."""
+    rows = [os.fsdecode(line).split(":", 2) for line in _read(f"/proc/{pid}/cgroup").splitlines()]
+    found = [(1, row[2]) for row in rows if "memory" in row[1].split(",")]
+    found += [(2, row[2]) for row in rows if row[0] == "0"]
+    return found[0] if found else None
+
+
+def pressure() -> dict[str, float]:
+    """The percentage of recent time in which tasks stalled, by names such as "io full avg10"."""
+    found: dict[str, float] = {}
+    for name in ("cpu", "memory", "io"):
+        for kind, *pairs in map(str.split, _read(f"/proc/pressure/{name}").decode().splitlines()):
+            averages = (pair.split("=") for pair in pairs if pair.startswith("avg"))
+            found |= {f"{name} {kind} {span}": float(share) for span, share in averages}
+    return found
+
+
+class Mount(NamedTuple):
+    device: str
+    root: str
+    """The directory of the file system that shows at ``point``."""
+    point: str
+    is_writable: bool
+    kind: str
+    source: str
+    options: str
+
+
+def mounts(pid: int) -> list[Mount]:
+    """As that process sees them. This touches none of the file systems."""
+    found = []
+    for line in _read(f"/proc/{pid}/mountinfo").splitlines():
+        own, _, shared = line.partition(b" - ")
+        _, _, device, root, point, flags, *_ = map(_unescape, own.split(b" "))
+        kind, source, options, *_ = map(_unescape, shared.split(b" "))
+        is_writable = flags.startswith("rw") and options.startswith("rw")
+        found.append(Mount(device, root, point, is_writable, kind, source, options))
+    return found
+
+
+def path_of(pid: int, descriptor: int | None) -> str | None:
+    """Of an open file, or for None of the working directory. Pipes and sockets have none."""
+    with contextlib.suppress(OSError):
+        path = os.readlink(f"/proc/{pid}/{'cwd' if descriptor is None else f'fd/{descriptor}'}")
+        is_file = path.startswith("/") and not path.startswith("/memfd:")
+        return path.removesuffix(" (deleted)") if is_file else None
+    return None
+
+
+def files_open_for_writing(pid: int) -> set[str]:
+    """Raises ``OSError`` where its descriptors may not be read."""
+    found = set()
+    for number in map(int, os.listdir(f"/proc/{pid}/fd")[:_MAX_OPEN_FILES]):
+        if (path := path_of(pid, number)) and path not in found:
+            flags = int(_value(f"/proc/{pid}/fdinfo/{number}", b"flags:") or b"0", 8)
+            if flags & os.O_ACCMODE != os.O_RDONLY:
+                found.add(path)
+    return found
+
+
+def arguments(pid: int) -> list[str]:
+    return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[1:-1]
+
+
+def threads(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
+
+
+class Sleep(NamedTuple):
+    """Two are equal only if the thread has not run between them."""
+
+    state: str
+    function: str
+    """Where in the kernel it sleeps."""
+    call: tuple[int, ...]
+    """The system call's number and arguments. It is empty without the right to ptrace."""
+    switches: bytes
+
+
+def sleep_of(pid: int, thread: int) -> Sleep | None:
+    """None for a thread that runs or has ended."""
+    directory = f"/proc/{pid}/task/{thread}"
+    status = _read(f"{directory}/status")
+    state = status.partition(b"\nState:\t")[2][:1].decode()
+    if state not in ("D", "S", "I") or (call := _read(f"{directory}/syscall")) == b"running\n":
+        return None
+    numbers = tuple(int(word, 0) for word in call.split())
+    switches = status.partition(b"voluntary_ctxt_switches")[2]
+    return Sleep(state, _read(f"{directory}/wchan").decode(), numbers, switches)
+
+
+def shows_system_calls(pid: int) -> bool:
+    return bool(_read(f"/proc/{pid}/syscall"))
+
+
+def string_at(pid: int, address: int) -> str | None:
+    """From the process's memory. This can block while the process waits for a page."""
+    with contextlib.suppress(OSError, OverflowError), open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        return os.fsdecode(os.pread(memory.fileno(), _MAX_PATH, address).partition(b"\0")[0])
+    return None
+
+
+def has_kernel_pids() -> bool:
+    """Whether our pids are those of the kernel's log, which is seldom so in a container."""
+    with contextlib.suppress(OSError):
+        return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
+    return False
+
+
+def nvidia_gpus(root: os.PathLike[str]) -> dict[str, str]:
+    """The UUID at each PCI address. This can block while the driver hangs."""
+    directory = os.path.join(root, "proc/driver/nvidia/gpus")
+    with contextlib.suppress(OSError):
+        files = {name: f"{directory}/{name}/information" for name in os.listdir(directory)}
+        return {name: _value(path, b"GPU UUID:").decode() for name, path in files.items()}
+    return {}
+
+
 def ptrace_scope() -> str:
     return _read("/proc/sys/kernel/yama/ptrace_scope").decode().strip()
 
@@ -188,6 +312,10 @@ def _has_signal(pid: int, mask: bytes, signal: int) -> bool:
 def _parent(pid: int) -> int:
     fields = _stat_fields(_read(f"/proc/{pid}/stat"))
     return int(fields[_PARENT]) if len(fields) > _PARENT else -1
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), field))
 
 
 def _stat_fields(stat: bytes) -> list[bytes]:

@@ -23,6 +23,7 @@ from rankwatch import proc, runtime
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.host import Host
 from rankwatch.agent.scheduling import Clock
+from rankwatch.agent.sources.host import reading
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Address
@@ -270,6 +271,9 @@ class VirtualJob:
         patch.setattr(runtime, "lock_holder", self._lock_holder)
         patch.setattr(runtime, "find_program", lambda name: None)  # so stacks come from the probe
         patch.setattr(proc, "usage", self._usage)
+        self.host_root = directory / "root"
+        """Where all its agents look for the kernel's log and InfiniBand."""
+        patch.setattr(reading, "ROOT", self.host_root)
         self._cleanup = contextlib.ExitStack()
         # No store answers there, so the agents go by the roster that they find on disk.
         unanswered = self._cleanup.enter_context(runtime.bind(Address("127.0.0.1", 0)))

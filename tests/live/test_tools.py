@@ -101,8 +101,9 @@ def doctor(site, *arguments, env=None):
 
 
 def test_the_doctor_finds_nothing_wrong_with_a_good_host_or_job(site, job):
+    of_the_host = {"kernel-log", "nvml", "infiniband", "pressure", "cgroup"}
     assert doctor(site) == (
-        {"torch", "recorder", "ptrace", "incidents", "runtime", "port", "peers"},
+        {"torch", "recorder", "ptrace", "incidents", "runtime", "port", "peers", *of_the_host},
         {},
     )
 

@@ -18,6 +18,7 @@ from rankwatch.agent import logs
 from rankwatch.agent.evidence import questions, traces
 from rankwatch.agent.metrics.exposition import Exposition
 from rankwatch.agent.sources.backend_health import BackendHealth
+from rankwatch.agent.sources.host import HostEvidence
 from rankwatch.agent.sources.poller import Poller
 from rankwatch.agent.sources.wait_counters import WaitCounters
 from rankwatch.agent.transport.channels import Unavailable
@@ -127,7 +128,8 @@ async def follow(fake):
     except RecordError:
         return b""
     reader.is_alive = lambda: True  # a process cannot see its own lock
-    worker = Worker(reader, None, journal.Settings(), Poller((), time.monotonic), time.monotonic)
+    host_sources = Poller([HostEvidence(time.monotonic)], time.monotonic)
+    worker = Worker(reader, None, journal.Settings(), host_sources, time.monotonic)
 
     async def read_trace():
         packed = await traces.take_packed(worker)

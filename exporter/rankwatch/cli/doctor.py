@@ -40,7 +40,7 @@ def of_this_host(options: Options) -> list[Check]:
     checks.append(Check("runtime", "ok", f"workers and agent meet in {agent_dir.path}"))
     if not agent_dir.agent().alive:
         peers = Check("peers", "note", "checked only while a job runs")
-        return [*checks, _port(options.listen), peers]
+        return [*checks, *_host_evidence(), _port(options.listen), peers]
     host = "127.0.0.1" if agent_dir.listen.host in ("", "0.0.0.0", "::") else agent_dir.listen.host
     url = f"{'https' if agent_dir.agent().tls else 'http'}://{Address(host, agent_dir.listen.port)}"
     known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
@@ -65,6 +65,13 @@ def as_text(checks: Sequence[Check]) -> str:
         if check.fix:
             lines.append(f"{'':<19} fix: {check.fix}")
     return "\n".join(map(printable, lines))
+
+
+def _host_evidence() -> list[Check]:
+    """A running agent reports these itself, since it may have other rights than this command."""
+    from rankwatch.agent.sources.host import checks  # the agent is slow to import
+
+    return checks.without_agent()
 
 
 def _torch() -> Check:

@@ -6,10 +6,11 @@
     verdict.json       as /diagnosis gives it
     snapshots.json     what the verdict was made from
     workers.json       each rank's versions, ending, exception and status history
+    hosts.json         what each host reported of itself and of its ranks
     rank_<n>           Flight Recorder traces, as torch pickles them
     stacks.json, stacks.txt, native-stacks.json, native-stacks.txt
     wait-counters.json, source-<name>.json
-    endings.json, final-verdict.json       if ranks ended later in the same hang
+    endings.json, final-verdict.json, final-hosts.json       if ranks ended later in the same hang
 
 Any file may be missing. Within a format, fields and files are only ever added.
 """
@@ -74,3 +75,84 @@ class WorkerDetails(msgspec.Struct, frozen=True):
     end: End | None
     exception: str | None
     history: tuple[StatusSample, ...]
+
+
+class HostEvent(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It happened between ``after`` and ``at``. Without ``after``, it is older than the agent."""
+
+    source: str
+    text: str
+    after: float | None = None
+    at: float = 0.0
+    xid: int | None = None
+    gpu: str | None = None
+    """A UUID, or where that is not known a PCI address."""
+    pid: int | None = None
+    port: str | None = None
+    counter: str | None = None
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    uuid: str
+    pci: str
+    uncorrected_ecc_errors: int | None = None
+
+
+class Port(msgspec.Struct, frozen=True):
+    state: str
+    counters: dict[str, int]
+
+
+class HostState(msgspec.Struct, frozen=True):
+    events: tuple[HostEvent, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    infiniband: dict[str, Port] = {}
+    pressure: dict[str, float] = {}
+    unreadable: dict[str, str] = {}
+    """Each source that could not be read, with the reason."""
+
+
+class Cgroup(msgspec.Struct, frozen=True):
+    path: str
+    memory_limit: int | None
+    oom_kills: int | None
+
+
+class Disk(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A file system. One that did not answer has a ``problem`` and no figures."""
+
+    mount: str
+    kind: str
+    source: str
+    is_local: bool
+    is_full: bool = False
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    free_inodes: int | None = None
+    problem: str | None = None
+
+
+class FileWait(msgspec.Struct, frozen=True):
+    """A thread that has slept in one call, without waking, for at least ``seconds``."""
+
+    pid: int
+    thread: int
+    seconds: float
+    kernel_function: str
+    call: str | None = None
+    file: str | None = None
+    mount: str | None = None
+
+
+class RankState(msgspec.Struct, frozen=True):
+    signs: tuple[str, ...] = ()
+    gpu: str | None = None
+    cgroup: Cgroup | None = None
+    disks: tuple[Disk, ...] = ()
+    blocked: tuple[FileWait, ...] = ()
+
+
+class HostReport(msgspec.Struct, frozen=True):
+    name: str
+    host: HostState
+    ranks: dict[int, RankState]

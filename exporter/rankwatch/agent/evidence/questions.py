@@ -16,7 +16,7 @@ from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import Reason, State
 from rankwatch.options import SOURCE_NAME
-from rankwatch.records.incident import WorkerDetails
+from rankwatch.records.incident import HostReport, WorkerDetails
 from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Site, Snapshot, read_snapshot
 
@@ -49,7 +49,9 @@ async def _cached_snapshot(worker: Worker) -> Snapshot:
 
 async def _snapshot_with_stack(worker: Worker) -> Snapshot:
     if worker.view().progress.is_quiet:
-        await _attempt(_read_stale_stack(worker))
+        await _attempt(_read_stale_stack(worker), worker.witness.look())
+    elif worker.has_ended:
+        await worker.witness.look()
     return worker.snapshot()
 
 
@@ -74,7 +76,7 @@ async def _read_device_entries(worker: Worker) -> bool:
 async def _fresh_snapshot(worker: Worker) -> Snapshot:
     is_quiet = worker.view().progress.is_quiet and worker.source(StackSource).is_stale
     stack = _read_stale_stack(worker) if is_quiet else stacks.take(worker)
-    await _attempt(stack, traces.take(worker))
+    await _attempt(stack, traces.take(worker), worker.witness.look())
     return worker.snapshot(history=None)
 
 
@@ -111,6 +113,11 @@ async def _details(worker: Worker) -> WorkerDetails:
         exception=report.traceback if report else None,
         history=worker.history(),
     )
+
+
+async def _host_report(worker: Worker) -> HostReport:
+    await worker.witness.look()
+    return worker.witness.report()
 
 
 async def _user_source(name: str, worker: Worker) -> Any:
@@ -163,6 +170,7 @@ def _trace(depth: traces.Depth, *, asked: bool) -> Question[bytes]:
 
 HEALTH = Question("health", Health, _health)
 DETAILS = Question("details", WorkerDetails, _details)
+HOST = Question("host", HostReport, _host_report)
 WAIT_COUNTERS = Question("wait-counters", dict[str, WaitCounter], _wait_counters)
 TIME_SPENT = Question("time-spent", list[tuple[Site, float]], profiles.time_spent)
 CACHED_SNAPSHOT = Question("glance", Snapshot, _cached_snapshot, read_snapshot)

@@ -10,6 +10,7 @@ from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.metrics.targets import Listing
 from rankwatch.agent.sinks.incidents import IncidentSaver
+from rankwatch.agent.sources.host import checks as host_checks
 from rankwatch.agent.workers.view import COLLECTIVES
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Options, is_loopback
@@ -19,6 +20,9 @@ from rankwatch.records.checks import Check, check_torch
 
 async def examine(host: Host, runs: list[str]) -> list[Check]:
     checks = [_scrapes(host), *map(_of_listing, host.targets.listings.values())]
+    evidence = host.discovery.evidence
+    await evidence.refresh()
+    checks += host_checks.of_host(evidence.state(), has_gpus=evidence.has_gpus)
     saver = next(sink for sink in host.sinks if isinstance(sink, IncidentSaver))
     for run in runs:
         checks += await _of_job(host.jobs[run].job, saver)
@@ -92,6 +96,10 @@ def _of_worker(worker: Worker) -> Iterator[Check]:
         yield Check("recorder", "problem", f"off for {backend}", fix)
     for recorder in recorders:
         yield Check("recorder", "ok", f"on for {recorder.backend}")
+    if not worker.has_ended:
+        yield host_checks.of_cgroup(worker.witness.has_cgroup)
+        process = worker.client.process
+        yield host_checks.of_files(process.pid if process else None)
     view = worker.view()
     if unseen := view.progress.unseen:
         detail = f"with {unseen.value} a wait is read from stacks, and shapes are not compared"

@@ -13,6 +13,7 @@ from rankwatch import plugins
 from rankwatch.agent import logs
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource
+from rankwatch.agent.sources.host import HostEvidence
 from rankwatch.agent.sources.oom_kills import OomKills
 from rankwatch.agent.sources.poller import Poller
 from rankwatch.agent.workers import endings
@@ -35,6 +36,7 @@ class Discovery:
         self.launchers: dict[str, Launcher] = {}
         kinds = plugins.subclasses(HostSource, "rankwatch.agent.sources")
         self.host_sources = Poller((kind(clock) for kind in kinds), clock)
+        self.evidence = self.host_sources.get(HostEvidence)
         self._directory, self._defaults, self._clock = directory, defaults, clock
         self._began = time.monotonic()
         self._ignored: set[str] = set()
@@ -52,13 +54,16 @@ class Discovery:
             if worker.journal.is_detached:
                 self._drop(worker)
         self._assign_ranks()
+        has_gpus = any(worker.info.gpu_uuid for worker in self.workers.values())
+        self.evidence.set_needs(has_workers=bool(self.workers), has_gpus=has_gpus)
 
     def judge_endings(self, run: str, is_explained: Callable[[Worker], bool]) -> None:
         workers, oom_kills = self.runs[run].values(), self.host_sources.get(OomKills)
         ended = {worker: worker.outcome.ending() for worker in workers if worker.outcome}
         for worker, failure in zip(ended, endings.judge(list(ended.values())), strict=True):
             was_just_killed = worker.final_since is None and ended[worker].status == -signal.SIGKILL
-            is_oom = was_just_killed and oom_kills.just_happened()
+            in_cgroup = was_just_killed and worker.witness.oom_kill_just_happened()
+            is_oom = oom_kills.just_happened() if in_cgroup is None else in_cgroup
             worker.set_judgement(failure, is_explained=is_explained(worker), is_oom=is_oom)
 
     def drop_run(self, run: str) -> None:
@@ -75,6 +80,7 @@ class Discovery:
         for worker in list(self.workers.values()):
             self._release(worker)
         self._reads.cancel()
+        self.evidence.close()
         await self._stops.wait()
 
     def _discover(self) -> None:

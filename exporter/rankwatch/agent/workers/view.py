@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from rankwatch.agent.sources.stacks.summary import StackSummary
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import stuck
+from rankwatch.records.incident import StatusSample
 from rankwatch.records.journal import Group
 from rankwatch.records.snapshot import Unseen
 
@@ -187,3 +189,12 @@ class WorkerView:
         admitted = self.admitted_groups
         shown = [one for one in ranked if one.group.name in admitted or one.group.name in urgent]
         return shown[:MAX_EXPORTED_GROUPS]
+
+    def status_sample(self) -> StatusSample:
+        groups = {
+            found.group.name: (found.activity.completed, found.activity.in_flight)
+            for found in self.progress.groups[:MAX_EXPORTED_GROUPS]
+            if found.activity
+        }
+        phase = self.phases[0].name if self.phases else None
+        return StatusSample(round(time.time(), 2), self.condition.state, groups, self.steps, phase)

@@ -16,6 +16,7 @@ from rankwatch.agent.recorders.recorder_set import RecorderSet
 from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
+from rankwatch.agent.sources.host import HostEvidence
 from rankwatch.agent.sources.poller import Poller
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
@@ -37,6 +38,7 @@ from rankwatch.agent.workers.view import (
     Progress,
     WorkerView,
 )
+from rankwatch.agent.workers.witness import Witness
 from rankwatch.cardinality import CardinalityLimiter
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis.stragglers import Load
@@ -81,6 +83,8 @@ class Worker:
         self._recorders = RecorderSet(clock)
         self._sampler = Sampler(self.client, self.info, self._recorders, clock)
         self._stalls = Stalls(info, self._sampler.poller, self._recorders)
+        host, stacks = host_sources.get(HostEvidence), self._stalls.stacks
+        self.witness = Witness(reader, launcher, host, self.view, stacks, self._tasks)
         self._health = Health(self.client)
         self._phases = Phases(reader.directory)
         self._deadlines = Deadlines(reader.directory)
@@ -191,6 +195,7 @@ class Worker:
             has_incident=self.has_incident,
             sources=self._sampler.poller.sources,
             reads={} if outcome else self._host_sources.statuses() | self._sampler.statuses(),
+            signs=self.witness.signs,
         )
 
     def snapshot(self, history: int | None = _RECENT_OPERATIONS) -> Snapshot:
@@ -269,25 +274,26 @@ class Worker:
         now = self.polled_at = self.clock()
         if events := self.journal.poll():
             self._apply(events)
-        if self.outcome:
-            return
-        if self.info.shutdown or self.journal.gone_at is not None:
+        if not self.outcome and (self.info.shutdown or self.journal.gone_at is not None):
             self.outcome = Outcome(self.view(), self.journal, self.launcher, now)
             self.outcome.is_cancelled_elsewhere = self._is_cancelled_elsewhere
-            self._history.append(_status_sample(self.outcome.last_view))
+            self._history.append(self.outcome.last_view.status_sample())
             self._postmortem.note_end(self.client.directory, self.outcome.ending().at)
+        if self.outcome:
+            self.witness.update_ended(self.outcome)
             return
-        sources, stalls = self._sampler.poller.sources, self._stalls
-        stalls.update(now, self._quiet(now))
+        sources, stalls, quiet = self._sampler.poller.sources, self._stalls, self._quiet(now)
+        stalls.update(now, quiet)
         is_over = stalls.pause_is_over(now)
         self._phases.update(now, stalls.pause, self.info.stuck_after(), is_over=is_over)
         self._deadlines.update(self._phases.active)
         self._health.update(now, [name for one in sources for name in one.failed_backends()])
+        self.witness.update(quiet, is_stalled=stalls.is_long or self._health.fault is not None)
         if not self.is_progressing:
             self._note_waits()
         if not self._history or abs(time.time() - self._history[-1].at) >= _HISTORY_STEP:
             view = self.view()
-            self._history.append(_status_sample(view))
+            self._history.append(view.status_sample())
             self._admit_groups(view.progress)
 
     def _apply(self, events: Sequence[journal.Event]) -> None:
@@ -329,6 +335,7 @@ class Worker:
 
     async def stop(self) -> None:
         self._tasks.cancel()
+        self.witness.close()
         await self.client.close()
 
     async def read_source(self, source: WorkerSource) -> None:
@@ -388,13 +395,3 @@ class Worker:
 
     def _warn(self, message: str) -> None:
         logs.warn_once(message, self.info.run, self.info.rank)
-
-
-def _status_sample(view: WorkerView) -> StatusSample:
-    groups = {
-        found.group.name: (found.activity.completed, found.activity.in_flight)
-        for found in view.progress.groups[:MAX_EXPORTED_GROUPS]
-        if found.activity
-    }
-    phase = view.phases[0].name if view.phases else None
-    return StatusSample(round(time.time(), 2), view.condition.state, groups, view.steps, phase)

@@ -49,6 +49,7 @@ class Capture:
         )
         self._folder: storage.Folder | None = None
         self._gathered: dict[str, Answers[Any]] = defaultdict(Answers)
+        self._hosts: dict[str, dict[str, incident.HostReport]] = defaultdict(dict)
         self._writing = asyncio.Lock()
 
     async def run(self, event: Incident) -> None:
@@ -80,6 +81,7 @@ class Capture:
         answers = await self._job.ask(questions.DETAILS, _nearest(everyone, verdict))
         ended = {rank: found for rank, found in answers.found.items() if found.end}
         await self._write("endings.json", self._json(ended))
+        await self._step("final-hosts", questions.HOST, sorted(answers.found), self._write_hosts)
 
     async def add_timers(self, saved: asyncio.Event) -> None:
         self._note_expired()
@@ -130,6 +132,7 @@ class Capture:
         await self._step("trace-with-frames", framed, order, self._write_traces)
         saved.set()
         await self._step("workers", questions.DETAILS, order, self._write_json)
+        await self._step("hosts", questions.HOST, order, self._write_hosts)
         await self._step("wait-counters", questions.WAIT_COUNTERS, order, self._write_json)
         for name in sorted({n for w in self._workers.values() for n in w.user_sources}):
             await self._step(f"source-{name}", questions.user_source(name), order, self._write_json)
@@ -214,6 +217,14 @@ class Capture:
         gathered = self._gathered[step].found
         gathered |= found
         await self._write(f"{step}.json", self._json(dict(sorted(gathered.items()))))
+
+    async def _write_hosts(self, step: str, found: Mapping[int, incident.HostReport]) -> None:
+        """Each rank's answer repeats its host's state, which is kept once."""
+        hosts = self._hosts[step]
+        for report in found.values():
+            earlier = hosts[report.name].ranks if report.name in hosts else {}
+            hosts[report.name] = msgspec.structs.replace(report, ranks=earlier | report.ranks)
+        await self._write(f"{step}.json", self._json(list(hosts.values())))
 
     async def _write_stacks(self, step: str, found: Mapping[int, Any]) -> None:
         await self._write_json(step, found)

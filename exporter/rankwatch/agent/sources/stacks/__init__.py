@@ -74,6 +74,10 @@ class StackSource(WorkerSource):
         since, reads = self._gpu_wait or (0.0, 0)
         return self.clock() - since if self.latest and reads > 1 else None
 
+    @property
+    def worked_at(self) -> float:
+        return self._meter.worked_at if self._meter else -math.inf
+
     def is_working(self, within: float) -> bool | None:
         if self._meter and self.clock() - self._meter.worked_at < within + self.interval:
             return True
