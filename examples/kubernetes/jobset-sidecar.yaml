@@ -83,6 +83,8 @@ spec:
                         fieldRef:
                           fieldPath: metadata.labels['jobset.sigs.k8s.io/jobset-name']
                     - {name: RANKWATCH_RUNTIME_DIR, value: /run/rankwatch}
+                    # With `stop`, a hang fails the pods. See docs/stopping.md.
+                    - {name: RANKWATCH_ON_STUCK, value: report}
                     # torch looks up the user's name and home, and the image may not know this user.
                     - {name: USER, value: trainer}
                     - {name: HOME, value: /tmp}

@@ -21,6 +21,9 @@ export RANKWATCH_TARGETS_DIR=${RANKWATCH_TARGETS_DIR:-/shared/rankwatch/targets}
 # The evidence stays with the job's log, where you can reach it once the nodes are given back.
 export RANKWATCH_INCIDENT_DIR=${RANKWATCH_INCIDENT_DIR:-$SLURM_SUBMIT_DIR/incidents}
 
+# With `stop`, a hang ends the job and frees its nodes. See docs/stopping.md for the requeue.
+export RANKWATCH_ON_STUCK=${RANKWATCH_ON_STUCK:-report}
+
 master=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 # rankwatch goes inside srun: each node needs its own agent. The run's name is the job id.

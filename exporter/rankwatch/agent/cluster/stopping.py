@@ -114,23 +114,24 @@ class Stops:
 
     async def obey(self, order: Order) -> str:
         """Returns why it does not, or else nothing. The sender's word alone stops no rank."""
-        job = self._job
-        living = [worker for worker in job.workers.values() if not worker.has_ended]
-        if {worker.journal.name for worker in living}.difference(order.workers):
+        job, workers = self._job, self._job.workers.values()
+        named = [worker for worker in workers if worker.journal.name in order.workers]
+        if not named or any(not (worker.has_ended or worker in named) for worker in workers):
             return "the order is not for the ranks that run here now"
-        why = next(filter(None, map(_refusal, living)), None)
-        if why := why or objection(worker.snapshot() for worker in living):
+        why = next(filter(None, map(_refusal, named)), None)
+        if why := why or objection(worker.snapshot() for worker in named):
             return why
         await job_log.tell(job, "error", order.message)
         self._kill_at = job.clock() + min(_MAX_DELAY, order.delay)
-        for worker in living:
+        doomed = _still_there(named)
+        for worker in doomed:
             worker.journal.note_stop(order.stop)
-        kill.freeze(living)
+        kill.freeze(doomed)
         return ""
 
     async def step(self) -> None:
         """An agent that starts again also finishes here what the one before it began."""
-        workers = [worker for worker in self._job.workers.values() if not worker.has_ended]
+        workers = _still_there(self._job.workers.values())
         doomed = [w for w in workers if w.journal.stop and w.journal.name not in self._killed]
         if doomed and self._job.clock() >= self._kill_at:
             self._killed = {worker.journal.name for worker in workers if worker.journal.stop}
@@ -140,6 +141,11 @@ class Stops:
             if why := kill.obstacle(asking):
                 message = f"--on-stuck stop will not be able to end rank {asking.info.rank}: {why}"
                 await job_log.tell(self._job, "warning", message)
+
+
+def _still_there(workers: Iterable[Worker]) -> list[Worker]:
+    """A process can hang in torch's teardown after its script has ended."""
+    return [worker for worker in workers if worker.journal.gone_at is None]
 
 
 def _names(consents: Mapping[int, str], ranks: Iterable[int]) -> tuple[str, ...]:

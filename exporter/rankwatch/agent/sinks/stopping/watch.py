@@ -1,6 +1,7 @@
 """Following one hang from its incident until it ends, or until the job is stopped for it."""
 
 import asyncio
+import math
 import shlex
 import time
 from collections.abc import Sequence
@@ -24,7 +25,6 @@ from rankwatch.records.snapshot import Snapshot
 MAX_STOPS = 3
 _MIN_INTERVAL, _HOSTS_PER_SECOND = 2.0, 100
 _MAX_REASONS_TOLD = 5
-_SCRAPES_FOR_A_PAGE = 2
 
 
 class Watch:
@@ -32,7 +32,7 @@ class Watch:
         self._agent, self._monitor, self._incident = agent, monitor, incident
         self._job = monitor.job
         self._earlier: set[history.PastStop] = set()
-        self._paging_since: float | None = None
+        self._paging_since: float | None = self._job.clock()
         self._told: set[str] = set()
 
     async def run(self) -> None:
@@ -55,7 +55,7 @@ class Watch:
         """Returns whether there is nothing left to watch."""
         job, path = self._job, self._incident.path
         verdict, snapshots = await self._monitor.verdicts.diagnose(questions.SNAPSHOT)
-        if not (living := [snapshot.rank for snapshot in snapshots if not snapshot.end]):
+        if not (living := {snapshot.rank for snapshot in snapshots if not snapshot.end}):
             return True
         if not await self._is_certain(verdict, snapshots):
             return False
@@ -72,10 +72,10 @@ class Watch:
             return True
         if not self._page_is_safe():
             return False
-        consents = await job.ask(stopping.CONSENT, living)
-        if consents.errors:
-            rank, why = min(consents.errors.items())
-            await self._decline(f"rank {rank} cannot be ended: {why}")
+        consents = await job.ask(stopping.CONSENT)
+        if refusing := living.intersection(consents.errors):
+            rank = min(refusing)
+            await self._decline(f"rank {rank} cannot be ended: {consents.errors[rank]}")
             return False
         # The count is on disk before the kill, since the job's end may be this agent's too.
         this = history.PastStop(job.run, failure, path.name, time.time())
@@ -103,13 +103,17 @@ class Watch:
         return why is None
 
     def _page_is_safe(self) -> bool:
-        """Without ``rankwatch run`` the agent may end with the job, so it is scraped first."""
+        """Whether Prometheus has seen the hang, or is sure to see it after the stop."""
         job, since, now = self._job, self._paging_since or 0.0, self._job.clock()
-        rank = min(job.workers)
-        if job_log.is_wrapped(job) or now - since >= job.workers[rank].info.linger:
+        info = job.workers[min(job.workers)].info
+        if not job_log.is_wrapped(job):
+            times = 2  # the agent may end with the job
+        elif info.hello.restarts_left:
+            times = 1  # a pause of the restarted rank, such as a compile, would excuse the culprit
+        else:
             return True
-        return self._agent.scrapers.have_seen(
-            job.run, rank, since=since, times=_SCRAPES_FOR_A_PAGE, now=now, periodic_only=True
+        return now - since >= info.linger or self._agent.scrapers.have_seen(
+            job.run, info.rank, since=since, times=times, now=now, periodic_only=True
         )
 
     def _stop_for(self, hang: Verdict, snapshots: Sequence[Snapshot]) -> Stop:
@@ -118,7 +122,8 @@ class Watch:
             brief(hang), status=Status.FAILED, summary=summary, will_restart=False
         )
         threshold = max(worker.info.stuck_after() for worker in self._job.workers.values())
-        return Stop(verdict, stuck.longest_wait(hang, snapshots) * threshold)
+        # It is rounded up, since the rules page only above the threshold.
+        return Stop(verdict, math.floor(stuck.longest_wait(hang, snapshots) * threshold) + 1)
 
     async def _record(self, incident: Path, stops: set[history.PastStop]) -> bool:
         try:
