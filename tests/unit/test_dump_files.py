@@ -83,8 +83,9 @@ def test_the_text_leads_with_one_sentence_and_the_evidence_can_be_checked():
         "rank 2 has not entered all_reduce #10 of default_pg; its last recorded operation is "
         "all_reduce #4 of dp (group 3), called in train (faults.py:198)"
     )
+    assert lines[2].startswith("What to do: Read the rank's line")
     assert (
-        lines[3] == "  ranks 0, 1 and 3 wait in all_reduce #10 of default_pg (Float[16]) for rank 2"
+        lines[5] == "  ranks 0, 1 and 3 wait in all_reduce #10 of default_pg (Float[16]) for rank 2"
     )
     (culprit,) = verdict(GLOO / "2.13-sleep")["culprits"]
     reported = [culprit[key] for key in ("host", "site", "group", "op", "seq", "shapes", "waiters")]

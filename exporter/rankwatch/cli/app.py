@@ -112,7 +112,9 @@ def diagnose(
     ] = False,
     **flags: Any,
 ) -> None:
-    """Name the rank and the cause, from dump files, an archive, an incident or a live agent.
+    """Name the rank and the cause, from logs, dump files, an archive, an incident or an agent.
+
+    A path of - stands for standard input.
 
     Exits with 0 for a healthy job, 1 for any other verdict, and 2 for unusable input.
     """

@@ -1,12 +1,13 @@
-"""``rankwatch diagnose``: getting a verdict from files or an agent, and printing it."""
+"""``rankwatch diagnose``: getting a verdict from dumps, logs or an agent, and printing it."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,9 @@ from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
+from rankwatch.logs import files, reading, with_dumps
+from rankwatch.logs import verdict as log_verdict
+from rankwatch.probe import secrets
 from rankwatch.ranks import in_words
 from rankwatch.records import JSON_ERRORS, incident, timeline
 from rankwatch.records.snapshot import Snapshot
@@ -58,10 +62,39 @@ class _Traces(msgspec.Struct):
 
 
 def from_files(paths: Sequence[Path]) -> Finding:
-    saved = Incident()
+    logs, saved = reading.read(paths), Incident()
+    skipped = logs.not_dumps
+    # The search for logs has emptied the pipes, and has kept the dumps that were in them.
+    found = sources.find([path for path in paths if not files.is_pipe(path)])
+    others = itertools.chain(logs.piped_dumps, (s for s in found if s.name not in skipped))
+    try:
+        dumps = _from_dumps(saved, others)
+    except load.NoDump as error:
+        if not logs.files:
+            raise
+        if not logs.events and error.warnings:
+            raise Unusable(f"found no known failure in a log, and {error}") from None
+        alone = log_verdict.diagnose(logs, _clean)
+        return Finding(alone.verdict, alone.snapshots, [*logs.warnings, *error.warnings])
+    try:
+        verdict = log_verdict.diagnose(logs, _clean).verdict if logs.events else None
+    except Unusable:  # the dumps' verdict stands, whatever lies beside them
+        verdict = None
+    if verdict is None:
+        return dumps
+    is_named = any(logs.files[event.at.file].is_named for event in logs.events)
+    verdict = with_dumps.combine(dumps.verdict, verdict, is_named=is_named, is_saved=bool(saved))
+    return Finding(verdict, dumps.snapshots, [*dumps.warnings, *logs.warnings], dumps.size)
+
+
+def _clean(text: str) -> str:
+    return printable(secrets.hide(text))
+
+
+def _from_dumps(saved: Incident, found: Iterable[sources.Source]) -> Finding:
     try:
         with _progress() as advance:
-            loaded = load.load(saved.take_own_files(sources.find(paths)), advance)
+            loaded = load.load(saved.take_own_files(found), advance)
     except Unusable:
         if not saved or saved.is_ambiguous:
             raise

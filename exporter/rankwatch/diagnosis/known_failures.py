@@ -92,6 +92,13 @@ TABLE = [
                  "Tell the job's author: an index or a label is out of range, and "
                  "CUDA_LAUNCH_BLOCKING=1 shows where", r"device-side assert triggered"),
     KnownFailure("illegal-access", "an illegal memory access", _CODE, _OWN, _BAD_ACCESS),
+    KnownFailure("gpu-shared", "Duplicate GPU detected", _CODE, _OWN,
+                 "Tell the job's author to give each rank its own GPU with set_device"),
+    KnownFailure("gpu-number", "invalid device ordinal", _CODE, _OWN,
+                 "Start no more ranks on a host than it has GPUs, and check that none is missing"),
+    KnownFailure("gpu-kernel-image", "no kernel image is available", _CODE, _OWN,
+                 "Install a build of torch, and of its extensions, that supports this GPU"),
+    KnownFailure("gpu-allocation", "_STATUS_ALLOC_FAILED", _CODE, _OWN, _LESS_GPU_MEMORY),
     KnownFailure("gpu-error", " error", _UNKNOWN, _OWN,
                  "Look for an Xid in that host's dmesg: drain the host if there is one, and tell "
                  "the job's author if not", r"\b(CUDA|HIP|cuDNN)( driver)? error: |unhandled cuda"),
@@ -118,6 +125,8 @@ TABLE = [
     KnownFailure("pod-oom", "OOMKilled", _CODE, _OWN, _LESS_MEMORY),
     KnownFailure("allocation", "allocate memory", _CODE, _OWN, _LESS_MEMORY,
                  r"(can't|Cannot) allocate memory"),
+    KnownFailure("bad-alloc", "std::bad_alloc", _CODE, _OWN, _LESS_MEMORY),
+    KnownFailure("ray-oom", "node running low on memory", _CODE, _OWN, _LESS_MEMORY),
     KnownFailure("memory-error", "MemoryError", _CODE, _OWN, _LESS_MEMORY),
 
     # Storage
@@ -130,6 +139,9 @@ TABLE = [
     KnownFailure("save-cut-short", "unexpected pos ", _STORAGE, _OWN, _FULL, r"pos \d+ vs \d+"),
     KnownFailure("storage-error", "[Errno ", _STORAGE, _OWN, _BAD_STORAGE,
                  r"Input/output error|Stale file handle|Transport endpoint is not connected: "),
+    KnownFailure("read-only", "Read-only file system", _UNKNOWN, _OWN,
+                 "Check the path that the job writes to, and if it is right, that host's dmesg for "
+                 "disk errors"),
     KnownFailure("blocked-on-file", "is blocked on the file", _STORAGE, _OWN, _BAD_STORAGE),
 
     # DataLoader
@@ -139,7 +151,15 @@ TABLE = [
     KnownFailure("loader-timeout", "DataLoader timed out", _UNKNOWN, _OWN,
                  "Check the storage that the data is on, and then the data set's code"),
 
+    # Rendezvous
+    KnownFailure("port-in-use", "ddress already in use", _CODE, _OWN,
+                 "Give the job another port, or end the process that still holds this one",
+                 r"server socket has failed to listen"),
+
     # The scheduler
+    KnownFailure("node-lost", "Node failure on ", _MACHINE, _HOST,
+                 "Keep {hosts} out of service, since Slurm has lost it, and restart elsewhere",
+                 r"srun: error: Node failure on "),
     KnownFailure("node-failure", "DUE TO NODE FAILURE", _MACHINE, _SCHEDULER,
                  "Restart the job; slurmctld's log names the node that failed"),
     KnownFailure("time-limit", "DUE TO TIME LIMIT", _UNKNOWN, _SCHEDULER,
@@ -150,10 +170,15 @@ TABLE = [
                  "Nothing needs doing, since the job was requeued"),
     KnownFailure("cancelled", " CANCELLED AT ", _UNKNOWN, _SCHEDULER,
                  "Ask whoever cancelled the job, and restart it if that was not meant"),
+    KnownFailure("signalled", " signal", _UNKNOWN, _SCHEDULER,
+                 "Ask the scheduler, or whoever signalled the launcher, why the job was ended",
+                 r"Received \S+ death signal|SignalException: Process \d+ got signal"),
 
     # What the other ranks then see
     KnownFailure("nccl-timeout", "operation time", _UNKNOWN, _EFFECT, _FOLLOWS,
                  r"(collective|NCCL|detected) operation (timeout|timed out)"),
+    KnownFailure("watchdog-stuck", "watchdog got stuck", _UNKNOWN, _EFFECT,
+                 "Look for an Xid in that host's dmesg, as a CUDA call or the GIL blocks a rank"),
     KnownFailure("nccl-lost-peer", "remote process", _UNKNOWN, _EFFECT, _FOLLOWS,
                  r"remote process exit"),
     KnownFailure("nccl-aborted", "NCCL communicator was aborted", _UNKNOWN, _EFFECT, _FOLLOWS),
@@ -168,6 +193,9 @@ TABLE = [
                  r"Dist(Store|Network)Error"),
 ]
 # fmt: on
+
+KILLS = ("oom-killer", "kernel-oom", "slurm-oom", "slurm-task-oom", "pod-oom")
+"""The rows that report a kill for memory, and so explain a SIGKILL."""
 
 
 def match(text: str) -> KnownFailure | None:

@@ -12,6 +12,13 @@ from rankwatch.records.snapshot import Snapshot, Track
 from rankwatch.records.timeline import Span
 
 
+class NoDump(Unusable):
+    def __init__(self, warnings: list[str]) -> None:
+        why = "; ".join(warnings[:3]) or "name the folder or the files that torch wrote"
+        super().__init__(f"found no usable Flight Recorder dump: {why}")
+        self.warnings = warnings
+
+
 @dataclass(frozen=True)
 class Loaded:
     snapshots: list[Snapshot]
@@ -48,8 +55,7 @@ def load(
     with limits.in_proportion_to(size, "telling the files' ranks"):
         by_rank = naming.assign(files, warnings)
     if not by_rank:
-        why = "; ".join(warnings[:3]) or "name the folder or the files that torch wrote"
-        raise Unusable(f"found no usable Flight Recorder dump: {why}")
+        raise NoDump(warnings)
     folders = {rank: PurePath(found[0].name).parent for rank, found in by_rank.items()}
     several = len(set(folders.values())) > 1
     snapshots = [

@@ -39,11 +39,7 @@ class Source:
 
 
 def find(paths: Sequence[Path]) -> Iterator[Source]:
-    for path in paths:
-        if not os.path.exists(path):
-            raise Unusable(
-                f"{_as_text(path)} does not exist; name a folder, dump files, an archive or a URL"
-            )
+    check_exist(paths)
     for count, source in enumerate(source for path in paths for source in _expand(path)):
         if count == MAX_FILES:
             raise Unusable(f"there are over {MAX_FILES} files; name the folder of one job's dumps")
@@ -51,11 +47,21 @@ def find(paths: Sequence[Path]) -> Iterator[Source]:
             yield source
 
 
-def _expand(path: Path) -> Iterator[Source | None]:
-    """None stands for something that is skipped, which counts towards the limit too."""
-    if not path.is_dir():
-        yield from _open(path)
-        return
+def check_exist(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if not os.path.exists(path):
+            raise Unusable(
+                f"{as_text(path)} does not exist; name a folder, dump files, logs, an archive or "
+                "a URL"
+            )
+
+
+def may_be_dump(name: str) -> bool:
+    return not _NOT_A_DUMP.search(name)
+
+
+def walk(path: Path) -> Iterator[Path | Source]:
+    """The files below a folder. A ``Source`` says why a folder cannot be listed."""
     folders = [path]
     while folders:  # os.walk is silent about what it cannot list, and recurses before Python 3.12
         folder, below = folders.pop(), []
@@ -63,26 +69,43 @@ def _expand(path: Path) -> Iterator[Source | None]:
             with os.scandir(folder) as listing:
                 entries = sorted(listing, key=lambda entry: entry.name)
         except OSError as error:
-            yield Source(_as_text(folder), unpacking.why(error))
+            yield Source(as_text(folder), unpacking.why(error))
             continue
         for entry in entries:
             found = folder / entry.name
             if entry.is_dir(follow_symlinks=False) and not entry.name.startswith("."):
                 below.append(found)
-            elif os.path.isfile(found) and not _NOT_A_DUMP.search(found.as_posix()):
-                yield from _open(found)
+            elif os.path.isfile(found):
+                yield found
         folders += reversed(below)
 
 
+def members_of(path: Path) -> Callable[[Path, SizeBudget], Iterator[Member]] | None:
+    """How to list the file's members, if it is an archive."""
+    if path.suffix == ".zip":
+        return unpacking.zip_members
+    return unpacking.tar_members if unpacking.is_tar(path) else None
+
+
+def _expand(path: Path) -> Iterator[Source | None]:
+    """None stands for something that is skipped, which counts towards the limit too."""
+    if not path.is_dir():
+        yield from _open(path)
+        return
+    for found in walk(path):
+        if isinstance(found, Source):
+            yield found
+        elif may_be_dump(found.as_posix()):
+            yield from _open(found)
+
+
 def _open(path: Path) -> Iterator[Source | None]:
-    name = _as_text(path)
+    name = as_text(path)
     try:
         if not path.is_file():  # a pipe can be read only once, and only by this process
             yield Source(name, _read_file(path))
-        elif path.suffix == ".zip":
-            yield from _members(path, unpacking.zip_members)
-        elif unpacking.is_tar(path):
-            yield from _members(path, unpacking.tar_members)
+        elif members := members_of(path):
+            yield from _members(path, members)
         else:
             yield Source(name, path)
     except Exception as error:
@@ -94,8 +117,8 @@ def _members(
 ) -> Iterator[Source | None]:
     budget = SizeBudget(path.stat().st_size, MAX_BYTES)
     for member, open_member in members(path, budget):
-        name = _as_text(f"{path}/{member}")
-        if open_member is None or len(member) > MAX_NAME_LENGTH or _NOT_A_DUMP.search(member):
+        name = as_text(f"{path}/{member}")
+        if open_member is None or len(member) > MAX_NAME_LENGTH or not may_be_dump(member):
             yield None
             continue
         try:
@@ -120,6 +143,6 @@ def _read_file(path: Path) -> bytes | RecordError:
         return unpacking.why(error)
 
 
-def _as_text(name: Path | str) -> str:
+def as_text(name: Path | str) -> str:
     """A file's name may be any bytes, which JSON cannot hold."""
     return str(name).encode(errors="backslashreplace").decode()

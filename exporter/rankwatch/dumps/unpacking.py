@@ -53,7 +53,7 @@ class SizeBudget:
         # zipfile unpacks bzip2 and xz without a limit, and xz's header sets the size of its window.
         with limits.memory(_WORKING_MEMORY):
             data = self._read(file)
-            return self._read(unpacked(io.BytesIO(data))) if _unpacker(data) else data
+            return self._read(unpacked(io.BytesIO(data))) if unpacker(data) else data
 
     def check_size(self, size: int) -> None:
         if size > self._max_each:
@@ -68,7 +68,7 @@ class SizeBudget:
 
 
 def unpacked(file: IO[bytes]) -> IO[bytes]:
-    unpack = _unpacker(file.read(8))
+    unpack = unpacker(file.read(8))
     file.seek(0)
     return cast(IO[bytes], unpack(file)) if unpack else file
 
@@ -106,7 +106,7 @@ def why(error: Exception) -> RecordError:
     return RecordError(reason or f"it is damaged or cut short ({str(error)[:200]})")
 
 
-def _unpacker(start: bytes) -> Callable[[IO[bytes]], io.BufferedIOBase] | None:
+def unpacker(start: bytes) -> Callable[[IO[bytes]], io.BufferedIOBase] | None:
     return next((u for magic, u in _UNPACKERS.items() if start.startswith(magic)), None)
 
 
