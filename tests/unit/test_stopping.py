@@ -230,6 +230,20 @@ def test_a_rank_that_stops_working_after_the_page_is_stopped_then(stoppable):
     assert 3 <= job.seconds_until(lambda: is_gone(job)) <= 12
 
 
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_rank_that_leaves_a_long_pause_gets_a_threshold_to_reach_the_others(
+    stoppable, is_declared
+):
+    job = stoppable(stuck_after=10, pause_limit=11)
+    rank = job.ranks[1]
+    rank.trains = False
+    rank.declare_phase("evaluation") if is_declared else save_checkpoint(job)
+    job.run_for(16)
+    rank.stack = None
+    (rank.directory / runtime.PHASES).write_text(json.dumps({"ended": int(is_declared)}))
+    assert 8 <= job.seconds_until(lambda: is_gone(job)) <= 16
+
+
 @pytest.mark.parametrize("stack", [None, SAVING])
 def test_a_job_in_which_nobody_waits_is_left_alone(stoppable, stack):
     job = stoppable(pause_limit=8)

@@ -68,6 +68,8 @@ def _refusal(worker: Worker) -> str | None:
     asked_at = worker.launcher.stop_requested_at if worker.launcher else None
     if asked_at is not None and time.monotonic() - asked_at < _CANCELLING_TAKES:
         return "its launcher has been told to stop it already"
+    if worker.view().is_paused:  # snapshots do not show this, and it holds back the page too
+        return "it has only just left a pause"
     return kill.obstacle(worker)
 
 

@@ -33,6 +33,7 @@ class Watch:
         self._job = monitor.job
         self._earlier: set[history.PastStop] = set()
         self._paging_since: float | None = self._job.clock()
+        self._paused_until = -math.inf
         self._told: set[str] = set()
 
     async def run(self) -> None:
@@ -70,12 +71,13 @@ class Watch:
                 f"it: {verdict.summary}"
             )
             return True
-        if not self._page_is_safe():
-            return False
         consents = await job.ask(stopping.CONSENT)
         if refusing := living.intersection(consents.errors):
             rank = min(refusing)
             await self._decline(f"rank {rank} cannot be ended: {consents.errors[rank]}")
+            self._paging_since = None
+            return False
+        if not self._page_is_safe():
             return False
         # The count is on disk before the kill, since the job's end may be this agent's too.
         this = history.PastStop(job.run, failure, path.name, time.time())
@@ -92,15 +94,19 @@ class Watch:
         return False
 
     async def _is_certain(self, verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
-        is_excused = self._monitor.verdicts.excuses.at(self._job.clock())
+        now = self._job.clock()
+        # A rank that leaves a pause which has lasted too long still needs time to reach the others.
+        if paused := [s.stall for s in snapshots if s.stall and s.stall.pause]:
+            self._paused_until = now + stuck.grace(paused[0].threshold)
+        is_excused = self._monitor.verdicts.excuses.at(now)
         if is_excused or not decision.is_paging_hang(verdict, snapshots):
             self._paging_since = None
             return False
         if self._paging_since is None:
-            self._paging_since = self._job.clock()
+            self._paging_since = now
         if why := decision.doubt(verdict, snapshots):
             await self._decline(why)
-        return why is None
+        return why is None and now >= self._paused_until
 
     def _page_is_safe(self) -> bool:
         """Whether Prometheus has seen the hang, or is sure to see it after the stop."""
