@@ -76,7 +76,7 @@ async def _read_device_entries(worker: Worker) -> bool:
 async def _fresh_snapshot(worker: Worker) -> Snapshot:
     is_quiet = worker.view().progress.is_quiet and worker.source(StackSource).is_stale
     stack = _read_stale_stack(worker) if is_quiet else stacks.take(worker)
-    await _attempt(stack, traces.take(worker), worker.witness.look())
+    await _attempt(stack, traces.take(worker), worker.witness.look(afresh=True))
     return worker.snapshot(history=None)
 
 
@@ -116,7 +116,7 @@ async def _details(worker: Worker) -> WorkerDetails:
 
 
 async def _host_report(worker: Worker) -> HostReport:
-    await worker.witness.look()
+    await worker.witness.look(afresh=True)
     return worker.witness.report()
 
 

@@ -56,7 +56,7 @@ class Witness:
         self._looking: asyncio.Task[None] | None = None
         self._outcome: Outcome | None = None
         self._ended_at: float | None = None
-        self._has_baseline = False
+        self._interval, self._has_baseline = _MIN_INTERVAL, False
 
     @property
     def has_cgroup(self) -> bool:
@@ -83,8 +83,9 @@ class Witness:
             self._tasks.start(self._read_use())
         if now - quiet > self._looked_at:
             self.signs, self._waits.value = (), None
-        interval = min(max(quiet / 8, _MIN_INTERVAL), _MAX_INTERVAL)
-        if is_stalled and now - self._looked_at >= interval:
+        # The longer nothing has moved, the less often it is worth looking again.
+        self._interval = min(max(quiet / 8, _MIN_INTERVAL), _MAX_INTERVAL)
+        if is_stalled and now - self._looked_at >= self._interval:
             self._start_look()
 
     def update_ended(self, outcome: Outcome) -> None:
@@ -97,10 +98,11 @@ class Witness:
         if is_due and not is_over and not outcome.ending().has_finished:
             self._start_look()
 
-    async def look(self) -> None:
-        """Reads afresh, unless that was just done or the worker ended a while ago."""
+    async def look(self, *, afresh: bool = False) -> None:
+        """Waits for a look if one is due. What was seen around the worker's end is kept."""
         is_settled = self._looked_at > (self._ended_at or math.inf) + signs.AFTER_END
-        if not is_settled and self._clock() - self._looked_at >= _MIN_INTERVAL:
+        max_age = _MIN_INTERVAL if afresh else self._interval
+        if not is_settled and self._clock() - self._looked_at >= max_age:
             self._start_look()
         if self._looking:
             await asyncio.wait([self._looking])
