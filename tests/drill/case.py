@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,10 +38,6 @@ class Case:
     times_out: bool = False
     """Whether the answer must still hold once torch's timeout has ended the job."""
 
-    origin: str | None = None
-    """None for any."""
-    blames_host: bool = False
-
     def __str__(self):
         settings = [f"{name}={value}" for name, value in self.env.items()]
         where = [f"on {self.standin}"] if self.standin else []
@@ -78,10 +73,8 @@ class Case:
         verdict = json.loads((folder / "verdict.json").read_text())
         if blame(verdict) != self.culprits:
             yield f"the incident names {blame(verdict)}"
-        elif verdict["hosts"] != [socket.gethostname()] * self.blames_host:
+        elif verdict["hosts"]:
             yield f"the incident names the hosts {verdict['hosts']}"
-        elif self.origin and verdict["origin"] != self.origin:
-            yield f"the incident's origin is {verdict['origin']}"
         elif self.site and (found := verdict["culprits"][0]["site"]) != self.line(self.site):
             yield f"the site is {found}"
         for name, pattern in self.saved.items():

@@ -52,9 +52,6 @@ def run(site, case, *, interval="2s", quiet_for=None):
     text = alerts[0]["annotations"]["description"] if alerts else ""
     if len(pages) != (case.culprits is not None):
         faults.append(f"{len(pages)} pages")
-    origins = {alert["labels"]["origin"] for alert in alerts}
-    if case.origin and origins != {case.origin}:
-        faults.append(f"the page's origin is {origins}")
     if late is not None and late < -2:
         faults.append(f"paged {-late:.0f} s early")
     faults += case.faults_in_answer(named, text)

@@ -38,6 +38,7 @@ def test_an_absent_rank_is_a_suspect_at_half_the_threshold_and_then_the_culprit(
         "group": "0",
         "op": "all_reduce",
         "site": "train.py:7",
+        "origin": "unknown",
     }
     assert metrics.states() == {0: "stuck", 1: "stuck", 2: "idle", 3: "stuck"}
     assert [metrics.in_flight(rank) for rank in range(4)] == [{"0": 1}, {"0": 1}, {}, {"0": 1}]

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ _MAX_DEPTH_OF_SLEEP = 3
 _ENDLESS = re.compile(r"(itertools\.)?(count|cycle|repeat)\(")
 _CLOCK = re.compile(r"(time\.)?(time|monotonic|perf_counter)\(\)")
 _LEAVES = re.compile(r"\braise\b|exit\(|abort\(|destroy_process_group")
+# Some releases of Python 3.11 and 3.12 raise SystemError when two threads parse at once.
+_ONE_PARSE_AT_A_TIME = threading.Lock()
 
 
 class SourceFiles:
@@ -46,6 +49,7 @@ class SourceFiles:
     def _around(self, where: Location) -> list[ast.AST]:
         """The statements that hold the line, outermost first."""
         with (
+            _ONE_PARSE_AT_A_TIME,
             contextlib.suppress(SyntaxError, ValueError, RecursionError),
             warnings.catch_warnings(),
         ):
