@@ -132,11 +132,25 @@ CRASHES = {
     "an abort with no word": (ABORTS, NOBODY),
     "a task of srun's runs out of memory": (
         "srun: error: gpu-b: task 2: Out Of Memory\nsrun: error: gpu-a: tasks 0-1: Terminated\n",
+        ({}, "code", []),
+    ),
+    "a task of srun's crashes": (
+        "srun: error: gpu-b: task 2: Bus error\nsrun: error: gpu-a: tasks 0-1: Terminated\n",
+        ({2: "dead"}, "unknown", []),
+    ),
+    "the reason is on a later line of the message": (
+        raised(
+            2, "DistBackendError: NCCL error: unhandled cuda error\nCuda failure 2 'out of memory'"
+        ),
         TYPO_ON_2,
     ),
-    "a task that may be a launcher": (
-        "srun: error: gpu-b: task 1: Out Of Memory\n",
+    "two ranks share a GPU": (
+        raised(2, "DistBackendError: NCCL error: invalid usage\nDuplicate GPU detected : rank 2"),
         ({}, "code", []),
+    ),
+    "a task that may be a launcher": (
+        "srun: error: gpu-b: task 1: Killed\n",
+        NOBODY,
     ),
     "srun kills the rest": (
         raised(0, LOST) + "srun: error: gpu-b: tasks 2-3: Killed\n",

@@ -94,7 +94,9 @@ class Attempt:
     def _exits_of_tasks(self) -> Iterator[Exit]:
         for event in self._all(TasksExit):
             exit = Exit(event.at, event.writer, event.status, host=event.host)
-            ranks = event.tasks if self.placement.tasks_are_ranks else (None,)
+            # Slurm counts kills for memory by host, so the task that it names may be innocent.
+            is_sure = self.placement.tasks_are_ranks and "Out Of Memory" not in event.at.text
+            ranks = event.tasks if is_sure else (None,)
             yield from (with_rank(exit, rank) for rank in ranks)
 
     def _endings_in_errors(self) -> Iterator[Sign]:

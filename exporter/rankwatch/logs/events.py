@@ -191,4 +191,6 @@ def _size(event: Event) -> int:
     size = _BYTES_PER_EVENT + sys.getsizeof(event.at.text)
     if isinstance(event, TasksExit):
         return size + 40 * len(event.tasks)
-    return size + (sys.getsizeof(event.text) if isinstance(event, Error) else 0)
+    if isinstance(event, Error):  # a verdict holds several copies of a culprit's error
+        return size + sys.getsizeof(event.text) * (1 if event.is_effect else 5)
+    return size

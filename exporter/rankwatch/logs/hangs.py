@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from rankwatch import ranks
-from rankwatch.diagnosis import engine
+from rankwatch.diagnosis import engine, young_jobs
 from rankwatch.diagnosis.operations import UNKNOWN_OP, kind
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.logs import unexplained
@@ -53,8 +53,8 @@ def find(attempt: Attempt) -> Finding | None:
     named = [culprit.rank for culprit in verdict.culprits]
     if _can_name(attempt, verdict, waiting):
         own = [lines[rank] for rank in named[:4]]
-        others = [members[r].event for r in _waiters(members) if r not in named][:1]
-        notes = [*(note for note in verdict.notes if "only just begun" not in note)]
+        others = [members[r].event for r in sorted(set(_waiters(members)) - set(named))[:1]]
+        notes = [note for note in verdict.notes if note != young_jobs.CAVEAT]
         if verdict.cause is Cause.ABSENT:
             notes.append(
                 "The counts are of one group, so they do not show what the rank did instead. "

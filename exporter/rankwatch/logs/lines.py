@@ -1,5 +1,6 @@
 """One line of a log: its text without colours, and what its prefixes say about who wrote it."""
 
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -9,6 +10,7 @@ import msgspec
 from rankwatch.logs.search import Found
 
 _MAX_QUOTE, _MAX_PREFIX_QUOTED = 400, 100
+_MAX_RANKS_IN_A_LINE = 8
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\ufeff")
 _RANK = re.compile(r"\[rank(\d{1,6})\]:")
 _PREFIX = re.compile(
@@ -87,6 +89,7 @@ def writer_of(file: str) -> Writer:
     return Writer(file, local_rank=int(local[1]) if local else None)
 
 
+@functools.lru_cache(maxsize=1024)
 def rank_in_name(file: str) -> int | None:
     found = _RANK_IN_PATH.findall("/".join(PurePath(file).parts[-2:]))
     return int(found[-1]) if found else None
@@ -96,7 +99,7 @@ def parse(found: Found, file: Writer) -> Iterator[Line]:
     """There are several where one rank has written into another's line."""
     text = _COLOUR.sub("", found.data.decode(errors="replace")).replace("\t", " ").rstrip()
     writer, start = _launcher_prefixes(text, file)
-    first, *rest = _RANK.split(text[start:])
+    first, *rest = _RANK.split(text[start:], _MAX_RANKS_IN_A_LINE)
     if first.strip():
         yield Line(writer, found, text[:start], first, False)
     prefix = text[:start]

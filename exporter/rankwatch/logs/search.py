@@ -15,9 +15,9 @@ _BEFORE, _AFTER = 1000, 4000
 _CONTEXT = 2000
 # A needle that has led to this many lines is dropped, since parsing them all would take minutes.
 # The smaller number holds once all needles together have led to _MAX_LINES.
-_MAX_LINES, _LINES_PER_NEEDLE, _FEWER_LINES_PER_NEEDLE = 300_000, 100_000, 3000
+_MAX_LINES, _LINES_PER_NEEDLE, _FEWER_LINES_PER_NEEDLE = 150_000, 60_000, 1500
 # A job fails at the end of its log, so that part is searched for the dropped needles too.
-_END_BLOCKS, _MAX_END_LINES, _LAST_BYTES = 16, 200_000, 1 << 14
+_END_BLOCKS, _MAX_END_LINES, _LAST_BYTES = 16, 100_000, 1 << 14
 
 _PROGRESS_WORDS = ("loss", "Loss", "step", "Step", "iter", "Iter", "poch", "it/s", "s/it")
 _PROGRESS = re.compile(
@@ -33,6 +33,11 @@ class Found(NamedTuple):
     number: int
     offset: int
     data: bytes
+
+    @property
+    def cost(self) -> int:
+        """In ordinary lines. A longer one takes longer to parse."""
+        return 1 + len(self.data) // 300
 
 
 class _Block(NamedTuple):
@@ -76,7 +81,7 @@ class Search:
                 yield from self._in_the_middle(block)
                 continue
             for _, found in self._search(block, self._needles):
-                self._end_lines += 1
+                self._end_lines += found.cost
                 yield found
         yield from (found for _, found in self._search(last, self._needles))
 
@@ -85,7 +90,7 @@ class Search:
         self.dropped.update(needle for needle, count in self._lines.items() if count > limit)
         needles = tuple(needle for needle in self._needles if needle not in self.dropped)
         for needle, found in self._search(block, needles):
-            self._lines[needle] += 1
+            self._lines[needle] += found.cost
             yield found
 
     def _search(self, block: _Block, needles: tuple[str, ...]) -> Iterator[tuple[str, Found]]:

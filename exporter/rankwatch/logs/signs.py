@@ -11,7 +11,7 @@ NEEDLES = tuple(row.needle for row in known_failures.TABLE)
 # Health checks and help texts use the same words, so a line must also read as a report.
 _REPORT = re.compile(
     r"NVRM|Xid|NCCL WARN|CANCELLED|OOMKilled|death signal|No space left|quota exceeded"
-    r"|(?i:error\b|fatal|exception|fault\b|killed|watchdog)"
+    r"|Cuda failure|Duplicate GPU|(?i:error\b|fatal|exception|fault\b|killed|watchdog)"
 )
 _HANDLED = re.compile(r"(?i:(?<!NCCL )warn|retry(?!_EXC)|skipp|ignor|falling back)|^\W*rankwatch\b")
 _HOSTS = re.compile(

@@ -44,10 +44,10 @@ def diagnose(logs: Logs, clean: Callable[[str], str]) -> Finding:
 
 
 def _root_cause(attempt: Attempt, verdict: Verdict) -> Iterator[str]:
-    named = {culprit.rank for culprit in verdict.culprits}
+    named, victims = {culprit.rank for culprit in verdict.culprits}, set(verdict.victims)
     for exit in attempt.exits:
         rank = exit.writer.rank
-        is_victim = rank in verdict.victims and (bool(named) or rank in attempt.victims)
+        is_victim = rank in victims and (bool(named) or rank in attempt.victims)
         if exit.is_root_cause and rank is not None and rank not in named and is_victim:
             yield (
                 f'torchrun gives rank {rank} as the "Root Cause" ({exit.at.file}:{exit.at.number}),'
@@ -62,9 +62,9 @@ def _set_aside(attempt: Attempt, earlier: Sequence[Event], found: Finding) -> It
         first = next((e for e in earlier if isinstance(e, Error) and not e.is_effect), earlier[0])
         yield f"The job was restarted, and this is from an earlier attempt: {first.at}"
     shown = {event.at for event in found.events}
-    named = {culprit.rank for culprit in found.verdict.culprits}
+    named = {None, *(culprit.rank for culprit in found.verdict.culprits)}
     own = [e for e in attempt.errors if not e.is_effect and e.at not in shown]
-    if other := next((e for e in own if e.writer.rank not in named | {None}), None):
+    if other := next((e for e in own if e.writer.rank not in named), None):
         yield f"This may only follow from the failure: {other.at}"
     fatal = {error.kind for error in attempt.errors}
     caught = [e for e in attempt.doubtful if not (e.is_effect or e.is_abort or e.at in shown)]

@@ -16,6 +16,8 @@ from rankwatch.logs.finding import Finding
 
 # In bytes. Warnings and a launcher's last words can follow the error that ended a job.
 _AT_THE_END = 2000
+# No job survives these, although the exceptions that they lead to do not mention them.
+_FATAL = (*known_failures.KILLS, "gpu-shared", "shared-memory")
 
 
 def ending(attempt: Attempt) -> Finding | None:
@@ -113,7 +115,7 @@ def with_signs(attempt: Attempt, found: Finding) -> Finding:
         hosts = {culprit.host for culprit in verdict.culprits} - {None}
         signs = [sign for sign in signs if attempt.placement.host_of(sign) in hosts]
     else:
-        signs = signs or [s for s in attempt.signs if s.failure.name in known_failures.KILLS]
+        signs = signs or [s for s in attempt.signs if s.failure.name in _FATAL]
         signs = signs or _node_failures(attempt)
     if not signs:
         return found
