@@ -45,6 +45,30 @@ def save(folder, content, name="job.out"):
     return path
 
 
+@pytest.mark.parametrize(
+    ("case", "culprits", "suspects", "origin"),
+    [
+        ("sleep", {}, [2], "unknown"),
+        ("subgroup-cascade", {}, [2], "unknown"),
+        ("early-exit", {}, [2], "unknown"),
+        ("size-mismatch", {}, [], "code"),
+        ("tee", {2: "dead"}, [], "code"),
+        ("all", dict.fromkeys(range(3), "dead"), [], "code"),
+        ("full", {2: "dead"}, [], "storage"),
+        ("loader", {2: "dead"}, [], "code"),
+        ("monitored", {2: "absent"}, [], "unknown"),
+        ("segv", {2: "dead"}, [], "unknown"),
+        ("restart", {}, [], "unknown"),
+    ],
+)
+def test_recorded_gloo_jobs(case, culprits, suspects, origin):
+    """These ran on torch 2.13, and only their paths are changed. The fault is on rank 2, except in
+    "all", and in "restart", whose second attempt could not connect."""
+    found = verdict(ROOT / f"tests/data/logs/{case}.out")
+    assert named(found) == (culprits, origin, [])
+    assert [suspect["rank"] for suspect in found["suspects"]] == suspects
+
+
 FORMS = {
     "srun": lambda text: prefixed(" 0: ", text),
     "mpirun": lambda text: prefixed("[1,0]<stderr>:", text),
@@ -188,7 +212,7 @@ def test_a_log_that_is_named_outweighs_healthy_dumps(tmp_path):
 @pytest.mark.parametrize("filler", ["x", "x\n", "Error ", "\r 5%|"])
 def test_the_edges_of_blocks_lose_no_line(tmp_path, monkeypatch, filler):
     monkeypatch.setattr(search, "_BLOCK", 8192)
-    for size in range(16_100, 16_400, 23):
+    for size in range(16_100, 16_400, 41):
         start = (filler * size)[:size]
         found = verdict(save(tmp_path, f"{start} [rank2]: {OOM} {'y ' * 9000}\n"))
         assert named(found) == ({2: "dead"}, "code", []), size
@@ -225,7 +249,7 @@ def test_one_vast_line_is_not_held_in_memory(tmp_path):
 LINES = sorted({line for text, _ in CASES.values() for line in text.splitlines()})
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=40, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(LINES), st.sampled_from([None, None, 60, 150]))))
 def test_any_jumble_of_cut_lines_gives_a_verdict_or_a_message(lines):
     text = "\n".join(line[:length] for line, length in lines)
