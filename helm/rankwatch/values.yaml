@@ -50,6 +50,8 @@ alertmanagerConfig:
   # The operator's receivers, without a name. Their Secrets are read from the object's namespace.
   pages: {} # {pagerdutyConfigs: [{routingKey: {name: pagerduty, key: key}}]}
   warnings: {}
+  authors: {} # also gets the pages whose origin is code
+  operators: {} # also gets those whose origin is machine, network or storage
 
 # A Secret for --token-file, which opens traces and stacks to its holder.
 token:

@@ -109,7 +109,8 @@ def test_the_alertmanager_config_is_the_generators_and_takes_only_our_alerts(tmp
     assert specs[0]["route"]["groupBy"] == wanted["route"]["group_by"]
     given = values["alertmanagerConfig"]
     assert specs[0]["receivers"] == [
-        {"name": f"rankwatch-{name}", **given[name]} for name in ("pages", "warnings")
+        {"name": f"rankwatch-{name}", **given.get(name, {})}
+        for name in ("pages", "warnings", "authors", "operators")
     ]
 
     # Merge the configs as the operator does when it is told to add no namespace matcher.

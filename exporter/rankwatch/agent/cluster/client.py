@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import hmac
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
 from rankwatch.agent import logs
+from rankwatch.agent.cluster.asking import DEADLINE, TRANSIT_TIME, Asking, RawAnswers, Relay
 from rankwatch.agent.cluster.caller import Caller
 from rankwatch.agent.cluster.reach import Silences
 from rankwatch.agent.cluster.roster import Peer, Roster
@@ -20,38 +18,11 @@ from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Address, default_incident_dir, read_token
-from rankwatch.ranks import from_spans, to_ranges
 from rankwatch.records.journal import Settings
 
 _T = TypeVar("_T")
 
-DEADLINE = 2.7
 _CALL_TIMEOUT = 1.2
-# A peer gets this much less time, so that its partial answer arrives before the asker gives up.
-_TRANSIT_TIME = 0.4
-_CONNECTS_WITHIN, _MAX_RELAYED = 0.7, 4
-# Calls are made one after another, so a large job gets longer.
-_TIME_PER_HOST = {"http": 0.002, "https": 0.008}
-
-
-class Ask(msgspec.Struct, frozen=True):
-    question: str
-    ranks: str | None = None
-    deadline: float = DEADLINE
-
-
-class Relay(msgspec.Struct, frozen=True):
-    """Asks an agent to pass a question on to another, which the asker cannot connect to."""
-
-    peer: str
-    ask: Ask
-
-
-class RawAnswers(msgspec.Struct):
-    found: dict[int, msgspec.Raw]
-    errors: dict[int, str]
-    is_silent: bool = False
-    """In the reply to a ``Relay``: whether that agent got no answer to its connection either."""
 
 
 class JobClient:
@@ -158,7 +129,7 @@ class JobClient:
     async def relay(self, relay: Relay) -> RawAnswers:
         connected = asyncio.Event()
         for peer in (peer for peer in self.roster.others if peer.id == relay.peer):
-            limit = min(relay.ask.deadline, DEADLINE) + _TRANSIT_TIME / 2
+            limit = min(relay.ask.deadline, DEADLINE) + TRANSIT_TIME / 2
             with contextlib.suppress(Unavailable):
                 return await self.call(peer, "ask", relay.ask, RawAnswers, limit, "", connected.set)
             return RawAnswers({}, {}, is_silent=not connected.is_set())
@@ -194,78 +165,24 @@ class JobClient:
     async def _ask_peers(
         self, question: Question[_T], ranks: set[int], deadline: float, *, narrow: bool
     ) -> Answers[_T]:
-        answers: Answers[_T] = Answers()
         if not ranks:
-            return answers
+            return Answers()
         began = asyncio.get_running_loop().time()
         if not self.roster.is_seed and not ranks <= self.roster.hosts.keys():
-            asking = self._call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
+            call = self._call_first(self.roster.others, "roster", None, list[Peer], deadline / 3)
             with contextlib.suppress(asyncio.TimeoutError):
-                everyone = await asyncio.wait_for(asking, deadline / 2)
+                everyone = await asyncio.wait_for(call, deadline / 2)
                 self.roster.learn(everyone or ())
         left = round(deadline - (asyncio.get_running_loop().time() - began), 1)
         key = self.key() or ""
-        shares = ((peer, ranks.intersection(from_spans(peer.spans))) for peer in self.roster.others)
-        unanswered = {peer.id: (peer, own) for peer, own in shares if own}
-        over = asyncio.Event()
 
-        connected: set[str] = set()
+        async def send(
+            peer: Peer, verb: str, body: object, timeout: float, on_connect: Callable[[], object]
+        ) -> RawAnswers:
+            return await self.call(peer, verb, body, RawAnswers, timeout, key, on_connect)
 
-        def take(raw: RawAnswers) -> None:
-            answers.found |= {n: question.decode(v) for n, v in raw.found.items() if n in ranks}
-            answers.errors |= raw.errors
-            # Stop once all ranks have answered: an elastic job may have dropped a listed host.
-            if len(answers.found) == len(ranks):
-                over.set()
-
-        def share_of(own: set[int], limit: float) -> Ask:
-            return Ask(question.name, to_ranges(own) if narrow else None, limit - _TRANSIT_TIME)
-
-        async def ask_one(peer: Peer, own: set[int]) -> None:
-            def on_connect() -> None:
-                connected.add(peer.id)
-                self.silences.note_answer(peer)
-
-            try:
-                ask = share_of(own, left)
-                take(await self.call(peer, "ask", ask, RawAnswers, left, key, on_connect))
-            except (Unavailable, msgspec.MsgspecError) as error:
-                answers.errors |= {n: str(error) for n in own if n not in answers.errors}
-                if peer.id not in connected:
-                    await asyncio.wait([detour])
-            del unanswered[peer.id]
-            if not unanswered:
-                over.set()
-
-        async def ask_through(witness: Peer, peer: Peer, own: set[int], limit: float) -> None:
-            with contextlib.suppress(Unavailable, msgspec.MsgspecError):
-                relay = Relay(peer.id, share_of(own, limit))
-                raw = await self.call(witness, "relay", relay, RawAnswers, limit, key)
-                if peer.id not in connected:
-                    self.silences.note_silence(peer, witness, is_silent_there=raw.is_silent)
-                take(raw)
-
-        async def go_round_silent_hosts() -> None:
-            """Through an agent that has answered, so that a cut link hides no rank."""
-            await asyncio.sleep(_CONNECTS_WITHIN)
-            silent = [share for id_, share in unanswered.items() if id_ not in connected]
-            witness = next((peer for peer in self.roster.others if peer.id in connected), None)
-            if witness and len(silent) <= _MAX_RELAYED:
-                limit = left - _CONNECTS_WITHIN
-                await asyncio.gather(*(ask_through(witness, *share, limit) for share in silent))
-
-        if unanswered:
-            limit = left + _TRANSIT_TIME + len(unanswered) * _TIME_PER_HOST[self._caller.scheme]
-            calls = (functools.partial(ask_one, *share) for share in list(unanswered.values()))
-            detour = asyncio.create_task(go_round_silent_hosts())
-            try:
-                await self._caller.fan_out(calls, over, limit)
-            finally:
-                _abandon([detour])
-        for peer, own in unanswered.values():
-            why = f"the agent on {peer.hostname} was not reached in time"
-            answers.errors |= {n: why for n in own if n not in answers.errors}
-        return answers
+        asking = Asking(question, ranks, send, self.silences, narrow=narrow)
+        return await asking.run(self.roster.others, self._caller, left)
 
 
 def _abandon(tasks: Sequence[asyncio.Task[object]]) -> None:

@@ -167,7 +167,8 @@ class VerdictLoop:
             self.endings.note_cancellation()
             await asyncio.sleep(_REJUDGED_WITHIN)  # until the host has judged its endings anew
             return await self._diagnose(question)
-        found = await asyncio.to_thread(engine.diagnose, snapshots, self._job.roster.hosts)
+        hosts, reach = self._job.roster.hosts, self._job.silences.reach()
+        found = await asyncio.to_thread(engine.diagnose, snapshots, hosts, reach)
         judged = self._debouncer.judge(found, snapshots, self._job.clock())
         return self._attempts.annotate(self._hang.keep(judged, snapshots)), snapshots
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rankwatch import runtime
-from rankwatch.agent.cluster.client import DEADLINE, JobClient
+from rankwatch.agent.cluster.asking import DEADLINE
+from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.metrics.targets import Listing

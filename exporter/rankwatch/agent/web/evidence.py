@@ -11,7 +11,8 @@ from aiohttp import web
 
 from rankwatch.agent import memory
 from rankwatch.agent.cluster import store_keys
-from rankwatch.agent.cluster.client import DEADLINE, JobClient
+from rankwatch.agent.cluster.asking import DEADLINE
+from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import profiles, questions, stacks
 from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.host import Host

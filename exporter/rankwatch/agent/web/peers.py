@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import ranks
-from rankwatch.agent.cluster.client import Ask
+from rankwatch.agent.cluster.asking import Ask, Relay
 from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
@@ -32,6 +32,8 @@ class PeerRoutes:
         match request.match_info["verb"]:
             case "ask":
                 reply = await _ask(found, await _body(request, Ask))
+            case "relay":
+                reply = await found.job.relay(await _body(request, Relay))
             case "lead":
                 reply = found.verdicts.lead()
             case "ended":

@@ -13,7 +13,8 @@ import msgspec
 
 import rankwatch
 from rankwatch.agent import memory
-from rankwatch.agent.cluster.client import DEADLINE, JobClient
+from rankwatch.agent.cluster.asking import DEADLINE
+from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions, stacks
 from rankwatch.agent.evidence.gather import Answers, Question, by_reason
 from rankwatch.agent.monitor.incident_trigger import Incident
