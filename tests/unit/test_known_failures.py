@@ -67,6 +67,7 @@ EXAMPLES = {
     "time-limit": SLURM.format(" DUE TO TIME LIMIT"),
     "preempted": SLURM.format(" DUE TO PREEMPTION"),
     "requeued": SLURM.format(" DUE TO JOB REQUEUE"),
+    "stopped-by-rankwatch": "error: stopping the job, as --on-stuck stop asks: rank 2 hangs.",
     "cancelled": SLURM.format(""),
     "signalled": "api.py:753] Received 15 death signal, shutting down workers",
     "nccl-timeout": "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)",

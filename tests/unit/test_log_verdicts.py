@@ -349,3 +349,12 @@ def test_a_log_with_no_failure(tmp_path, capfd, text, message):
     (tmp_path / "job.out").write_text(text)
     assert run(tmp_path / "job.out").exit_code == 2
     assert message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_ranks_that_rankwatch_killed_are_not_the_cause(diagnose, order):
+    why = "stopping the job, as --on-stuck stop asks: rank 2 has not entered all_reduce #4."
+    parts = f"rankwatch: run=llm rank=- error: {why}\n", torchrun({0: -9, 1: -9, 2: -9, 3: -9})
+    found = diagnose("".join(parts[::order]))
+    assert named(found) == NOBODY
+    assert why in str(found)

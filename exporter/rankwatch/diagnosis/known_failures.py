@@ -160,6 +160,8 @@ TABLE = [
     KnownFailure("node-lost", "Node failure on ", _MACHINE, _HOST,
                  "Keep {hosts} out of service, since Slurm has lost it, and restart elsewhere",
                  r"srun: error: Node failure on "),
+    KnownFailure("stopped-by-rankwatch", "as --on-stuck stop asks", _UNKNOWN, _SCHEDULER,
+                 "Go by the verdict that rankwatch gave when it stopped the hung job"),
     KnownFailure("node-failure", "DUE TO NODE FAILURE", _MACHINE, _SCHEDULER,
                  "Restart the job; slurmctld's log names the node that failed"),
     KnownFailure("time-limit", "DUE TO TIME LIMIT", _UNKNOWN, _SCHEDULER,

@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 _WORKERS = "workers.json"
 _VERDICTS = (incident.VERDICT, incident.FINAL_VERDICT)
 _OWN_FILES = (incident.MANIFEST, *_VERDICTS, incident.SNAPSHOTS, _WORKERS)
-_OTHER_FILES = ("stacks.json", "wait-counters.json", "endings.json")
+_OTHER_FILES = ("stacks.json", "wait-counters.json", "endings.json", "hosts.json")
 _MAX_MEMORY = 4 << 30
 
 

@@ -90,6 +90,8 @@ def _kills(attempt: Attempt) -> Iterator[Exit]:
             continue
         # The scheduler kills what is left of a job, and so does srun once one task has failed.
         is_ended = any(not exit.at.is_before(ending.at) for ending in attempt.endings)
+        # Our own line reaches the log through the launcher, and so can follow the kills.
+        is_ended |= any(one.failure.name == "stopped-by-rankwatch" for one in attempt.endings)
         is_swept = exit.pid is None and attempt.effects and _is_one_of_many(exit)
         if not has_errors and not (exit.status == -signal.SIGKILL and (is_ended or is_swept)):
             yield exit

@@ -1,13 +1,14 @@
 """Finding the few lines of a large log that can matter, in bounded time and memory."""
 
 import functools
+import heapq
 import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation
+import re2
 
 _BLOCK = 1 << 18
 # Of a longer line, only this much around a needle is read.
@@ -19,7 +20,7 @@ _MAX_LINES, _LINES_PER_NEEDLE, _FEWER_LINES_PER_NEEDLE = 150_000, 60_000, 1500
 # A job fails at the end of its log, so that part is searched for the dropped needles too.
 _END_BLOCKS, _MAX_END_LINES, _LAST_BYTES = 16, 100_000, 1 << 14
 
-_PROGRESS_WORDS = ("loss", "Loss", "step", "Step", "iter", "Iter", "poch", "it/s", "s/it")
+_PROGRESS_WORDS = b"loss", b"Loss", b"step", b"Step", b"iter", b"Iter", b"poch", b"it/s", b"s/it"
 _PROGRESS = re.compile(
     rb"(?i)(?<![a-z])(loss|step|iter(ation)?|epoch)['\"]?[ :=\[#]{1,12}\d|\d ?(it/s|s/it)"
 )
@@ -106,27 +107,32 @@ class Search:
 
     def _spans(self, data: bytes, needles: tuple[str, ...]) -> Iterator[tuple[str, int, int]]:
         done, wanted, reason = 0, self._context, next(iter(self._with_context))
-        hits = _matcher(needles).find_matches_as_indexes(data)
-        for index, at, _ in itertools.chain(hits, [(-1, len(data), 0)]):
+        hits = ((hit[0].decode(), hit.start()) for hit in _matcher(needles).finditer(data))
+        for needle, at in itertools.chain(hits if needles else (), [("", len(data))]):
             while done < min(wanted, at):
                 end = _line_end(data, done)
                 yield reason, done, end
                 done = end + 1
-            if index < 0:
+            if not needle:
                 break
             if at >= done:
                 start, end = max(_line_start(data, at), done), _line_end(data, at)
-                yield needles[index], start, end
+                yield needle, start, end
                 done = end + 1
-            if needles[index] in self._with_context:
-                wanted, reason = done + _CONTEXT, needles[index]
+            if needle in self._with_context:
+                wanted, reason = done + _CONTEXT, needle
         self._context = max(wanted - len(data), 0)
 
 
 @functools.lru_cache(maxsize=4)
-def _matcher(needles: tuple[str, ...]) -> BytesAhoCorasick:
-    patterns = [needle.encode() for needle in needles]
-    return BytesAhoCorasick(patterns, implementation=Implementation.DFA)
+def _matcher(needles: tuple[str, ...]) -> re.Pattern[bytes]:
+    """RE2 finds any of many words in one pass, where ``re`` tries each at every position."""
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    found: re.Pattern[bytes] = re2.compile(
+        b"|".join(re2.escape(n.encode()) for n in needles), options
+    )
+    return found
 
 
 def _blocks(read: Callable[[int], bytes]) -> Iterator[_Block]:
@@ -170,8 +176,8 @@ def _line_end(data: bytes, at: int) -> int:
 def _last_progress(data: bytes) -> list[int]:
     """Where the last few lines start that show training at work."""
     starts: list[int] = []
-    hits = _matcher(_PROGRESS_WORDS).find_matches_as_indexes(data)
-    for _, at, _ in reversed(hits[-_MAX_PROGRESS_TRIES:]):
+    hits = heapq.merge(*(_from_the_end(data, word) for word in _PROGRESS_WORDS), reverse=True)
+    for at in itertools.islice(hits, _MAX_PROGRESS_TRIES):
         start = _line_start(data, at)
         if start in starts or _NOT_PROGRESS.search(data, start, _line_end(data, at)):
             continue
@@ -180,3 +186,9 @@ def _last_progress(data: bytes) -> list[int]:
             if len(starts) == _PROGRESS_LINES:
                 break
     return starts[::-1]
+
+
+def _from_the_end(data: bytes, word: bytes) -> Iterator[int]:
+    at = len(data)
+    while (at := data.rfind(word, 0, at)) >= 0:
+        yield at

@@ -25,7 +25,7 @@ def parse(line: Line) -> Sign | None:
     failure = known_failures.match(body)
     if failure is None or not _REPORT.search(body):
         return None
-    if _HANDLED.search(body) and "death signal" not in body:
+    if _HANDLED.search(body) and failure.role is not known_failures.Role.SCHEDULER:
         return None
     named = _HOSTS.search(body[:400])
     host = next(filter(None, named.groups())) if named else line.writer.host
