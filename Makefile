@@ -7,13 +7,16 @@ OWN_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-drill test-gpu test-unit test-matrix lint generate bench setup
+.PHONY: demo test test-drill test-gpu test-slow test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses=5 --dist=loadfile --ignore=tests/drill $(ARGS)
+	$(BIN)/pytest --numprocesses=5 --dist=loadfile --ignore=tests/drill -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses=4 --ignore=tests/drill -m slow $(ARGS)
 
 test-drill: setup
 	$(BIN)/pytest --numprocesses=5 tests/drill $(ARGS)

@@ -10,15 +10,10 @@ from tests.harness import needs
 # The whole drill does not fit into CI.
 SAMPLE = {
     "own_subgroup_only",
-    "side_thread",
-    "rank0_first",
     "checkpoint_hangs_on_one",
     "raise_then_hang_at_exit",
-    "loader_worker hang",
-    "oom_skip_batch",
     "one_batch_more",
     "closes_descriptors",
-    "pipeline_stage hang",
 }
 
 

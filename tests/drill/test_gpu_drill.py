@@ -10,7 +10,6 @@ from tests.drill.case import Case
 from tests.gpu import archives, drill
 from tests.harness.site import ROOT
 
-pytestmark = pytest.mark.sample
 NO_GPU = {"torch": "2.13", "gpus": ["CPU"]}
 
 
@@ -19,6 +18,7 @@ def make_test_gpu(*args, **env):
     return subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
 
 
+@pytest.mark.sample
 def test_without_a_gpu_it_says_so_and_stops():
     found = make_test_gpu(CUDA_VISIBLE_DEVICES="")
     assert (found.returncode, found.stdout.count("right")) == (2, 0)
@@ -27,7 +27,12 @@ def test_without_a_gpu_it_says_so_and_stops():
 
 
 @pytest.mark.parametrize(
-    ("version", "job"), [("2.13", "hung_kernel"), ("2.13", "slow_capture"), ("2.16", "timeout")]
+    ("version", "job"),
+    [
+        pytest.param("2.13", "hung_kernel", marks=pytest.mark.sample),
+        pytest.param("2.13", "slow_capture", marks=pytest.mark.sample),
+        ("2.16", "timeout"),
+    ],
 )
 def test_a_right_answer_passes_and_leaves_an_archive_that_can_be_read(tmp_path, version, job):
     out = tmp_path / "out.tar.gz"
@@ -36,13 +41,14 @@ def test_a_right_answer_passes_and_leaves_an_archive_that_can_be_read(tmp_path, 
     assert archives.check(out, tmp_path) >= 3
 
 
+@pytest.mark.sample
 def test_a_wrong_answer_fails(tmp_path, capsys):
     case = Case("nccl_job device_assert", 3, {2: "dead"}, threshold=300, standin="2.13")
     assert not drill.run_all([case], NO_GPU, tmp_path / "out.tar.gz")
     assert "it also named [(1, 'dead')]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("job", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("job", ["ddp", pytest.param("fsdp2", marks=pytest.mark.sample)])
 def test_the_timed_jobs_run_on_the_real_torch(tmp_path, capsys, job):
     case = Case(f"nccl_job {job} --seconds=2", 2, threshold=60, env={"CUDA_VISIBLE_DEVICES": ""})
     assert drill.run_all([case], NO_GPU, tmp_path / "out.tar.gz")
@@ -50,5 +56,6 @@ def test_the_timed_jobs_run_on_the_real_torch(tmp_path, capsys, job):
 
 
 @pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/data/gpu/*.tar.gz")), ids=str)
+@pytest.mark.sample
 def test_what_real_gpus_replied_can_still_be_read(tmp_path, archive):
     assert archives.check(archive, tmp_path)

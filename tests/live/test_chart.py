@@ -171,6 +171,7 @@ def frozen_jobs(cluster, prometheus, example_pods, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("job", "ending"), ENDINGS.items())
+@pytest.mark.slow
 def test_an_example_pages_and_then_ends_cleanly(prometheus, frozen_jobs, job, ending):
     pods, of_job = frozen_jobs[job], f'namespace="training", run="{job}"'
     page_labels = 'alertname="TorchRankCulprit", alertstate="firing", rank="1", cause="frozen"'

@@ -49,6 +49,7 @@ count(torch_api, "dump_status"), count(sources, "names")
 """
 
 
+@pytest.mark.slow
 def test_after_many_groups_status_is_read_less_often_and_a_hang_is_still_named(site):
     needs.torch_at_least(2, 8)
     ranks = site.puppets(2, "--stuck-after=20s")

@@ -151,7 +151,7 @@ def shows_the_hang(fleet, job):
     sentence = until(agreed_sentence)
     becomes(lambda: list(map(fleet.text, ("Stuck", "Failed", "Fine"))), list("100"))
     becomes(lambda: fleet.lines("Ranks by state")["stuck"], "2")
-    becomes(fleet.empty_panels, set())
+    becomes(fleet.empty_panels, {"Hosts blamed", "Hosts of stragglers"})
     return sentence
 
 

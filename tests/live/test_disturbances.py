@@ -79,6 +79,7 @@ def test_what_follows_a_handled_sigterm(site, code, is_failure):
     assert len(site.saved(complete=False)) == is_failure
 
 
+@pytest.mark.slow
 def test_a_hang_after_a_cleaner_is_one_page_and_a_new_agent_finds_the_job_too(site):
     needs.torch_at_least(2, 10)
     with monitoring(site) as watched:

@@ -120,6 +120,7 @@ def test_an_elastic_restart_is_no_death(site):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.slow
 def test_an_agent_that_comes_late_learns_from_torchrun_who_died_first(site, number):
     agent = psutil.Process(site.agent("--linger=1h").process.pid)
     ranks = scraped_job(site)

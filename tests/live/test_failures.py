@@ -67,6 +67,7 @@ def test_a_bad_value_given_to_start(site):
     "change",
     ["del torch._C._distributed_c10d._WorkerServer", "del dist.ProcessGroupGloo.__base__.name"],
 )
+@pytest.mark.slow
 def test_an_unknown_torch(site, change):
     trains_with_one_warning(launch(site, "start", before=change), "use torch 2.6 to 2.16")
 

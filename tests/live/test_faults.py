@@ -34,6 +34,7 @@ def test_what_cannot_heal_skips_the_threshold(site, fault, expected):
     becomes(lambda: blame(site.verdict()), expected)
 
 
+@pytest.mark.slow
 def test_a_mismatch_that_hangs_nothing_is_found_only_on_request(site):
     job = start(site, "dtype-mismatch")
     until(lambda: "sum=" in job.output)

@@ -75,6 +75,7 @@ def flood(site, lines, each, headers=None):
             thread.join()
 
 
+@pytest.mark.slow
 def test_a_flooded_host_still_answers_and_is_not_blamed(site, other_site):
     needs.torch_at_least(2, 10)
     (site.directory / "token").write_text("sesame")

@@ -60,6 +60,7 @@ def accelerate(port):
     [(accelerate, ACCELERATE), (lambda _: [sys.executable], LIGHTNING)],
     ids=["accelerate", "lightning"],
 )
+@pytest.mark.slow
 def test_a_hang_is_diagnosed(site, launcher, source):
     needs.torch_at_least(2, 8)
     port = free_port()

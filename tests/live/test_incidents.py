@@ -81,6 +81,7 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
     assert f"rankwatch diagnose {folder}" in site.job.output
 
 
+@pytest.mark.slow
 def test_a_job_that_goes_on_while_its_incident_is_saved_is_not_paused(site):
     ranks = site.joined_puppets(2, "--stuck-after=6s")
     # The sources are read just before the native stacks, and each source delays the stacks by 2 s.
@@ -98,6 +99,7 @@ def test_a_job_that_goes_on_while_its_incident_is_saved_is_not_paused(site):
     assert missing["native-stacks"] == {"0-1": "it is making progress, and is not paused for them"}
 
 
+@pytest.mark.slow
 def test_a_late_rank_is_asked_again_and_a_new_agent_saves_no_second_incident(site):
     ranks = site.joined_puppets(2, "--stuck-after=3s")
     ranks[0].do(LATE_WITH_ITS_FRAMES)
@@ -127,6 +129,7 @@ def test_a_late_rank_is_asked_again_and_a_new_agent_saves_no_second_incident(sit
         ("def login():\n  raise KeyError(os.environ['HF_TOKEN'])\nlogin()", "raised KeyError"),
     ],
 )
+@pytest.mark.slow
 def test_a_sudden_death_says_who_went_first_how_and_what_it_was_doing(site, code, how):
     ranks = site.puppets(3, "--linger=1s", env={"HF_TOKEN": SECRET})
     together(ranks, "import rankwatch; dist.barrier(); rankwatch.step()")

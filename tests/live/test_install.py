@@ -61,6 +61,7 @@ def test_from_a_wheel_the_demo_delivers_the_page(tmp_path, checkout):
     assert "/stacks?rank=2" in shown
 
 
+@pytest.mark.slow
 def test_from_a_git_url_and_without_prometheus_the_demo_shows_the_agents_view(tmp_path, checkout):
     needs.torch_at_least(2, 8)
     rankwatch = install(tmp_path, f"git+file://{checkout}")

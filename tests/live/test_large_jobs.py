@@ -2,6 +2,8 @@
 
 import concurrent.futures
 
+import pytest
+
 from rankwatch.agent.cluster.roster import SEEDS
 from rankwatch.ranks import from_ranges
 from tests.harness import large_job
@@ -12,6 +14,7 @@ from tests.harness.waiting import becomes, until
 SIZE = 4000
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_no_seed_learns_the_job_from_one_and_names_the_culprit(site):
     large_job.start(site, SIZE, ahead=SEEDS + 8, delay=0.3)
     culprit = large_job.culprit_of(SIZE)

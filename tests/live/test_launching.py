@@ -71,6 +71,7 @@ def test_torchrun_exports_its_workers_and_none_of_their_helpers(site):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.slow
 def test_mp_spawn(site, method):
     script = site.script(IMPORTS + SPAWNER % "pass")
     job = site.run([PYTHON, script, str(free_port()), method])

@@ -34,6 +34,7 @@ def reads(site):
 
 @pytest.mark.parametrize("backend", ["nccl", "nccl2"])
 @pytest.mark.parametrize("hang", HANGS, ids=str)
+@pytest.mark.slow
 def test_in_flight_counts_are_those_of_the_dump(site, hang, backend):
     ranks = sorted({0, 9, 12, *hang.culprits})
     folder, _ = replay(site, hang, backend, ranks, "--stuck-after=6s")
@@ -99,6 +100,7 @@ def test_durations_become_one_histogram_for_the_host(site):
 
 
 @pytest.mark.parametrize("hang", [STALLED_GPU, GPU_ERROR], ids=str)
+@pytest.mark.slow
 def test_the_live_verdict_on_a_whole_job(site, hang):
     site.agent("--stuck-after=7s")
     replay(site, hang, "nccl", range(16))

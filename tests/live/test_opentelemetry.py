@@ -176,6 +176,7 @@ dist.all_reduce(torch.ones(4))
     ["dist.all_reduce(torch.ones(4))", STOPPED_AFTER_ITS_ERROR, STOPPED_AFTER_SAVING_ITS_TRACE],
     ids=["plain", "stopped", "stopped-later"],
 )
+@pytest.mark.slow
 def test_a_death_is_pushed_before_the_job_exits_even_without_a_disk(site, waiting):
     needs.torch_at_least(2, 8)
     (site.directory / "file").touch()

@@ -37,6 +37,7 @@ def test_a_hang_is_one_page_that_resolves(site, watched):
         rank.begin("dist.barrier()")
     (alert,) = watched.first_page()["alerts"]
     labels = {"alertname": "TorchRankCulprit", "run": ODD_NAME, "rank": "2", "cause": "absent"}
+    labels["origin"] = "unknown"
     assert alert["labels"] == {**labels, "host": socket.gethostname(), "severity": "critical"}
     notes = alert["annotations"]
     assert f"rank 2 on {socket.gethostname()} has not entered barrier #2" in notes["description"]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from rankwatch.demo.processes import free_port
 from tests.harness import needs
@@ -51,6 +52,7 @@ def verdicts(endpoints):
     return [len(endpoint.metrics().select("torch_job_culprit_info")) for endpoint in endpoints]
 
 
+@pytest.mark.slow
 def test_the_rules_page_on_what_the_workers_serve(site):
     needs.torch_at_least(2, 8)
     agent = site.agent("--run=named-by-the-agent", "--stuck-after=3s")

@@ -100,6 +100,7 @@ def other_user():
         yield prefix, {name: f"{home}/{name.lower()}" for name in names}
 
 
+@pytest.mark.slow
 def test_a_second_user_on_the_same_port_sees_nothing_and_then_takes_over(site, other_user):
     prefix, theirs = other_user
 

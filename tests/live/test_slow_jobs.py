@@ -48,6 +48,7 @@ threading.Thread(target=multiply, daemon=True).start()
 """
 
 
+@pytest.mark.slow
 def test_a_straggler_on_another_host_is_named_priced_and_explained(site, other_site):
     needs.torch_at_least(2, 8)
     hosts, port = [site, other_site], free_port()
@@ -219,6 +220,7 @@ def test_older_torch_gets_no_second_profile_while_a_scope_of_the_first_is_open(s
     assert ("would crash a new one" in second.text) == (needs.torch_release() < (2, 14))
 
 
+@pytest.mark.slow
 def test_a_pipeline_whose_waits_older_gloo_hides_gets_no_score(site):
     needs.torch_at_least(2, 8)
     ranks = site.puppets(2)

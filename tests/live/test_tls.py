@@ -46,6 +46,7 @@ def command(site, *arguments):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_job_on_two_hosts(site, other_site, ca):
     """One agent is the job's own, and the other a sidecar whose certificate names no address."""
     needs.torch_at_least(2, 8)

@@ -10,11 +10,12 @@ from tests.harness.client import blame
 from tests.harness.layouts import Layout
 from tests.harness.virtual_nccl import VirtualNcclJob
 
+SEEDS = range(4 * int(os.environ.get("FUZZ", "1")))
 THRESHOLD = 20
 LATER_STEPS = [8, 9]
 
 
-@pytest.fixture(params=range(2 * int(os.environ.get("FUZZ", "1"))))
+@pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in SEEDS])
 def layout(request):
     return Layout(request.param, most_ranks=8, steps=200, may_block=True)
 

@@ -27,7 +27,7 @@ EVERY_FLAG = [
 OURS = {"job": '50% "ours"'}
 
 
-@pytest.fixture(params=["promtool", "promtool3"])
+@pytest.fixture(params=[pytest.param("promtool", marks=pytest.mark.slow), "promtool3"])
 def promtool(request):
     program = needs.program(request.param)
 
