@@ -17,6 +17,7 @@ HAS_A_GPU = f"""
     from types import SimpleNamespace
     torch.cuda.is_initialized = lambda: True
     torch.cuda.current_device = lambda: 0
+    torch.cuda.device_count = lambda: 1
     torch._C._cuda_hasPrimaryContext = lambda index: True
     torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid="{UUID}")
 """

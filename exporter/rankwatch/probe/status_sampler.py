@@ -4,6 +4,7 @@ The intervals are random, so that samples cannot fall into step with training. T
 them.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ _RATE = 12.0
 # job, whose status lists every group's members. If a read takes over 1 ms, the agent stops
 # sampling.
 _CPU_BUDGET = 0.0012
+# On a slow host, waking alone uses up that budget. Fewer samples than this would give no score.
+_MIN_RATE, _CHEAP_READ = 3.0, 0.0004
 _CLOSELY_FACTOR = 4
 _MAX_SAMPLES = 256
 # Python hands the GIL over within 5 ms, unless a C call is holding it.
@@ -38,7 +41,9 @@ class StatusSampler:
         now = time.monotonic()
         if now < self._due_at:
             return self._due_at - now
+        began = time.thread_time()
         found = self._read()
+        longest = 1 / _MIN_RATE if time.thread_time() - began < _CHEAP_READ else math.inf
         if found and len(self._samples) < _MAX_SAMPLES:
             self._samples.append({name: without_members(data) for name, data in found.items()})
             if now - self._due_at > _MAX_GIL_WAIT:
@@ -46,7 +51,7 @@ class StatusSampler:
         used, self._cpu = time.thread_time() - self._cpu, time.thread_time()
         # The cost is capped, since a trace that was read in between says nothing about samples.
         self._cost += (min(used, 4 * self._cost) - self._cost) / 16
-        usual = max(1 / _RATE, self._cost / _CPU_BUDGET) if found else 1.0
+        usual = min(max(1 / _RATE, self._cost / _CPU_BUDGET), longest) if found else 1.0
         self._interval = usual / _CLOSELY_FACTOR if self.closely else usual
         wait = self._interval * self._random.uniform(0.25, 1.75)
         self._due_at = time.monotonic() + wait
