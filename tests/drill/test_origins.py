@@ -21,6 +21,7 @@ from tests.harness.waiting import until
 
 ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 LAUNCH_FAILURE = "raise RuntimeError('CUDA error: unspecified launch failure')"
+RETRIES = "raise RuntimeError('NET/IB: Got completion from peer 10.77.0.11<4011> with error 12')"
 HANG = "time.sleep(9999)"
 CONTROL_PORTS = AGENT_PORT, STORE_PORT
 
@@ -88,7 +89,7 @@ FAULTS = [
     Fault("all of node3's traffic", "network", "Drain node3", "", "node3", cut(2)),
     Fault("a link among three hosts", "network", LINK, plant=partition),
     Fault("the link of two hosts", "network", LINK, plant=partition, count=2),
-    Fault("an InfiniBand port", "network", "Drain node2", HANG, "node2", lose_a_port),
+    Fault("an InfiniBand port", "network", "Drain node2", RETRIES, "node2", lose_a_port),
 
     Fault("a full disk", "storage", "Free space on the disk of node2",
           "torch.save(torch.ones(1 << 20), 'disk/model.pt')", "node2",

@@ -25,6 +25,7 @@ EXAMPLES = {
     "rocm-hang": "HW Exception by GPU node-3 (Agent handle: 0x5600) reason :GPU Hang",
     "rocm-access": "Memory access fault by GPU node-3 (Agent handle: 0x5600) on address 0x7f00.",
     "gpu-memory": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB.",
+    "gpu-pool": "OutOfMemoryError: Allocation on device",
     "device-assert": "RuntimeError: CUDA error: device-side assert triggered",
     "illegal-access": "RuntimeError: CUDA error: an illegal memory access was encountered",
     "gpu-shared": "Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 4e000",
@@ -77,8 +78,10 @@ EXAMPLES = {
     "gloo-timeout": GLOO.format("Timed out waiting 5000ms for recv operation to complete"),
     "lost-peer": GLOO.format("Connection closed by peer [10.1.0.4]:4100."),
     "reset-by-peer": GLOO.format("Read error [10.1.0.4]:4100: Connection reset by peer."),
+    "barrier-timeout": "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 900 ms",
     "store-timeout": "[c10d] waitForInput: socket SocketImpl(fd=31) timed out after 600000ms",
     "store-error": "torch.distributed.DistStoreError: wait timeout after 600000ms",
+    "store-lost": "DistNetworkError: Failed to recv, got 0 bytes",
 }
 
 

@@ -55,6 +55,10 @@ def test_a_healthy_job_has_no_origin():
         ("FileNotFoundError: [Errno 2] No such file or directory: 'a.bin'", "unknown", ()),
         ("requests.exceptions.ConnectionError: refused", "unknown", ()),
         ("ValueError: the loss is NaN", "unknown", ()),
+        ("RuntimeError: Found no NVIDIA driver on your system.", "unknown", ()),
+        ("AssertionError: CUDA is not available", "unknown", ()),
+        ("RuntimeError: PytorchStreamReader failed reading file data/3", "unknown", ()),
+        ("RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier", "unknown", ()),
         (None, "unknown", ()),
     ],
 )
@@ -96,6 +100,18 @@ def test_a_port_that_went_down_explains_an_abort_at_the_links_other_end():
     assert answer(but(job, changed(job[0], end=end), down)) == ("network", ("b",))
 
 
+def test_a_ports_errors_do_not_explain_a_rank_that_failed_or_stopped_by_itself():
+    signs = ("InfiniBand port mlx5_0:1 counts errors",)
+    assert answer(but(JOB, changed(JOB[2], signs=signs))) == ("unknown", ())
+    full = died(JOB[2], "OutOfMemoryError: CUDA out of memory.", signs=signs)
+    assert answer(but(JOB, full)) == ("code", ())
+
+
+def test_a_sign_that_is_against_no_host_does_not_make_a_shared_error_the_hosts():
+    job = [died(s, ECC, signs=(XID.format(45),)) for s in on_hosts(IDLE, "aaaa")]
+    assert answer(job) == ("unknown", ())
+
+
 def test_a_mismatch_is_the_codes_fault():
     verdict = diagnose(on_hosts(but(STUCK, rank(1, FIRST, waiting("broadcast")))))
     assert (verdict.origin, verdict.culprits[0].origin, verdict.hosts) == ("code", "code", ())
@@ -133,6 +149,11 @@ def test_a_rank_that_a_cut_has_left_behind_is_not_blamed_for_its_gpu():
     assert diagnose(wired(job)).cause == "device"
     verdict = diagnose(wired(job, a="B", c="B"))
     assert (verdict.cause, verdict.culprits, verdict.hosts) == ("network", (), ("b",))
+
+
+def test_a_host_that_has_survived_two_others_is_not_named():
+    job = wired(STUCK, a="BC")
+    assert answer([job[0], job[3]], Reach({"B": "b", "C": "c"})) == ("network", ())
 
 
 def test_both_ends_of_a_link_say_the_same():

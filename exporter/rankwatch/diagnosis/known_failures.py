@@ -88,6 +88,7 @@ TABLE = [
     KnownFailure("rocm-access", "Memory access fault by GPU", _CODE, _OWN, _BAD_ACCESS),
     KnownFailure("gpu-memory", "out of memory", _CODE, _OWN, _LESS_GPU_MEMORY,
                  r"(CUDA|HIP|XPU|Cuda failure)( error:| \d+)? '?out of memory"),
+    KnownFailure("gpu-pool", "Allocation on device", _CODE, _OWN, _LESS_GPU_MEMORY),
     KnownFailure("device-assert", "device-side assert", _CODE, _OWN,
                  "Tell the job's author: an index or a label is out of range, and "
                  "CUDA_LAUNCH_BLOCKING=1 shows where", r"device-side assert triggered"),
@@ -190,9 +191,10 @@ TABLE = [
                  r"by (remote )?peer"),
     KnownFailure("reset-by-peer", "Connection reset by peer", _UNKNOWN, _EFFECT, _FOLLOWS,
                  r"gloo|pair\.cc|c10d|NCCL|Dist\w+Error"),
+    KnownFailure("barrier-timeout", "failed to pass monitoredBarrier", _UNKNOWN, _EFFECT, _FOLLOWS),
     KnownFailure("store-timeout", "waitForInput", _UNKNOWN, _EFFECT, _FOLLOWS, r"timed out"),
-    KnownFailure("store-error", "torch.distributed.Dist", _UNKNOWN, _EFFECT, _FOLLOWS,
-                 r"Dist(Store|Network)Error"),
+    KnownFailure("store-error", "DistStoreError", _UNKNOWN, _EFFECT, _FOLLOWS),
+    KnownFailure("store-lost", "DistNetworkError", _UNKNOWN, _EFFECT, _FOLLOWS),
 ]
 # fmt: on
 

@@ -61,8 +61,8 @@ def find(job: JobSnapshot, reach: Reach, verdict: Verdict) -> Cut | None:
         advice = f"Check the link between {first} and {second}, and that both are up"
         summary = f"{first} and {second} have lost each other, so the ranks wait for the network"
         return Cut(summary, Blame(Origin.NETWORK, advice, seen))
-    if common := set(links[0]).intersection(*links):
-        (host,) = common
+    common = set(links[0]).intersection(*links)
+    if (host := next(iter(common), None)) and _is_cut_off(job, host, evidence):
         advice = "Drain {hosts}, which is down or cut off from the network, and restart elsewhere"
         summary = f"{host} has lost touch with the job's other hosts, so the ranks wait for it"
         return Cut(summary, Blame(Origin.NETWORK, advice, seen, (host,)))
@@ -70,6 +70,13 @@ def find(job: JobSnapshot, reach: Reach, verdict: Verdict) -> Cut | None:
     advice = "Check the switches between the job's hosts, since no single host explains it"
     summary = f"several hosts have lost each other, such as {listed}"
     return Cut(summary, Blame(Origin.NETWORK, advice, seen))
+
+
+def _is_cut_off(job: JobSnapshot, host: str, pairs: Collection[Pair]) -> bool:
+    """A host that alone reports the others as silent may be the one that has survived them."""
+    lost = {second for _, second in pairs}
+    heard = {snapshot.host for snapshot in job.ranks.values()}
+    return host in lost or lost <= heard or heard == {host}
 
 
 def _silent_peers(job: JobSnapshot, reach: Reach) -> set[Pair]:

@@ -21,10 +21,14 @@ _MAX_HOSTS_SHOWN, _MAX_EVIDENCE = 4, 8
 _MISTAKE = re.compile(
     r"([\w.]+\.)?(Name|UnboundLocal|Attribute|Type|Value|Key|Index|Lookup|Syntax|Indentation"
     r"|Assertion|ZeroDivision|FloatingPoint|Overflow|Arithmetic|NotImplemented|Recursion|Runtime"
-    r"|Unicode\w+|StopIteration|Exception)(Error)?\b"
+    r"|Unicode\w+|StopIteration)(Error)?\b"
 )
-# torch raises RuntimeError for nearly everything, also for what these libraries report.
-_FROM_BELOW = re.compile(r"(?i)cuda|cublas|cudnn|nccl|\bhip\b|gloo|socket|connect|timed? ?out")
+# Libraries raise these for nearly everything, also for what a driver, a disk or a peer reports.
+_REPORTS_ANYTHING = "RuntimeError", "AssertionError", "ValueError"
+_FROM_BELOW = re.compile(
+    r"(?i)cuda|cublas|cudnn|nccl|nvidia|nvml|\bhip\b|\bgpus?\b|driver|gloo|socket|connect"
+    r"|timed? ?out|PytorchStream|iostream|mmap|be opened|broken pipe|http|unavailable|new thread"
+)
 # A GPU that computes wrongly gives these too.
 _NOT_A_NUMBER = re.compile(r"(?i)\b(nan|inf|non-?finite)\b")
 # One host alone can lack a file or a package.
@@ -61,6 +65,10 @@ def assign(verdict: Verdict, job: JobSnapshot, known: Blame | None = None) -> Ve
         for culprit, blame in zip(verdict.culprits, own, strict=True)
     )
     best = next((blame for blame in alike if blame.hosts), best)
+    if len({blame.advice for blame in alike if blame.hosts}) > 1:
+        best = Blame(
+            best.origin, "Drain {hosts}, which show different faults, and restart elsewhere"
+        )
     evidence = dict.fromkeys(blame.evidence for blame in alike if blame.evidence)
     return msgspec.structs.replace(
         verdict,
@@ -91,6 +99,9 @@ class _Judge:
         who, seen = self._job.who(culprit.rank), self._seen.get(culprit.rank, [])
         if culprit.cause in (Cause.MISMATCH, Cause.DEADLOCK):
             return Blame(Origin.CODE, culprit.cause.info.next_step)
+        if not self._may_be_a_victim(culprit):  # a failing port makes no rank stop or raise
+            ports = [one for one in seen if one.failure.origin is Origin.NETWORK]
+            seen = [one for one in seen if one not in ports or one.text == snapshot.error]
         own = [self._of(one) for one in seen if one.failure.role is not Role.EFFECT]
         is_mistake = not any(one.text == snapshot.error for one in seen) and self._is_mistake(
             snapshot.error or ""
@@ -140,13 +151,18 @@ class _Judge:
         hosts = {job.hosts.get(rank) for rank in ranks}
         if len(set(job.hosts.values())) > 1 and hosts >= set(job.hosts.values()):
             return True
-        is_raised = all(job.ranks[rank].error and not job.ranks[rank].signs for rank in ranks)
+        is_raised = all(
+            one.text == job.ranks[rank].error
+            for rank in ranks
+            for one in self._seen[rank]
+            if one.failure.role is Role.HOST
+        )
         return is_raised and 1 < len(ranks) == job.size
 
     def _is_mistake(self, error: str) -> bool:
         if found := _MISSING.match(error):
             return self._errors.count(found[0]) == self._job.size
-        is_from_below = error.startswith("RuntimeError") and _FROM_BELOW.search(error)
+        is_from_below = error.startswith(_REPORTS_ANYTHING) and _FROM_BELOW.search(error)
         return bool(_MISTAKE.match(error)) and not (is_from_below or _NOT_A_NUMBER.search(error))
 
 

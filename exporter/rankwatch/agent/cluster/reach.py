@@ -15,13 +15,17 @@ class Silences:
         self._roster, self._clock = roster, clock
         self._seen: dict[Pair, tuple[float, float]] = {}
         """When each was first and last seen."""
+        self._has_answered: set[str] = set()
 
     def note_answer(self, peer: Peer) -> None:
+        self._has_answered.add(peer.hostname)
         for pair in [pair for pair in self._seen if pair[1] == peer.hostname]:
             del self._seen[pair]
 
     def note_silence(self, peer: Peer, witness: Peer, *, is_silent_there: bool) -> None:
         """``witness`` has answered us, which shows that no firewall keeps all the agents apart."""
+        if peer.hostname not in self._has_answered:
+            return  # its own firewall may always have kept the agents out
         own = (one for one in self._roster.everyone if one.id == self._roster.own_id)
         now = self._clock()
         for source in [*own, *[witness] * is_silent_there]:
