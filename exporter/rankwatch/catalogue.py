@@ -233,6 +233,23 @@ GROUP_INFO = _metric(
     "Always 1, for each live group that the rank is a member of. A group is its name and its "
     "members, since the groups of one split can share a name.",
 )
+OWNER = "user account job_name partition"
+JOB_INFO = _metric(
+    "torch_job_info",
+    f"run host agent pod_ip {OWNER}",
+    "Always 1, from each agent of the job: its address, and whose job Slurm says it is. "
+    "pod_ip is empty outside Kubernetes.",
+)
+EVENT = _metric(
+    "torch_job_event_info",
+    "run event",
+    "1 while the job is cancelled or suspended by its scheduler or its user.",
+)
+EVICTED = _metric(
+    "torch_job_evicted_info",
+    f"run host pod_ip {OWNER}",
+    "1 for a pod that was told to stop while the job's other pods were not.",
+)
 MAX_CULPRITS = 16
 CULPRIT = _metric(
     "torch_job_culprit_info",

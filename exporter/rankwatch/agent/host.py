@@ -63,9 +63,7 @@ class Host:
         others: list[Collect] = [source.samples for source in self.discovery.host_sources.sources]
         for run in runs:
             monitor = self.jobs[run]
-            others.append(
-                functools.partial(job_metrics.of_leader, run, monitor.verdicts, self.clock())
-            )
+            others.append(functools.partial(job_metrics.of_job, monitor, self.scrapers))
             others += [functools.partial(sink.samples, monitor.job) for sink in self.sinks]
         return Exposition(views, others)
 

@@ -14,6 +14,13 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"),
 )
+_OWNER = {
+    "user": "SLURM_JOB_USER",
+    "account": "SLURM_JOB_ACCOUNT",
+    "job_name": "SLURM_JOB_NAME",
+    "partition": "SLURM_JOB_PARTITION",
+}
+_MAX_OWNER_TEXT = 200
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,11 @@ def last_resort_name() -> str:
 def attempt(environ: Mapping[str, str]) -> int:
     counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
     return sum(_number(environ, name) or 0 for name in counts)
+
+
+def owner(environ: Mapping[str, str]) -> dict[str, str]:
+    """Whose job it is, as far as the scheduler says."""
+    return {label: environ.get(name, "")[:_MAX_OWNER_TEXT] for label, name in _OWNER.items()}
 
 
 def has_restarts_left(environ: Mapping[str, str]) -> bool:

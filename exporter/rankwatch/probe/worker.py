@@ -83,6 +83,7 @@ class Worker:
             fingerprint=identity.fingerprint(os.environ),
             attempt=identity.attempt(os.environ),
             restarts_left=identity.has_restarts_left(os.environ),
+            owner=identity.owner(os.environ),
         )
         self.journal.write_settings(options)
         self._directory = self._open_directory()

@@ -31,6 +31,15 @@ class _Event(msgspec.Struct, frozen=True, tag_field="event"):
     pass
 
 
+class Owner(msgspec.Struct, frozen=True):
+    """Whose job it is. The fields are in the order of ``catalogue.OWNER``."""
+
+    user: str = ""
+    account: str = ""
+    job_name: str = ""
+    partition: str = ""
+
+
 class Hello(_Event, frozen=True, tag="hello"):
     pid: _Pid
     at: Instant
@@ -39,6 +48,7 @@ class Hello(_Event, frozen=True, tag="hello"):
     ancestors: tuple[str, ...] = ()
     attempt: Count = 0
     restarts_left: bool = False
+    owner: Owner = Owner()
     python: str | None = None
     rankwatch: str | None = None
     format: Count = FORMAT

@@ -18,6 +18,7 @@ from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Address, default_incident_dir, read_token
+from rankwatch.ranks import from_spans
 from rankwatch.records.journal import Settings
 
 _T = TypeVar("_T")
@@ -73,6 +74,13 @@ class JobClient:
     @property
     def user_sources(self) -> list[str]:
         return sorted({name for worker in self.workers.values() for name in worker.user_sources})
+
+    def place_of(self, rank: int) -> tuple[str, str]:
+        """The name of a rank's host, and its pod's IP address. Each is empty if it is not known."""
+        if rank in self.workers:
+            return self.workers[rank].info.hello.host, self.roster.own_pod_ip
+        peers = (peer for peer in reversed(self.roster.others) if rank in from_spans(peer.spans))
+        return next(((peer.hostname, peer.pod_ip) for peer in peers), ("", ""))
 
     def warn(self, message: str) -> None:
         logs.warn_once(message, self.run)

@@ -15,6 +15,7 @@ import msgspec
 
 from rankwatch import proc, runtime
 from rankwatch.agent.cluster import store
+from rankwatch.agent.transport import addresses
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Address, is_loopback
 from rankwatch.ranks import Spans, from_spans, to_spans
@@ -35,6 +36,7 @@ class Peer(msgspec.Struct, frozen=True, gc=False):
     port: int
     hostname: str
     spans: Spans
+    pod_ip: str = ""
 
 
 class _SavedRoster(msgspec.Struct):
@@ -53,6 +55,7 @@ class Roster:
         self.others: list[Peer] = []
         self.predecessors: list[Peer] = []
         self.own_id = _agent_id(listen)
+        self.own_address, self.own_pod_ip = addresses.routed(listen), addresses.pod_ip(listen)
         self._listen = listen
         self._clock = clock
         self._peers: dict[str, Peer] = {}
@@ -130,7 +133,8 @@ class Roster:
         if host in ("", "0.0.0.0", "::"):  # the address that the job's network knows us by
             host = "" if is_loopback(local_address) else local_address
         name = next(iter(workers.values())).info.hello.host
-        return Peer(self.own_id, index, host, self._listen.port, name, to_spans(sorted(workers)))
+        spans = to_spans(sorted(workers))
+        return Peer(self.own_id, index, host, self._listen.port, name, spans, self.own_pod_ip)
 
     def _save(self, workers: Mapping[int, Worker]) -> None:
         """Save the roster for an agent that starts again after the store has gone."""

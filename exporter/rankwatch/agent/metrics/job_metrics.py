@@ -4,7 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum
 
+from msgspec.structs import astuple
+
 from rankwatch import catalogue
+from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.metrics.scrapers import Scrapers
+from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import Histogram
@@ -34,6 +39,18 @@ def verdict(run: str, found: Verdict) -> Iterator[Sample]:
 
 def _value(member: Enum | None) -> str:
     return str(member.value) if member else ""
+
+
+def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
+    job = monitor.job
+    yield from info(job)
+    yield from of_leader(job.run, monitor.verdicts, job.clock())
+
+
+def info(job: JobClient) -> Iterator[Sample]:
+    hello, roster = job.workers[min(job.workers)].info.hello, job.roster
+    where = hello.host, str(roster.own_address), roster.own_pod_ip
+    yield catalogue.JOB_INFO, (job.run, *where, *astuple(hello.owner)), 1
 
 
 def of_leader(run: str, loop: VerdictLoop, now: float) -> Iterator[Sample]:

@@ -3,9 +3,10 @@
 import contextlib
 import fcntl
 import ipaddress
+import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rankwatch import proc, runtime
 from rankwatch.options import Address
@@ -19,9 +20,23 @@ def reachable(listen: Address) -> Address:
 
     It may wait for a name server.
     """
+    return _first(listen, _named, _routed, proc.ipv6_addresses)
+
+
+def routed(listen: Address) -> Address:
+    """The same without the host's name, so it never waits."""
+    return _first(listen, _routed, proc.ipv6_addresses)
+
+
+def pod_ip(listen: Address) -> str:
+    """Empty outside Kubernetes. It tells a pod from its replacement, which has its host name."""
+    return routed(listen).host if os.environ.get("KUBERNETES_SERVICE_HOST") else ""
+
+
+def _first(listen: Address, *sources: Callable[[], Iterable[str]]) -> Address:
     if listen.host not in ("", "0.0.0.0", "::"):
         return listen
-    for source in (_named, _routed, proc.ipv6_addresses):
+    for source in sources:
         with contextlib.suppress(OSError, UnicodeError):
             for host in source():
                 is_served = listen.host != "0.0.0.0" or ":" not in host
