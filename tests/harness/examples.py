@@ -1,9 +1,8 @@
-"""The examples for clusters without Kubernetes, with neither Docker nor Slurm."""
+"""The example for docker-compose, without Docker."""
 
 import contextlib
 import re
 import shutil
-import sys
 from types import SimpleNamespace
 
 import yaml
@@ -14,43 +13,6 @@ from tests.harness.monitoring import Monitoring
 from tests.harness.site import ROOT
 
 COMPOSE = ROOT / "examples/compose"
-SBATCH = ROOT / "examples/slurm/train.sbatch"
-
-# Each node is a site. Like slurmstepd, this srun kills what is left of a step when its task ends.
-_SRUN = """
-import contextlib, itertools, json, os, subprocess, sys
-import psutil
-
-command = list(itertools.dropwhile(lambda word: word.startswith("--"), sys.argv[1:]))
-tasks = {}
-for index, node in enumerate(json.loads(os.environ["NODES"])):
-    given = {name: str(index) for name in ("SLURM_NODEID", "SLURM_PROCID")}
-    given |= {"SLURM_LOCALID": "0", "SLURM_NTASKS": os.environ["SLURM_JOB_NUM_NODES"]}
-    task = subprocess.Popen(command, env={**os.environ, **node, **given})
-    tasks[task.pid] = task, node["RANKWATCH_RUNTIME_DIR"] + "/" + node["RANKWATCH_LISTEN"]
-worst = 0
-while tasks:
-    pid, status = os.wait()
-    with open(tasks.pop(pid)[1] + "/agent.json") as file, contextlib.suppress(psutil.Error):
-        psutil.Process(json.load(file)["pid"]).kill()
-    worst = max(worst, abs(os.waitstatus_to_exitcode(status)))
-sys.exit(worst)
-"""
-_SCONTROL = """
-import sys
-
-assert sys.argv[1:] == ["show", "hostnames", "127.0.0.[1-2]"]
-print("127.0.0.1", "127.0.0.2", sep="\\n")
-"""
-
-
-def slurm_programs(directory):
-    """Stand-ins for srun and scontrol."""
-    directory.mkdir()
-    for name, source in {"srun": _SRUN, "scontrol": _SCONTROL}.items():
-        (directory / name).write_text(f"#!{sys.executable}\n{source}")
-        (directory / name).chmod(0o755)
-    return directory
 
 
 def services():

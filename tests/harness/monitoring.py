@@ -64,12 +64,13 @@ class Monitoring:
 
 
 @contextlib.contextmanager
-def monitoring(*sites, interval="1s"):
+def monitoring(*sites, interval="1s", targets_dir=None):
+    """With ``targets_dir``, Prometheus scrapes the agents that are listed there instead."""
     programs = needs.program("prometheus"), needs.program("alertmanager", "prometheus-alertmanager")
-    addresses = [site.address for site in sites]
-    with stack.monitoring(programs, sites[0].directory, addresses, interval) as running:
+    agents = targets_dir or [site.address for site in sites]
+    with stack.monitoring(programs, sites[0].directory, agents, interval) as running:
         started = Monitoring(running)
-        until(lambda: len(started.query("up")) == len(sites))
+        until(lambda: targets_dir or len(started.query("up")) == len(sites))
         until(lambda: started.api("alertmanagers")["activeAlertmanagers"])
         yield started
         assert started.rule_errors() == []

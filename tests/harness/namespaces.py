@@ -9,6 +9,7 @@ import ctypes
 import os
 import subprocess
 
+import psutil
 import pytest
 
 from tests.harness import needs
@@ -25,7 +26,8 @@ def _ip(*commands, prefix=()):
 
 
 class Host(Site):
-    def __init__(self, directory, number):
+    def __init__(self, directory, number, setup="", own_processes=False):
+        """``setup`` is a shell script that runs there first."""
         super().__init__(directory)
         self.name, self.ip = directory.name, f"10.77.0.{10 + number}"
         self.address = f"{self.ip}:{AGENT_PORT}"
@@ -33,18 +35,19 @@ class Host(Site):
         hosts = directory.parent / "hosts"
         with hosts.open("a") as known:
             print(self.ip, self.name, file=known)
-        script = f'hostname {self.name}; mount --bind "$0" /etc/hosts; echo up; exec sleep infinity'
-        keeper = super().start(["unshare", "--net", "--uts", "--mount", "sh", "-ec", script, hosts])
-        until(lambda: "up" in keeper.output)
-        pid = keeper.process.pid
-        self._enter = [
-            "nsenter",
-            f"--target={pid}",
-            "--net",
-            "--uts",
-            "--mount",
-            f"--wd={directory}",
-        ]
+        kinds = ["--net", "--uts", "--mount", *["--ipc", "--pid"] * own_processes]
+        as_init = ["--kill-child", "--mount-proc"] * own_processes
+        # The shell stays, to reap orphans.
+        script = f"""hostname {self.name}; mount --bind "$0" /etc/hosts
+            {setup}
+            echo is up; while :; do sleep 3600 & wait $!; done"""
+        unshare = ["setpriv", "--pdeathsig=KILL", "unshare", *kinds, *as_init]
+        keeper = super().start([*unshare, "sh", "-ec", script, hosts])
+        until(lambda: "is up" in keeper.output or keeper.process.poll() is not None)
+        assert "is up" in keeper.output, keeper.output
+        first = psutil.Process(keeper.process.pid)
+        self.pid = pid = first.children()[0].pid if own_processes else first.pid
+        self._enter = ["nsenter", f"--target={pid}", *kinds, "env", f"--chdir={directory}"]
         _ip(
             f"link add {self.name} type veth peer name eth0 netns {pid}",
             f"link set {self.name} master br0 up",
@@ -69,7 +72,7 @@ class Host(Site):
 
 
 @contextlib.contextmanager
-def hosts(directory, count):
+def network(directory):
     needs.program("nft")
     with contextlib.ExitStack() as cleanup:
         home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
@@ -80,6 +83,12 @@ def hosts(directory, count):
         _ip("link set lo up", "link add br0 type bridge")
         _ip("addr add 10.77.0.1/24 dev br0", "link set br0 up")
         (directory / "hosts").write_text("127.0.0.1 localhost\n")
+        yield
+
+
+@contextlib.contextmanager
+def hosts(directory, count):
+    with network(directory), contextlib.ExitStack() as cleanup:
         yield [
             cleanup.enter_context(contextlib.closing(Host(directory / f"node{n}", n)))
             for n in range(1, count + 1)

@@ -39,7 +39,8 @@ def let_gloo_finish():
 def obey(**names):
     scope = {**globals(), "timedelta": timedelta, "torch": torch, "time": time, **names}
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect("\0" + os.environ["PUPPET_SOCKET"])
+    address = os.environ["PUPPET_SOCKET"]  # only a path reaches into another network namespace
+    connection.connect(address if address.startswith("/") else "\0" + address)
     stream = connection.makefile("rw")
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
     print(json.dumps([rank, os.getpid()]), file=stream, flush=True)

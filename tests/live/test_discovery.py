@@ -9,15 +9,12 @@ import stat
 import subprocess
 import sys
 import time
-from pathlib import Path
-
-import pytest
 
 from rankwatch.agent.metrics import targets
 from rankwatch.demo.processes import free_port
 from rankwatch.options import parse_address
-from tests.harness import examples
-from tests.harness.site import PUPPET, RANKWATCH, Site, rank_variables
+from tests.harness import examples, slurm
+from tests.harness.site import PUPPET, RANKWATCH, rank_variables
 from tests.harness.waiting import becomes, until
 
 # A rank that never gets as far as torch starts at once. It runs the line that it is sent.
@@ -50,64 +47,44 @@ def checks(site, *arguments, env=None):
     return [check for check in json.loads(asked.output) if check["name"] == "targets"]
 
 
-@pytest.fixture
-def third_site(tmp_path):
-    opened = Site(tmp_path / "third")
-    yield opened
-    opened.close()
+def test_prometheus_finds_a_slurm_job_and_an_early_crash_and_sees_both_end(tmp_path):
+    with slurm.cluster(tmp_path, nodes=3) as cluster, contextlib.ExitStack() as later:
+        root = examples.container("prometheus", cluster.directory / "prometheus")
+        directory = root / "etc/prometheus/targets"
+        directory.chmod(0o1777)
+        env = {"RANKWATCH_TARGETS_DIR": directory}
+        batch = cluster.submit("--nodelist=node[1-2]", slurm.SBATCH, PUPPET, env=env)
+        crash = f"srun rankwatch run -- python -c '{RANK[-1]}' <<END\nraise ValueError\nEND"
+        alone = rank_variables(0, 1, 29500)
+        crashed = cluster.submit("--nodelist=node3", "--wrap", crash, user="bob", env=env | alone)
+        until(lambda: "waiting up to 60 s for a last scrape" in crashed.output)
 
-
-def test_prometheus_finds_a_slurm_job_and_an_early_crash_and_sees_both_end(
-    tmp_path, site, other_site, third_site
-):
-    root = examples.container("prometheus", tmp_path / "prometheus")
-    directory = root / "etc/prometheus/targets"
-    nodes = [
-        {name: node.env[name] for name in ("RANKWATCH_LISTEN", "RANKWATCH_RUNTIME_DIR")}
-        for node in (site, other_site)
-    ]
-    programs = [examples.slurm_programs(tmp_path / "bin"), Path(sys.executable).parent]
-    env = {
-        "PATH": os.pathsep.join([*map(str, programs), os.environ["PATH"]]),
-        "NODES": json.dumps(nodes),
-        "SLURM_JOB_ID": "4711",
-        "SLURM_JOB_NODELIST": "127.0.0.[1-2]",
-        "SLURM_JOB_NUM_NODES": "2",
-        "SLURM_SUBMIT_DIR": str(tmp_path),
-        "RANKWATCH_TARGETS_DIR": str(directory),
-        "RANKS_PER_NODE": "1",
-        "MASTER_PORT": str(free_port()),
-    }
-    batch = site.start([examples.SBATCH, PUPPET], env)
-    crashed = quick_job(third_site, "early", f"--targets-dir={directory}")
-    end(crashed, "raise ValueError")
-    until(lambda: "waiting up to 60 s for a last scrape" in crashed.output)
-
-    with examples.prometheus(root) as watched:
-        ranks = site.ranks(2)
-        assert crashed.wait() == 1
+        watched = later.enter_context(examples.prometheus(root))
+        ranks = cluster.ranks(2)
+        assert crashed.wait() == "FAILED"
 
         def running():
             found = watched.query('torch_worker_state{state="running"} == 1')
             return {labels["instance"]: (labels["run"], labels["rank"]) for labels, _ in found}
 
-        becomes(running, {site.address: ("4711", "0"), other_site.address: ("4711", "1")})
-        assert listed(directory) == sorted([site.address, other_site.address])
+        first, second = (node.address for node in cluster.nodes[:2])
+        becomes(running, {first: (batch.id, "0"), second: (batch.id, "1")})
+        assert listed(directory) == [first, second]
         for rank in ranks:
             rank.close()
-        assert batch.wait() == 0
+        assert batch.wait() == "COMPLETED"
         assert [path.name for path in directory.iterdir()] == [".gitignore"]
-        assert batch.our_lines("warning") == []
+        assert " warning: " not in batch.output
 
         becomes(lambda: watched.api("targets")["activeTargets"], [])
         # By the last evaluation, every agent's series had gone.
         until(lambda: not watched.query("last_over_time(rankwatch_live_workers[3s])"))
         last = watched.query("last_over_time(torch_worker_state[1h]) == 1")
         states = sorted((labels["run"], labels["state"]) for labels, _ in last)
-        assert states == [("4711", "exited"), ("4711", "exited"), ("early", "failed")]
+        assert states == [(batch.id, "exited"), (batch.id, "exited"), (crashed.id, "failed")]
         alerts = {(labels["run"], labels["alertname"]) for labels, _ in watched.alerts_so_far()}
-        assert ("early", "TorchWorkerUnhealthy") in alerts
-        assert not any(run != "early" or name == "RankwatchAgentDown" for run, name in alerts)
+        assert (crashed.id, "TorchWorkerUnhealthy") in alerts
+        assert not any(run != crashed.id or name == "RankwatchAgentDown" for run, name in alerts)
 
 
 def test_jobs_share_one_target_which_outlives_a_killed_agent_but_not_the_last_job(site):

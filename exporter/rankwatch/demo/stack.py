@@ -35,9 +35,9 @@ def programs() -> tuple[str, str] | None:
 
 @contextlib.contextmanager
 def monitoring(
-    programs: tuple[str, str], directory: Path, agents: Sequence[str], interval: str = "1s"
+    programs: tuple[str, str], directory: Path, agents: Sequence[str] | Path, interval: str = "1s"
 ) -> Iterator[Stack]:
-    """Only the intervals are shorter than in production."""
+    """``agents`` are addresses or a targets directory. Only the intervals are unlike production."""
     with contextlib.ExitStack() as cleanup:
         hook, notifications = cleanup.enter_context(_webhook())
 
@@ -62,13 +62,16 @@ def monitoring(
 
         rule_file = directory / "rules.yml"
         rule_file.write_text(to_yaml(rules.rule_file()))
+        discovery = (
+            {"file_sd_configs": [{"files": [str(agents / "*.json")]}]}
+            if isinstance(agents, Path)
+            else {"static_configs": [{"targets": list(agents)}]}
+        )
         config = {
             "global": {"scrape_interval": interval, "evaluation_interval": interval},
             "rule_files": [str(rule_file)],
             "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
-            "scrape_configs": [
-                {"job_name": "rankwatch", "static_configs": [{"targets": list(agents)}]}
-            ],
+            "scrape_configs": [{"job_name": "rankwatch", **discovery}],
         }
         storage = f"--storage.tsdb.path={directory / 'prometheus'}"
         prometheus = start("prometheus", programs[0], config, storage)
