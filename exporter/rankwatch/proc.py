@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import ipaddress
 import itertools
 import os
@@ -21,6 +22,7 @@ _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 _MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _MAX_PATH, _MAX_OPEN_FILES = 4096, 8192
+_TCP_ESTABLISHED, _TCP_CONNECTING = "01", "02"
 
 
 class Process:
@@ -288,9 +290,45 @@ def ptrace_scope() -> str:
 def network_identity() -> list[str]:
     """Values that differ between machines, and between network namespaces of one machine."""
     boot = _read("/proc/sys/kernel/random/boot_id").decode()
+    namespace = network_namespace("self")
+    return [boot, namespace] if boot and namespace else []
+
+
+def network_namespace(pid: int | str) -> str | None:
     with contextlib.suppress(OSError):
-        return [boot, os.readlink("/proc/self/ns/net")] if boot else []
-    return []
+        return os.readlink(f"/proc/{pid}/ns/net")
+    return None
+
+
+def socket_inodes(pid: int) -> set[int]:
+    found = set()
+    with contextlib.suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(f"/proc/{pid}/fd/{number}")).startswith("socket:["):
+                    found.add(int(target[len("socket:[") : -1]))
+    return found
+
+
+class TcpConnection(NamedTuple):
+    local: ipaddress.IPv4Address | ipaddress.IPv6Address
+    remote: ipaddress.IPv4Address | ipaddress.IPv6Address
+    unanswered: int
+    """How often in a row the peer has not acknowledged what was sent."""
+
+
+def tcp_connections(pid: int) -> dict[int, TcpConnection]:
+    """All in that process's network namespace, by inode. Even with none, this takes some 10 ms."""
+    found, address = {}, functools.cache(_tcp_address)
+    for table in ("tcp", "tcp6"):
+        for line in _read(f"/proc/{pid}/net/{table}").decode().splitlines()[1:]:
+            _, local, remote, state, _, _, resent, _, probes, inode, *_ = line.split()
+            if state in (_TCP_ESTABLISHED, _TCP_CONNECTING):
+                here, there = (address(end.partition(":")[0]) for end in (local, remote))
+                # What the host's own firewall drops was never sent, and is counted as probes.
+                tries = max(int(resent, 16), int(probes))
+                found[int(inode)] = TcpConnection(here, there, tries)
+    return found
 
 
 def routed_interfaces() -> list[str]:
@@ -303,6 +341,13 @@ def routed_interfaces() -> list[str]:
 def ipv6_addresses() -> list[str]:
     lines = _read("/proc/net/if_inet6").splitlines()
     return [str(ipaddress.IPv6Address(int(line.split()[0], 16))) for line in lines]
+
+
+def _tcp_address(digits: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The kernel prints an address as 32-bit words in the machine's own byte order."""
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def _has_signal(pid: int, mask: bytes, signal: int) -> bool:

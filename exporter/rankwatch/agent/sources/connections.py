@@ -5,27 +5,17 @@ peer's host is down, or that the network between the two drops packets.
 """
 
 import asyncio
-import contextlib
-import ipaddress
-import os
-import struct
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
 
+from rankwatch import proc
 from rankwatch.agent.sources.base import WorkerSource
 from rankwatch.records.snapshot import Connections
 
-_ESTABLISHED, _CONNECTING = "01", "02"
 # The kernel doubles its wait from 0.2 s on, so this many tries take 3 s or more.
 _UNANSWERED_TRIES = 4
 _MAX_ADDRESSES = 64
+_SHARED_FOR = 1.0
 
-
-class _Socket(NamedTuple):
-    local: str
-    remote: str
-    unanswered: int
+_tables: dict[str, asyncio.Task[dict[int, proc.TcpConnection]]] = {}
 
 
 class WorkerConnections(WorkerSource):
@@ -51,38 +41,27 @@ class WorkerConnections(WorkerSource):
 
     async def read(self) -> None:
         quiet, process = self._quiet, self.worker.process
-        found = await asyncio.to_thread(read, Path(f"/proc/{process.pid}")) if process else None
+        found = await read(process.pid) if process else None
         self.latest = found if self._quiet >= quiet else None
 
 
-def read(process: Path) -> Connections | None:
-    """``process`` is its folder in /proc. None if it has no connection to another host."""
-    with contextlib.suppress(OSError):
-        if sockets := [one for one in _sockets(process) if one.local != one.remote]:
-            silent = {one.remote for one in sockets if one.unanswered >= _UNANSWERED_TRIES}
-            own = sorted({one.local for one in sockets})
-            return Connections(tuple(own[:_MAX_ADDRESSES]), tuple(sorted(silent)[:_MAX_ADDRESSES]))
-    return None
+async def read(pid: int) -> Connections | None:
+    """None if the process has no connection to another host."""
+    owned = await asyncio.to_thread(proc.socket_inodes, pid)
+    table = await _table(pid) if owned else {}
+    own = (table[inode] for inode in owned & table.keys())
+    outward = [one for one in own if one.local != one.remote and not one.remote.is_loopback]
+    if not outward:
+        return None
+    local = sorted({str(one.local) for one in outward})
+    silent = sorted({str(one.remote) for one in outward if one.unanswered >= _UNANSWERED_TRIES})
+    return Connections(tuple(local[:_MAX_ADDRESSES]), tuple(silent[:_MAX_ADDRESSES]))
 
 
-def _sockets(process: Path) -> Iterator[_Socket]:
-    owned = set()
-    for descriptor in (process / "fd").iterdir():
-        with contextlib.suppress(OSError):
-            owned.add(os.readlink(descriptor))
-    for table in process.glob("net/tcp*"):
-        for line in table.read_text().splitlines()[1:]:
-            _, local, remote, state, _, _, resent, _, probes, inode, *_ = line.split()
-            if state in (_ESTABLISHED, _CONNECTING) and f"socket:[{inode}]" in owned:
-                # What the host's own firewall drops was never sent, and is counted as probes.
-                tries = max(int(resent, 16), int(probes))
-                if not (peer := _address(remote)).is_loopback:
-                    yield _Socket(str(_address(local)), str(peer), tries)
-
-
-def _address(field: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """The kernel prints an address as 32-bit words in the machine's own byte order."""
-    digits = field.partition(":")[0]
-    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return getattr(address, "ipv4_mapped", None) or address
+async def _table(pid: int) -> dict[int, proc.TcpConnection]:
+    """The ranks of a host wait together, so those in one network namespace share one read."""
+    key = proc.network_namespace(pid) or str(pid)
+    if key not in _tables:
+        _tables[key] = asyncio.create_task(asyncio.to_thread(proc.tcp_connections, pid))
+        asyncio.get_running_loop().call_later(_SHARED_FOR, _tables.pop, key)
+    return await asyncio.shield(_tables[key])
