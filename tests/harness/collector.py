@@ -2,6 +2,7 @@
 
 import gzip
 import http.server
+import os
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,22 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metr
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
 from opentelemetry.proto.metrics.v1.metrics_pb2 import DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
 
+from rankwatch.agent.sinks.otlp.settings import Settings
+
 _MESSAGES = {
     "metrics": metrics_service.ExportMetricsServiceRequest,
     "traces": trace_service.ExportTraceServiceRequest,
 }
+
+
+def applied(variables):
+    """Makes these the only OTEL_* variables of this process, and reads them as an agent does."""
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]
+    os.environ.update(variables)
+    found = Settings(os.environ)
+    found.correct_for_sdk(os.environ)
+    return found
 
 
 def attributes(message):

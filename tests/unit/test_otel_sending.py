@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from unittest import mock
 
 import msgspec
 import pytest
@@ -13,14 +14,13 @@ from rankwatch import catalogue
 from rankwatch.agent.sinks.otlp.exporter import Exporter
 from rankwatch.agent.sinks.otlp.incident_trace import IncidentTrace, Waiter, waiters
 from rankwatch.agent.sinks.otlp.sender import Sender
-from rankwatch.agent.sinks.otlp.settings import Settings
 from rankwatch.agent.sinks.otlp.trace_queue import MAX_TRACES, MAX_WAITERS, TraceQueue
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.engine import diagnose
 from rankwatch.diagnosis.verdict import Status, Verdict
 from rankwatch.options import Address
 from rankwatch.records.snapshot import Call, Pending, Snapshot, Track
-from tests.harness.collector import Collector, GrpcCollector, attributes
+from tests.harness.collector import Collector, GrpcCollector, applied, attributes
 from tests.harness.waiting import until
 from tests.unit.test_engine import op, rank, waiting
 
@@ -28,9 +28,9 @@ LISTEN = Address("127.0.0.1", 29310)
 
 
 @pytest.fixture(autouse=True)
-def no_inherited_settings(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("OTEL_")]:
-        monkeypatch.delenv(name)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def collector():
 
 
 def destination(signal, env):
-    return Settings({"OTEL_EXPORTER_OTLP_TIMEOUT": "20000", **env}).destinations[signal]
+    return applied({"OTEL_EXPORTER_OTLP_TIMEOUT": "20000", **env}).destinations[signal]
 
 
 def families(kind, name, **values):

@@ -4,15 +4,23 @@ import asyncio
 import contextlib
 import os
 import time
+from unittest import mock
 
 import pytest
 
+from rankwatch.agent.sinks.otlp.exporter import Exporter
 from rankwatch.agent.sinks.otlp.sender import Sender
-from rankwatch.agent.sinks.otlp.settings import Settings
 from rankwatch.options import Address
-from tests.harness.collector import Collector, GrpcCollector
+from tests.harness.collector import Collector, GrpcCollector, applied
 
 URL = "http://127.0.0.1:9"
+LISTEN = Address("127.0.0.1", 29310)
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def environment(**variables):
@@ -22,11 +30,12 @@ def environment(**variables):
 
 
 def settings(**variables):
-    return Settings(environment(**variables))
+    return applied(environment(**variables))
 
 
 def endpoints(found):
-    return {signal: to.endpoint for signal, to in found.destinations.items()}
+    """As the SDK has worked them out. Over gRPC it drops the scheme. Nothing is sent."""
+    return {name: Exporter(to, LISTEN)._sdk._endpoint for name, to in found.destinations.items()}
 
 
 @pytest.fixture(params=[Collector, GrpcCollector])
@@ -36,7 +45,7 @@ def collector(request):
 
 
 @pytest.fixture
-def push(collector, monkeypatch):
+def push(collector):
     """Pushes once with these variables in the real environment, and returns the warnings."""
 
     async def send(sender):
@@ -45,12 +54,9 @@ def push(collector, monkeypatch):
             await sender.send(lambda exporter: exporter.send_metrics([], 1))
 
     def push(**variables):
-        for name in [name for name in os.environ if name.startswith("OTEL_")]:
-            monkeypatch.delenv(name)
-        for name, value in (collector.env | environment(**variables)).items():
-            monkeypatch.setenv(name, value)
-        before, found = dict(os.environ), Settings(os.environ)
-        sender = Sender(found.destinations["metrics"], Address("127.0.0.1", 29310), time.monotonic)
+        found = applied(collector.env | environment(**variables))
+        before = dict(os.environ)
+        sender = Sender(found.destinations["metrics"], LISTEN, time.monotonic)
         asyncio.run(send(sender))
         warnings = [*found.warnings, *sender.warnings.values()]
         assert "secret" not in repr([warnings, found.destinations])
@@ -92,13 +98,18 @@ def test_it_stays_off_and_quiet(variables):
             {"O_ENDPOINT": f"{URL}?key=1\n", "O_METRICS_ENDPOINT": "", "TRACES_EXPORTER": "none"},
             {"metrics": f"{URL}/v1/metrics?key=1"},
         ),
+        (
+            {"O_ENDPOINT": f"{URL}/otlp/?key=a/b", "O_TRACES_ENDPOINT": f" {URL}/spans?key=2 "},
+            {"metrics": f"{URL}/otlp/v1/metrics?key=a/b", "traces": f"{URL}/spans?key=2"},
+        ),
+        ({"O_ENDPOINT": f"{URL}//", "METRICS_EXPORTER": "none"}, {"traces": f"{URL}/v1/traces"}),
         ({"O_TRACES_ENDPOINT": URL}, {"traces": URL}),
         ({"O_ENDPOINT": URL, "TRACES_EXPORTER": "none"}, {"metrics": f"{URL}/v1/metrics"}),
         ({"METRICS_EXPORTER": "console, otlp"}, {"metrics": "http://localhost:4318/v1/metrics"}),
-        ({"TRACES_EXPORTER": "otlp_proto_grpc"}, {"traces": "http://localhost:4317"}),
+        ({"TRACES_EXPORTER": "otlp_proto_grpc"}, {"traces": "localhost:4317"}),
         (
             {"O_ENDPOINT": URL, "O_PROTOCOL": "grpc", "O_METRICS_PROTOCOL": "http/protobuf"},
-            {"metrics": f"{URL}/v1/metrics", "traces": URL},
+            {"metrics": f"{URL}/v1/metrics", "traces": URL.removeprefix("http://")},
         ),
         ({"O_METRICS_ENDPOINT": "otel:4317", "O_PROTOCOL": "GRPC"}, {"metrics": "otel:4317"}),
     ],
@@ -176,7 +187,7 @@ def test_a_header_value_that_cannot_be_sent_is_left_out(push, collector, value):
 
 
 def test_empty_values_count_as_unset(push, collector):
-    options = ("ENDPOINT", "PROTOCOL", "HEADERS", "COMPRESSION")
+    options = ("ENDPOINT", "PROTOCOL", "HEADERS", "COMPRESSION", "TIMEOUT")
     empty = {f"O_METRICS_{option}": "" for option in options}
     assert push(**empty, O_HEADERS="general=1", O_COMPRESSION="", O_TIMEOUT="") == []
     assert collector.requests[0].headers["general"] == "1"
@@ -187,6 +198,14 @@ def test_no_compression_setting_stops_a_push(push, collector, value, count):
     warnings = push(O_COMPRESSION=value)
     assert ["OTEL_EXPORTER_OTLP_COMPRESSION" in warning for warning in warnings] == [True] * count
     assert len(collector.pushes()) == 1
+
+
+@pytest.mark.parametrize(("own", "encoding"), [("", "gzip"), ("none", None)])
+def test_a_signals_own_compression_wins_unless_it_is_empty(push, collector, own, encoding):
+    assert push(O_COMPRESSION="gzip", O_METRICS_COMPRESSION=own, O_METRICS_TIMEOUT="20000.5") == []
+    (request,) = collector.requests
+    if isinstance(collector, Collector):  # a gRPC server does not show it
+        assert request.headers.get("content-encoding") == encoding
 
 
 def test_a_missing_certificate_is_named(push, collector, tmp_path):

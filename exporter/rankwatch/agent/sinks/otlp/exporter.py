@@ -8,6 +8,7 @@ import platform
 import re
 import socket
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -26,10 +27,12 @@ from rankwatch.options import Address
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64"}
 _SCOPE = InstrumentationScope("rankwatch", rankwatch.__version__)
 _HEADERS_FIX = "write OTEL_EXPORTER_OTLP_HEADERS as name=value,name=value, in ASCII"
+_COMPRESSION_FIX = "set OTEL_EXPORTER_OTLP_COMPRESSION to gzip or none"
 # The SDK logs a refused value without naming its variable, so the wording has to identify it.
 _FIXES = {
     "header format": _HEADERS_FIX,
     "resource attribute": "write OTEL_RESOURCE_ATTRIBUTES as name=value,name=value",
+    "compression": _COMPRESSION_FIX,
     "read file": CHECK_TLS_FILES,
 }
 
@@ -58,21 +61,23 @@ class Exporter:
         kind = "metric" if to.signal == METRICS else "trace"
         sdk = importlib.import_module(f"{package}.{kind}_exporter")
         make = sdk.OTLPMetricExporter if to.signal == METRICS else sdk.OTLPSpanExporter
-        options = {
-            "endpoint": to.endpoint,
-            "headers": _headers(to.headers, log),
-            "timeout": to.timeout,
-            "compression": sdk.Compression[to.compression.title().replace("None", "NoCompression")],
-        }
+        options: dict[str, Any] = {"headers": _headers(to.headers, log), "timeout": to.timeout}
         # The HTTP exporter parses the headers again, and may refuse some that it has been given.
         ignored = {_HEADERS_FIX} - log.fixes
-        self._transport: transports.GrpcHook | transports.HttpSession
         if to.protocol == GRPC:
-            hooked = type(make.__name__, (transports.GrpcHook, make), {})
-            self._sdk = self._transport = hooked(**options)
+            make = type(make.__name__, (transports.GrpcHook, make), {})
         else:
-            self._transport = transports.HttpSession(to)
-            self._sdk = make(session=self._transport, **options)
+            options["session"] = transports.HttpSession(to)
+        try:
+            self._sdk = make(**options)
+        except Exception as error:
+            # The SDK may raise on a compression that it does not know, over gRPC even on "none".
+            if "compression" not in str(error).lower():
+                raise
+            self._sdk = make(**options, compression=sdk.Compression.NoCompression)
+            if '"none"' not in str(error):
+                log.fixes.add(_COMPRESSION_FIX)
+        self._transport = options.get("session", self._sdk)
         self.fixes = sorted(log.fixes - ignored)
         """What to do about each variable that the SDK has refused."""
 

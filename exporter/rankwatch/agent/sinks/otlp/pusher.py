@@ -30,6 +30,7 @@ class OtlpPusher(Sink):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         settings = self._settings = Settings(os.environ)
+        settings.correct_for_sdk(os.environ)
         destinations = settings.destinations.values()
         if any(to.protocol == GRPC for to in destinations):
             # gRPC's core writes its own log, and would hold up the agent's forks during a request.

@@ -1,14 +1,13 @@
 """Which signals the ``OTEL_*`` variables switch on. A bad value is a warning, never an error.
 
-The SDK reads the other variables itself. An endpoint, a timeout and a compression are read here
-because Python's SDK departs from the specification on them: it appends the signal's path to a
-query, takes milliseconds for seconds, and over gRPC raises on ``none`` and on an empty value.
+The SDK reads its other variables itself. An endpoint is looked at here only to switch a signal on
+without loading the SDK, and to name the collector in a warning.
 """
 
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -17,11 +16,11 @@ HTTP, GRPC = "http/protobuf", "grpc"
 CHECK_TLS_FILES = "check OTEL_EXPORTER_OTLP_CERTIFICATE, _CLIENT_CERTIFICATE and _CLIENT_KEY"
 
 _PORTS = {HTTP: 4318, GRPC: 4317}
-_COMPRESSIONS = {HTTP: ("none", "gzip", "deflate"), GRPC: ("none", "gzip")}
 # Python's SDK also has exporter names that choose the protocol.
 _OTLP_EXPORTERS = {"otlp": None, "otlp_proto_http": HTTP, "otlp_proto_grpc": GRPC}
 # The agent inherits the job's variables, and these exporters are meant for the job's own SDK.
 _OTHER_EXPORTERS = {"none", "console", "logging", "otlp/stdout", "prometheus", "zipkin", "jaeger"}
+_PREFIX = "OTEL_EXPORTER_OTLP_"
 _DEFAULT_INTERVAL_MS = 60_000
 _DEFAULT_TIMEOUT_MS = 10_000
 _MAX_TIMEOUT = 300.0
@@ -36,7 +35,6 @@ class Destination:
     endpoint: str = field(repr=False)
     headers: str = field(repr=False)
     timeout: float
-    compression: str
 
     @property
     def collector(self) -> str:
@@ -61,10 +59,25 @@ class Settings:
         if self.destinations:
             self._choice("OTEL_SDK_DISABLED", "false", "true")
 
+    def correct_for_sdk(self, environ: MutableMapping[str, str]) -> None:
+        """Rewrites what Python's SDK would not read as the specification says."""
+        for name in list(environ) if self.destinations else ():
+            if re.fullmatch(f"{_PREFIX}(METRICS_|TRACES_)?(ENDPOINT|COMPRESSION|TIMEOUT)", name):
+                # It takes an empty value for a value, and milliseconds for seconds.
+                del environ[name]
+                if name in self._values and not name.endswith("TIMEOUT"):
+                    environ[name] = self._values[name]
+        for to in self.destinations.values():
+            is_base = to.protocol == HTTP and to.endpoint_variable == f"{_PREFIX}ENDPOINT"
+            # It would append the signal's path to a query, or to a double slash.
+            if is_base and (tail := re.search("/*([?#].*)|//+$", to.endpoint)):
+                url = f"{to.endpoint[: tail.start()]}/v1/{to.signal}{tail[1] or ''}"
+                environ[f"{_PREFIX}{to.signal.upper()}_ENDPOINT"] = url
+
     def _destination(self, signal: str) -> Destination | None:
         def variable(option: str) -> str:
-            own = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}"
-            return own if own in self._values else f"OTEL_EXPORTER_OTLP_{option}"
+            own = f"{_PREFIX}{signal.upper()}_{option}"
+            return own if own in self._values else f"{_PREFIX}{option}"
 
         name = variable("ENDPOINT")
         exporter = self._exporter(signal, "otlp" if name in self._values else "none")
@@ -78,15 +91,11 @@ class Settings:
                 f"write it like http://collector:{_PORTS[protocol]}"
             )
             return None
-        if protocol == HTTP and name == "OTEL_EXPORTER_OTLP_ENDPOINT":
-            parts = urlsplit(endpoint)
-            endpoint = parts._replace(path=f"{parts.path.rstrip('/')}/v1/{signal}").geturl()
         # A small number was meant as seconds, for Python's SDK. Zero asks for no limit.
         number = self._time(variable("TIMEOUT"), _DEFAULT_TIMEOUT_MS, 0) or math.inf
         timeout = min(number if number < _MIN_MILLISECONDS else number / 1000, _MAX_TIMEOUT)
         headers = self._values.get(variable("HEADERS"), "")
-        compression = self._choice(variable("COMPRESSION"), *_COMPRESSIONS[protocol])
-        return Destination(signal, protocol, name, endpoint, headers, timeout, compression)
+        return Destination(signal, protocol, name, endpoint, headers, timeout)
 
     def _exporter(self, signal: str, default: str) -> str | None:
         name = f"OTEL_{signal.upper()}_EXPORTER"

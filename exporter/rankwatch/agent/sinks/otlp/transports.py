@@ -45,7 +45,10 @@ class HttpSession(requests.Session):
 
     def request(self, *arguments: Any, **options: Any) -> requests.Response:
         if self._to.signal == METRICS:
-            codec, body = _CODECS.get(self._to.compression), options["data"]
+            headers = requests.structures.CaseInsensitiveDict(
+                options.get("headers") or self.headers
+            )
+            codec, body = _CODECS.get(str(headers.get("Content-Encoding"))), options["data"]
             body = codec.decompress(body) if codec else body
             flag_gone_series(message := ExportMetricsServiceRequest.FromString(body))
             body = message.SerializeToString()
