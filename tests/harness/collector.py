@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_service
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
 from opentelemetry.proto.metrics.v1.metrics_pb2 import DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
@@ -80,6 +81,17 @@ class Trace:
 class _Received:
     def __init__(self):
         self.requests = []
+        self.reason = ""
+        """What it says of a request that it refuses, or of which it ``rejects`` a part."""
+        self.rejects = 0
+
+    def _success(self, message):
+        if isinstance(message, _MESSAGES["metrics"]):
+            kind, field = metrics_service.ExportMetricsServiceResponse, "rejected_data_points"
+        else:
+            kind, field = trace_service.ExportTraceServiceResponse, "rejected_spans"
+        partial = {field: self.rejects, "error_message": self.reason}
+        return kind(partial_success=partial).SerializeToString()
 
     def of(self, signal):
         return [r for r in list(self.requests) if isinstance(r.message, _MESSAGES[signal])]
@@ -110,10 +122,13 @@ class Collector(_Received):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 headers = {name.lower(): value for name, value in self.headers.items()}
-                self.send_response(collector._receive(self.path, headers, body))
-                self.send_header("Content-Length", "0")
+                status, reply = collector._receive(self.path, headers, body)
+                self.send_response(status)
+                self.send_header("Content-Type", "application/x-protobuf")
+                self.send_header("Content-Length", str(len(reply)))
                 self.send_header("Retry-After", "3600")  # so the SDK reports a refusal at once
                 self.end_headers()
+                self.wfile.write(reply)
 
             def log_message(self, *_):
                 pass
@@ -128,11 +143,16 @@ class Collector(_Received):
         signal = "traces" if "traces" in path else "metrics"
         self.arrivals.append(signal)
         self.answers.wait()
-        if (status := self.status[signal]) == 200:
-            if encoding := headers.get("content-encoding"):
-                body = {"gzip": gzip, "deflate": zlib}[encoding].decompress(body)
-            self.requests.append(Request(path, headers, _MESSAGES[signal].FromString(body)))
-        return status
+        if (status := self.status[signal]) != 200:
+            return status, Status(message=self.reason).SerializeToString()
+        if encoding := headers.get("content-encoding"):
+            body = {"gzip": gzip, "deflate": zlib}[encoding].decompress(body)
+        message = _MESSAGES[signal].FromString(body)
+        self.requests.append(Request(path, headers, message))
+        return status, self._success(message)
+
+    def refuse(self):
+        self.status = dict.fromkeys(self.status, 400)
 
     def close(self):
         self.answers.set()
@@ -143,6 +163,7 @@ class Collector(_Received):
 class GrpcCollector(_Received):
     def __init__(self, signals=("metrics", "traces")):
         super().__init__()
+        self._refuses = False
         self._server = grpc.server(ThreadPoolExecutor(2))
         services = {"metrics": "metrics.v1.MetricsService", "traces": "trace.v1.TraceService"}
         for signal in signals:
@@ -154,9 +175,14 @@ class GrpcCollector(_Received):
         self.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": self.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
         self._server.start()
 
+    def refuse(self):
+        self._refuses = True
+
     def _export(self, message, context):
+        if self._refuses:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, self.reason)
         self.requests.append(Request("", dict(context.invocation_metadata()), message))
-        return b""
+        return self._success(message)
 
     def close(self):
         self._server.stop(0).wait()

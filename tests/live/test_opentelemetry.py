@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import rankwatch
 from rankwatch.demo.processes import free_port
 from tests.harness import needs
+from tests.harness.client import Client
 from tests.harness.collector import Collector, GrpcCollector, attributes
 from tests.harness.incidents import read
 from tests.harness.site import RANKWATCH, together
@@ -298,6 +299,28 @@ def test_a_dead_collector_is_named(site):
     service = agent(site, {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_TIMEOUT": "0.5"})
     (warning,) = until(lambda: service.our_lines("warning"))
     assert f"{url}: Connection refused; check the collector and OTEL_EXPORTER_OTLP_END" in warning
+
+
+def test_a_rejection_is_one_warning_with_its_reason_also_after_an_outage(site, collector):
+    collector.status["metrics"] = 503
+    service = agent(site, {**collector.env, **SHORT_INTERVAL})
+    until(lambda: service.our_lines("warning"))
+    collector.rejects, collector.reason = 2, "over the limit of series"
+    collector.status["metrics"] = 200
+    until(lambda: len(collector.pushes()) > 3)
+    outage, rejection = service.our_lines("warning")
+    assert "HTTP status 503" in outage
+    assert "it rejects some data points: 'over the limit of series'" in rejection
+
+
+def test_the_warning_quotes_why_a_real_prometheus_refuses(site):
+    address = f"127.0.0.1:{free_port()}"
+    flags = f"--web.listen-address={address}", f"--storage.tsdb.path={site.directory}/tsdb"
+    site.start([needs.program("prometheus"), "--config.file=/dev/null", *flags])
+    until(lambda: Client(address).is_up() and Client(address).get("/-/ready").status == 200)
+    service = agent(site, {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": f"http://{address}/api/v1/write"})
+    (warning,) = until(lambda: service.our_lines("warning"))
+    assert "HTTP status 404: 'remote write receiver needs to be enabled" in warning
 
 
 def test_without_the_grpc_extra_the_warning_names_the_fix(site, collector):

@@ -154,6 +154,64 @@ def test_the_flag_of_a_gone_series_arrives_over_every_transport(kind, compressio
     assert (attributes(gone), gone.as_double) == ({"run": "a", "rank": "1"}, 0)
 
 
+@pytest.fixture(params=[Collector, GrpcCollector])
+def either(request):
+    with contextlib.closing(request.param()) as opened:
+        yield opened
+
+
+def opened_sender(signal, env, clock=time.monotonic):
+    sender = Sender(destination(signal, env), LISTEN, clock)
+    asyncio.run(sender.open())
+    return sender
+
+
+def push(sender, **values):
+    gauges = families(GaugeMetricFamily, "paused", **values)
+    asyncio.run(sender.send(lambda exporter: exporter.send_metrics(gauges, 1)))
+    return list(sender.warnings.values())
+
+
+def test_rejected_points_are_one_warning_with_the_reason_while_that_lasts(either):
+    now = 100.0
+    sender = opened_sender("metrics", either.env, lambda: now)
+    for either.rejects in (3, 7):
+        either.reason = f"{either.rejects} samples are too old"
+        (warning,) = push(sender, a_0=1)
+    assert "it rejects some data points: '7 samples are too old'" in warning
+    assert sender.is_worth_waiting(98), "it is not failing"
+    either.rejects, either.reason = 0, "this version is deprecated"
+    assert push(sender, a_0=1) == [warning]
+    now += 60
+    assert push(sender, a_0=1) == []
+
+
+def test_a_gone_series_is_not_flagged_again_after_a_partial_success(either):
+    sender, either.rejects = opened_sender("metrics", either.env), 1
+    for values in ({"a_0": 1, "a_1": 1}, {"a_0": 1}, {"a_0": 1}):
+        push(sender, **values)
+    assert [len(sent.points("paused", gone=True)) for sent in either.pushes()] == [0, 1, 0]
+
+
+def test_rejected_spans_are_explained_and_the_rest_of_the_trace_is_sent_once(either):
+    either.rejects, either.reason = 1, "a span is too large"
+    failure = Exporter(destination("traces", either.env), LISTEN).send_spans(incident(), 0, 1)
+    assert (failure.reason, failure.answer) == ("it rejects some spans", either.reason)
+    verdict, many = Verdict(status=Status.STUCK, summary=""), list(map(Waiter, range(1200)))
+    deliver(either.env, IncidentTrace("two", "llm", "stuck", None, 0, verdict, many))
+    assert len(either.traces()[1].waits) == 1200
+
+
+def test_a_refusal_is_quoted_on_one_short_line_and_without_secrets(either):
+    either.refuse()
+    either.reason = "no tenant\nhas \x1b[31m open!sesame or abracadabra " + "x" * 1000
+    env = {"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Key%20open%21sesame"}
+    env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"{either.url}?tenant=abracadabra"
+    (warning,) = push(opened_sender("metrics", either.env | env), a_0=1)
+    assert r"'no tenant has \x1b[31m <hidden> or <hidden> xxx" in warning
+    assert len(warning) < 600
+
+
 def test_tls_to_a_plain_port_is_explained(collector):
     url = collector.url.replace("http", "https")
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_TIMEOUT": "700"}

@@ -83,7 +83,7 @@ class Exporter:
 
     def send_metrics(self, families: Sequence[Family], at_ns: int) -> Failure | None:
         failure = self._send(self._converter.convert(families, at_ns))
-        if failure is None:
+        if failure is None or failure.is_partial:
             self._converter.note_accepted()
         return failure
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 METRICS, TRACES = "metrics", "traces"
 HTTP, GRPC = "http/protobuf", "grpc"
@@ -25,6 +25,7 @@ _DEFAULT_INTERVAL_MS = 60_000
 _DEFAULT_TIMEOUT_MS = 10_000
 _MAX_TIMEOUT = 300.0
 _MIN_MILLISECONDS = 100
+_MIN_SECRET_LENGTH = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,22 @@ class Destination:
     def collector(self) -> str:
         """The endpoint without its user, path and query, which may be secrets."""
         return re.sub(r"^(\w+://)?([^/?#]*@)?([^/?#]*).*", r"\1\3", self.endpoint)
+
+    def hide_secrets(self, text: str) -> str:
+        """Hides each word of the headers' values, and of the endpoint's user, path and query."""
+        url = urlsplit(self.endpoint if "://" in self.endpoint else f"//{self.endpoint}")
+        values = [
+            pair.partition("=")[2] for pair in (*self.headers.split(","), *url.query.split("&"))
+        ]
+        values += [
+            url.username or "",
+            url.password or "",
+            url.path.removesuffix(f"/v1/{self.signal}"),
+        ]
+        words = {word for value in values for word in (value, *unquote(value).split())}
+        for word in sorted(words, key=len, reverse=True):
+            text = text.replace(word, "<hidden>") if len(word) >= _MIN_SECRET_LENGTH else text
+        return text
 
 
 class Settings:

@@ -65,7 +65,7 @@ class TraceQueue:
         failure = await sender.send(lambda exporter: exporter.send_spans(trace, start, stop))
         if failure and not failure.is_final:
             return False
-        if failure or stop >= len(trace.waiters):
+        if (failure and not failure.is_partial) or stop >= len(trace.waiters):
             self._traces.pop(trace, None)
         elif trace in self._traces:
             self._traces[trace] = stop

@@ -1,18 +1,25 @@
 """Hooks between an SDK exporter and the network, one for HTTP and one for gRPC.
 
 They do two things that the exporters do not: flag the series that have gone, and keep the reason
-why the latest request failed.
+why the latest request failed, or why a part of it was rejected.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import ssl
 import zlib
 from typing import Any
 
 import requests
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from google.protobuf.message import DecodeError
+from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceRequest,
+    ExportMetricsServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from rankwatch.agent.sinks.otlp.data_points import flag_gone_series
 from rankwatch.agent.sinks.otlp.failure import TIMED_OUT, Failure
@@ -28,9 +35,10 @@ _FIXES = {
     **dict.fromkeys(("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED"), _CHECK_HEADERS),
     **dict.fromkeys(("404", "405", "UNIMPLEMENTED"), _CHECK_SIGNAL),
 }
+_UNREACHED = {"502", "503", "504", "CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE"}
 # OTLP allows another attempt only after these statuses.
-_RETRYABLE = {"429", "502", "503", "504", "CANCELLED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"}
-_RETRYABLE |= {"ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
+_RETRYABLE = _UNREACHED | {"429", "RESOURCE_EXHAUSTED", "ABORTED", "OUT_OF_RANGE", "DATA_LOSS"}
+_MAX_ANSWER_BYTES = 1 << 16
 _CODECS: dict[str, Any] = {"gzip": gzip, "deflate": zlib}
 
 
@@ -58,8 +66,14 @@ class HttpSession(requests.Session):
         except OSError as error:
             self.failure = _from_error(error)
             raise
-        # The SDK would take a redirect, such as one to a login form, for a success.
-        self.failure = None if reply.status_code < 300 else _from_status("HTTP", reply.status_code)
+        self.failure = None
+        if reply.status_code >= 300:  # The SDK would take a redirect to a login form for a success.
+            self.failure = _from_status("HTTP", reply.status_code, _answer_in(reply))
+        else:
+            is_metrics = self._to.signal == METRICS
+            kind = ExportMetricsServiceResponse if is_metrics else ExportTraceServiceResponse
+            with contextlib.suppress(DecodeError):
+                self.failure = _from_success(kind.FromString(reply.content))
         return reply
 
 
@@ -85,16 +99,35 @@ class GrpcHook:
         if isinstance(request, ExportMetricsServiceRequest):
             flag_gone_series(request)
         try:
-            self._real_client.Export(request, **options)
+            reply = self._real_client.Export(request, **options)
         except RpcError as error:
-            self.failure = _from_status("gRPC", error.code().name)
+            self.failure = _from_status("gRPC", error.code().name, error.details() or "")
             raise
-        self.failure = None
+        self.failure = _from_success(reply)
 
 
-def _from_status(protocol: str, status: int | str) -> Failure:
+def _from_success(reply: Any) -> Failure | None:
+    partial = reply.partial_success
+    is_metrics = isinstance(reply, ExportMetricsServiceResponse)
+    if not (partial.rejected_data_points if is_metrics else partial.rejected_spans):
+        return None
+    reason = f"it rejects some {'data points' if is_metrics else 'spans'}"
+    return Failure(reason, "", True, partial.error_message, is_rejection=True, is_partial=True)
+
+
+def _from_status(protocol: str, status: int | str, answer: str) -> Failure:
     code = str(status)
-    return Failure(f"{protocol} status {code}", _FIXES.get(code, ""), code not in _RETRYABLE)
+    reason, fix = f"{protocol} status {code}", _FIXES.get(code, "")
+    return Failure(reason, fix, code not in _RETRYABLE, answer, is_rejection=code not in _UNREACHED)
+
+
+def _answer_in(reply: requests.Response) -> str:
+    """OTLP asks for a ``Status``, but many receivers answer in text. A proxy's page says little."""
+    kind = reply.headers.get("Content-Type", "")
+    if "protobuf" in kind:
+        with contextlib.suppress(DecodeError):
+            return str(Status.FromString(reply.content).message)
+    return "" if "html" in kind else reply.content[:_MAX_ANSWER_BYTES].decode(errors="replace")
 
 
 def _from_error(error: OSError) -> Failure:
