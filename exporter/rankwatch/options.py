@@ -10,7 +10,7 @@ import ipaddress
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
@@ -30,7 +30,7 @@ _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h|d)"
 
 @dataclass(frozen=True)
 class Address:
-    """Where the agent listens. An empty host means all interfaces."""
+    """Where the agent listens. An empty host means all interfaces, and port 0 any free port."""
 
     host: str = ""
     port: int = DEFAULT_PORT
@@ -74,10 +74,10 @@ def is_loopback(host: str) -> bool:
 
 def parse_address(value: object) -> Address:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{0,200})):(\d{1,5})", str(value).strip())
-    if not match or not 1 <= int(match[3]) <= 65535:
+    if not match or int(match[3]) > 65535:
         raise ValueError(
-            "expected HOST:PORT with a port from 1 to 65535, such as 127.0.0.1:29310, "
-            "[::1]:29310, or :29310 for all interfaces"
+            "expected HOST:PORT with a port up to 65535, such as 127.0.0.1:29310, "
+            "[::1]:29310, :29310 for all interfaces, or :0 for any free port"
         )
     host = match[1] or match[2]
     return Address("127.0.0.1" if host == "localhost" else host, int(match[3]))
@@ -226,7 +226,7 @@ class Option(NamedTuple):
     """What docs/running.md adds to ``help``."""
     of_job: bool = True
     """Whether each job has its own value. Otherwise the jobs that share an agent share it."""
-    commands: tuple[str, ...] = ("run", "agent")
+    commands: tuple[str, ...] = ("run", "agent", "env")
     client_help: str = ""
     """Replaces the help in the commands that ask an agent."""
     is_repeatable: bool = False
@@ -236,7 +236,7 @@ def _option(*columns: Any, unset: object = None, **more: Any) -> Any:
     return field(default=unset, metadata={Option: Option(*columns, **more)})
 
 
-_WITH_DOCTOR = ("run", "agent", "doctor")
+_WITH_DOCTOR = ("run", "agent", "env", "doctor")
 _WITH_CLIENTS = (*_WITH_DOCTOR, "diagnose", "stacks", "timeline")
 PathT = TypeVar("PathT", Path, str)
 
@@ -252,6 +252,7 @@ class OptionTable(Generic[PathT]):
 
     listen: Address = _option(
         parse_address, "HOST:PORT", "The agent's address.", f"port {DEFAULT_PORT}, all interfaces",
+        docs="`:0` takes [any free port](site.md#any-free-port).",
         of_job=False, commands=_WITH_DOCTOR, unset=Address(),
     )
     run: str | None = _option(
@@ -336,7 +337,7 @@ class OptionTable(Generic[PathT]):
     )
     spawn_agent: bool = _option(
         _switch, "", "Start an agent if there is none. Turn off for a sidecar.",
-        of_job=False, commands=("run",), unset=True,
+        of_job=False, commands=("run", "env"), unset=True,
     )
 # fmt: on
 
@@ -350,8 +351,8 @@ class Options(OptionTable[Path]):
         own = {name: value for name, value in vars(self).items() if OPTIONS[name].of_job}
         return own | {name: str(value) for name, value in own.items() if isinstance(value, Path)}
 
-    def as_environment(self) -> dict[str, str]:
-        given = {variable(name): value for name, value in vars(self).items() if value is not None}
+    def as_environment(self, only: Iterable[str] = OPTIONS) -> dict[str, str]:
+        given = {variable(n): value for n in only if (value := getattr(self, n)) is not None}
         return {k: ",".join(v) if isinstance(v, tuple) else str(v) for k, v in given.items()}
 
 

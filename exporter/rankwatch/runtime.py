@@ -2,7 +2,7 @@
 
 ::
 
-    /tmp/rankwatch-<uid>/<listen address>/
+    /tmp/rankwatch-<uid>/<listen address>[@<Slurm job>]/
         agent.json, agent.log, series.sock
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
                                     last-trace-*, expired, covered, stopped, notices, profile.json
@@ -61,6 +61,10 @@ class SetupError(Exception):
     """Something on this host prevents exporting. The message names the fix."""
 
 
+class PortInUse(SetupError):
+    pass
+
+
 @dataclass(frozen=True)
 class AgentState:
     """What ``agent.json`` says about the running agent, or about the last one."""
@@ -71,6 +75,8 @@ class AgentState:
     pid: int | None = None
     """It comes from the lock, so it is never a reused pid. It is 0 in another pid namespace."""
     tls: bool = False
+    port: int = 0
+    """The port that it has, which differs from its directory's if it took any free one."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,16 @@ class AgentDir:
 
     path: Path
     listen: Address
+
+    @classmethod
+    def at(cls, path: Path) -> "AgentDir":
+        """Raises ``ValueError`` for any other directory."""
+        return cls(path, parse_address(path.name.partition("@")[0]))
+
+    @property
+    def slurm_job(self) -> str:
+        """The one job that it serves, or empty if it serves all of the user's."""
+        return self.path.name.partition("@")[2]
 
     def make(self) -> None:
         """Create it again, after a cleaner has removed it."""
@@ -97,7 +113,8 @@ class AgentDir:
         except ValueError:  # caught in the middle of a write, or the disk is full
             said = {}
         standalone, finished = bool(said.get("standalone")), bool(said.get("finished"))
-        return AgentState(pid is not None, standalone, finished, pid, bool(said.get("tls")))
+        tls, port = bool(said.get("tls")), said.get("port", self.listen.port)
+        return AgentState(pid is not None, standalone, finished, pid, tls, port)
 
 
 def open_agent_dir(options: Options, *, join: bool = True) -> AgentDir:
@@ -106,19 +123,33 @@ def open_agent_dir(options: Options, *, join: bool = True) -> AgentDir:
     With ``join``, a running agent that already has the port is used, however its host is spelled.
     """
     failures = []
-    for root in [options.runtime_dir] if options.runtime_dir else _default_roots():
+    for root in _roots(options):
         try:
             # A directory that the user names may be a volume that someone else owns.
             _make_directory(root, private=not options.runtime_dir)
             agent_dir = AgentDir(root / str(options.listen), options.listen)
             if join:
-                agent_dir = _running_agent(root, options.listen) or agent_dir
+                agent_dir = _to_join(agent_dir)
             _make_directory(agent_dir.path, private=True)
         except OSError as error:
             failures.append(f"{root} ({error.strerror})")
         else:
             return agent_dir
     raise unwritable(" or ".join(failures))
+
+
+def running_agents(options: Options) -> list[AgentDir]:
+    """All of this user's agents on this host, whatever their ports."""
+    return [found for root in _roots(options) for found in agent_dirs(root) if found.agent().alive]
+
+
+def agent_dirs(root: Path) -> list[AgentDir]:
+    found = []
+    with contextlib.suppress(OSError):
+        for path in sorted(root.iterdir()):
+            with contextlib.suppress(ValueError):
+                found.append(AgentDir.at(path))
+    return found
 
 
 def unwritable(where: str) -> SetupError:
@@ -157,12 +188,18 @@ def incident_dir_problem(options: Options) -> str | None:
     return None
 
 
-def targets_dir_problem(directory: Path) -> str | None:
+def targets_dir_problem(directory: Path, *, for_all_users: bool = False) -> str | None:
     """Why no target can be written there, if so. On a shared file system this may hang."""
     try:
+        is_new = not directory.exists()
         make_public_directory(directory)
+        if for_all_users and is_new:
+            with contextlib.suppress(PermissionError):  # some file systems have no modes
+                directory.chmod(0o1777)
         with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
             file.write(b"[]")
+        if for_all_users and not directory.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            return f"only its owner's jobs can be listed in {directory}; give it mode 1777"
     except OSError as error:
         return unusable_targets_dir(directory, error.strerror)
     return None
@@ -216,13 +253,17 @@ def bind(address: Address) -> socket.socket:
     except (OSError, TypeError, UnicodeError) as error:  # the last two: a malformed host name
         if sock:
             sock.close()
-        in_use = getattr(error, "errno", None) == errno.EADDRINUSE
-        why = "the port is in use" if in_use else getattr(error, "strerror", error)
-        raise SetupError(
-            f"cannot listen on {address} ({why}); "
-            "choose another address with --listen or RANKWATCH_LISTEN"
-        ) from None
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise PortInUse(cannot_listen(address)) from None
+        raise SetupError(cannot_listen(address, getattr(error, "strerror", error))) from None
     return sock
+
+
+def cannot_listen(address: Address, why: object = "the port is in use") -> str:
+    return (
+        f"cannot listen on {address} ({why}); "
+        "choose another address with --listen or RANKWATCH_LISTEN"
+    )
 
 
 def find_program(name: str) -> str | None:
@@ -265,13 +306,25 @@ def _default_roots() -> list[Path]:
     return [Path(parent, f"rankwatch-{os.getuid()}") for parent in _SHARED_PARENTS]
 
 
-def _running_agent(root: Path, listen: Address) -> AgentDir | None:
-    for path in root.glob(f"*:{listen.port}"):
-        with contextlib.suppress(ValueError):
-            agent_dir = AgentDir(path, parse_address(path.name))
-            if agent_dir.listen.overlaps(listen) and agent_dir.agent().alive:
-                return agent_dir
-    return None
+def _roots(options: Options) -> list[Path]:
+    return [options.runtime_dir] if options.runtime_dir else _default_roots()
+
+
+def _to_join(wanted: AgentDir) -> AgentDir:
+    """Slurm ends and suspends an agent with the job that started it. So where ports are plenty,
+    each Slurm job has its own, unless the user runs one as a service."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    has_own = wanted.listen.port == 0 and job.isdecimal()
+    if has_own:
+        wanted = AgentDir(wanted.path.with_name(f"{wanted.listen}@{job}"), wanted.listen)
+        if wanted.path.exists():
+            return wanted
+    for other in agent_dirs(wanted.path.parent):
+        if other.listen.overlaps(wanted.listen) and not other.slurm_job:
+            agent = other.agent()
+            if agent.alive and (agent.standalone or not has_own):
+                return other
+    return wanted
 
 
 def _make_directory(path: Path, *, private: bool) -> None:

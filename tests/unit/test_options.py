@@ -35,6 +35,7 @@ def test_what_is_no_duration(value):
     ("text", "address"),
     [
         (":80", Address("", 80)),
+        (":0", Address("", 0)),
         ("localhost:1", Address("127.0.0.1", 1)),
         ("[::1]:9", Address("::1", 9)),
     ],
@@ -45,7 +46,7 @@ def test_addresses(text, address):
 
 
 @pytest.mark.parametrize(
-    "text", ["29310", "host", ":0", ":65536", "::1:9", "http://host:1", "../x:1"]
+    "text", ["29310", "host", ":-1", ":65536", "::1:9", "http://host:1", "../x:1"]
 )
 def test_what_is_no_address(text):
     with pytest.raises(ValueError, match="expected HOST:PORT"):

@@ -1,4 +1,4 @@
-"""The agent that a job starts for itself: ``python -m rankwatch.agent DIRECTORY``.
+"""The agent that a job starts for itself: ``python -m rankwatch.agent DIRECTORY [--may-move]``.
 
 The command returns once the port is taken, and the agent goes on in the background, as no child
 of the job: a script that waits for all its children must not wait for this one.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankwatch import log, runtime
 from rankwatch.agent.lock import AgentLock, AlreadyRunning
-from rankwatch.options import parse_address, resolve
+from rankwatch.options import resolve
 
 _LOG_LIMIT = 1 << 20
 
@@ -34,8 +34,9 @@ def main() -> int:
         log.write("error", problems[0].message)
         return 1
     try:
-        agent_dir = runtime.AgentDir(directory, parse_address(directory.name))
-        lock = AgentLock(agent_dir, standalone=False, tls=options.tls_cert_file is not None)
+        tls, may_move = options.tls_cert_file is not None, "--may-move" in sys.argv[2:]
+        agent_dir = runtime.AgentDir.at(directory)
+        lock = AgentLock(agent_dir, standalone=False, tls=tls, may_move=may_move)
     except AlreadyRunning:
         lock = None
     except runtime.SetupError as error:

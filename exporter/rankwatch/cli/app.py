@@ -34,7 +34,7 @@ def _command(name: str, **settings: Any) -> Callable[[Callable[..., None]], obje
 
     def flag(key: str, option: options.Option) -> inspect.Parameter:
         text = option.help + f" Default: {option.default}." * bool(option.default)
-        if name not in ("run", "agent"):
+        if name not in ("run", "agent", "env"):
             text = option.client_help or text
         kind: Any = (list[str] if option.is_repeatable else str if option.metavar else bool) | None
         info = typer.Option(None, metavar=option.metavar or None, help=text, show_default=False)
@@ -80,6 +80,35 @@ def run_command(
     from rankwatch.cli import wrapper
 
     wrapper.run(command, _resolve(flags))
+
+
+@_command("env")
+def env(
+    format: Annotated[
+        str, _option("NAME", "shell (the default), profile, prolog, module or pod.")
+    ] = "shell",
+    **flags: Any,
+) -> None:
+    """Print the variables under which every torch job is exported, with no change to the job.
+
+    The default is for a shell, or as the output of a Slurm task prolog:
+
+    eval "$(rankwatch env --listen :0 --targets-dir /shared/targets)"
+
+    The other formats are files to save: a script for /etc/profile.d, a whole task prolog, a
+    module file, and a container's variables. A user opts out with RANKWATCH_DISABLE=1.
+    """
+    from rankwatch.cli import site_env
+
+    if format not in site_env.FORMATS:
+        _fail(f"--format: cannot use {format!r}: expected one of {', '.join(site_env.FORMATS)}")
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    chosen = _resolve(given, environ={})  # a user's bad variable must not fail a task prolog
+    try:
+        typer.echo(site_env.text(format, chosen, given))
+    except ValueError as error:
+        _fail(str(error))
+    site_env.check(format, chosen, lambda topic, text: log.warn_once(topic, text, None, None))
 
 
 @_command("agent")
@@ -269,8 +298,10 @@ def demo(
         _fail(str(error), status=1)
 
 
-def _resolve(given: Mapping[str, object], *, is_client: bool = False) -> options.Options:
-    chosen, problems = options.resolve(given, os.environ, is_client=is_client)
+def _resolve(
+    given: Mapping[str, object], environ: Mapping[str, str] = os.environ, *, is_client: bool = False
+) -> options.Options:
+    chosen, problems = options.resolve(given, environ, is_client=is_client)
     for problem in problems:
         log.write("error", problem.message, chosen.run)
     if problems:

@@ -28,6 +28,8 @@ _TARGET_REMOVAL_TIMEOUT = 3.0
 def run(command: Sequence[str], options: Options) -> NoReturn:
     who = identity.for_log(options.run)
     try:
+        if environment.is_disabled():
+            exec_command(command)
         try:
             wrapper = _Wrapper(options, who)
         except (runtime.SetupError, OSError) as error:

@@ -2,6 +2,7 @@
 
 A process becomes a rank when torchrun's variables say so, when it calls ``start()`` with any
 launcher's variables, or when it initialises torch.distributed. Until then it gets no probe.
+Under ``rankwatch env`` alone, only the last counts, since nobody has said that this is a job.
 """
 
 import atexit
@@ -47,7 +48,7 @@ def _never_raises(step: Callable[_P, None]) -> Callable[_P, None]:
 
     @functools.wraps(step)
     def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        if _session.off:
+        if _session.off or (environment.is_disabled() and not _session.has_begun):
             return
         try:
             step(*args, **kwargs)
@@ -77,6 +78,17 @@ class _Session:
         self._started_for_collector = False
         self._attached = False
         self._has_had_group = False
+
+    @property
+    def has_begun(self) -> bool:
+        """From here on, it is too late to opt out."""
+        return self._agent_dir is not None
+
+    @property
+    def _is_unasked(self) -> bool:
+        """Whether only the site's variables brought us here, as into every process with torch."""
+        is_asked = self._started or environment.LAUNCHER in os.environ
+        return environment.SITE_PYTHON in os.environ and not is_asked
 
     @_never_raises
     def start(self, keywords: Mapping[str, object]) -> None:
@@ -132,7 +144,7 @@ class _Session:
             torch_api.on_users_profiler(profiling.note_users_profiler, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()
-        elif identity.is_launched_worker(os.environ):
+        elif identity.is_launched_worker(os.environ) and not self._is_unasked:
             launched = identity.launched_as(os.environ)
             assert launched
             self._export(launched, None, initialising=False)

@@ -59,6 +59,13 @@ class Supervisor:
                     "job's other hosts cannot reach it; give this job the same --tls-cert-file, "
                     "or another port with --listen",
                 )
+            if (wanted := self._agent_dir.listen.port) and agent.port not in (wanted, 0):
+                self._warn(
+                    "port",
+                    f"port {wanted} is in use, so this job's agent is on port {agent.port}, where "
+                    "Prometheus finds it through the targets directory; give --listen :0 to "
+                    "always take a free port",
+                )
             self._seen, self._seen_at = agent, now
             self.wake(agent)
             if now > self._next_try + _MAX_BACKOFF:
@@ -126,20 +133,23 @@ class Supervisor:
             if self._seen:  # a killed agent loses its lock a moment before its port
                 self._seen = None
                 return False
+            if isinstance(error, runtime.PortInUse) and self._options.targets_dir:
+                return True  # it takes another port, and lists that
             self._port_free_since = math.inf
             self._warn(
                 "agent",
                 f"{error}. Training goes on without an agent, and what answers there is not "
-                "about this job",
+                "about this job. Users can share a host with --listen :0 and --targets-dir",
             )
             return False
         self._port_free_since = min(self._port_free_since, now)
         return now - self._port_free_since >= _PORT_GRACE
 
     def _spawn(self) -> None:
+        may_move = ["--may-move"] * bool(self._options.targets_dir)
         try:
             subprocess.run(
-                [sys.executable, "-m", "rankwatch.agent", str(self._agent_dir.path)],
+                [*_agent_python(), "-m", "rankwatch.agent", str(self._agent_dir.path), *may_move],
                 # The agent may outlive the job, so it gets none of the job's terminal or pipes.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -160,6 +170,16 @@ class Supervisor:
             )
         else:
             self._seen, self._seen_at = runtime.AgentState(alive=True), time.monotonic()
+
+
+def _agent_python() -> list[str]:
+    """The site's Python must not see the job's PYTHONPATH, which may be for another version.
+
+    A container may have inherited its name without the program.
+    """
+    of_site = os.environ.get(environment.SITE_PYTHON, "")
+    is_other = of_site != sys.executable and os.access(of_site, os.X_OK)
+    return [of_site, "-E"] if is_other else [sys.executable]
 
 
 def _agent_environment(options: Options) -> dict[str, str]:

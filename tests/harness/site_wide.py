@@ -1,0 +1,59 @@
+"""A host where ``rankwatch env`` is in force, and a Python that has torch and no rankwatch."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from tests.harness.client import Client
+from tests.harness.site import PYTHON, RANKWATCH, ROOT
+from tests.harness.waiting import until
+
+_PRINT = "import json, os; print(json.dumps(dict(os.environ)))"
+_OF_THE_AGENT = ("rankwatch", "aiohttp", "msgspec", "prometheus_client", "typer")
+
+
+def variables_after(script, env, shell="sh"):
+    """The environment that a shell's script leaves behind."""
+    command = [shell, "-c", f'{script}\nexec "$0" -I -c "{_PRINT}"', sys.executable]
+    return json.loads(subprocess.check_output(command, env=env))
+
+
+def switch_on(site, *options, rankwatch=RANKWATCH):
+    printed = subprocess.check_output([*rankwatch, "env", *options], env=site.env, text=True)
+    site.env = variables_after(printed, site.env)
+
+
+def venv(directory, *paths, python=sys.executable):
+    subprocess.run([python, "-m", "venv", "--without-pip", directory], check=True)
+    (packages,) = Path(directory).glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(map(str, paths)))
+    return str(directory / "bin/python")
+
+
+def site_installation(directory, python=sys.executable):
+    """The command of a rankwatch in a venv of its own."""
+    made = venv(directory, ROOT / "exporter", sysconfig.get_path("purelib"), python=python)
+    return [made, "-m", "rankwatch"]
+
+
+def users_python(directory, python=sys.executable):
+    """It has torch, but neither rankwatch nor the agent's libraries."""
+    if sys.executable != PYTHON:
+        return PYTHON
+    (libraries := directory / "libraries").mkdir(parents=True)
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(name in entry.name for name in _OF_THE_AGENT):
+            (libraries / entry.name).symlink_to(entry)
+    return venv(directory / "venv", libraries, python=python)
+
+
+def listed(directory):
+    files = sorted(directory.glob("*.json"))
+    return [target for file in files for target in json.loads(file.read_text())[0]["targets"]]
+
+
+def listed_agents(directory, count):
+    until(lambda: len(listed(directory)) == count)
+    return [Client(address) for address in listed(directory)]
