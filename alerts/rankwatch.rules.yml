@@ -152,38 +152,38 @@ groups:
         unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
         offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
         end }}'
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
-        }}The job has stopped, and this rank is the cause.{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
-        }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s} or on () (run:torch_job_verdict:max{%[1]s}
-        offset 1ms)` $job | query }}{{ with first . }}{{ .Labels.summary }}.{{ end }}{{ else }}the culprit
-        is rank {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
-        $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
-        }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
+        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
+        .Labels.advice }}.{{ end }}{{ else }}The job has stopped, and this rank is the cause.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
+        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
+        . }}{{ .Labels.advice }}. {{ end }}{{ end }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s}
+        or on () (run:torch_job_verdict:max{%[1]s} offset 1ms)` $job | query }}{{ with first . }}{{ .Labels.summary
+        }}.{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{
+        with printf `run:torch_collective_time_left_seconds:min{%s}` $job | query }}{{ with first . }}
+        torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/?run={{ urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
@@ -196,84 +196,85 @@ groups:
         unless on (cluster, namespace, run) (run:torch_job_paused:max offset 1ms or rank_cause:torch_job_culprit_unexcused:max offset 1ms)
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
         offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
         end }}'
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
-        }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}The job is stuck.{{
-        end }}{{ else }}A collective is stuck.{{ end }}{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
-        }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration }}{{ with
-        printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with first . }}{{ end }}{{ else }} for
-        a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
-        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `topk(8, max by (rank)
-        (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
+        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
+        .Labels.advice }}.{{ end }}{{ else }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query
+        }}{{ with first . }}The job is stuck.{{ end }}{{ else }}A collective is stuck.{{ end }}{{ end
+        }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
+        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
+        . }}{{ .Labels.advice }}. {{ end }}{{ end }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f"
+        $value | humanizeDuration }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with
+        first . }}{{ end }}{{ else }} for a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}`
+        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with
+        printf `topk(8, max by (rank) (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
         rank=~"[0-9]{1,2}|.*01"} unless on (rank) rank_group:torch_collective_waiting_seconds:max{%[1]s}))`
         $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
         }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{
-        else }}alerts/runbooks/TorchCollectiveStuck.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery
-        $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job | query }}{{ $agent :=
-        sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job | query }}{{ $agent :=
-        sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job
+        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job
+        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchCollectiveNearTimeout
     expr: |
       run:torch_collective_near_timeout_seconds:min
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
         offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
         end }}'
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
-        }}torch''s watchdog is about to end the job.{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
-        }}An operation of {{ $labels.run }} times out in {{ printf "%.0f" $value | humanizeDuration }}.{{
-        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
-        .Labels.summary }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
+        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
+        .Labels.advice }}.{{ end }}{{ else }}torch''s watchdog is about to end the job.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
+        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
+        . }}{{ .Labels.advice }}. {{ end }}{{ end }}An operation of {{ $labels.run }} times out in {{
+        printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}` $job
+        | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
         end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/?run={{ urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchInitStuck
@@ -281,39 +282,39 @@ groups:
       max by (cluster, namespace, run) (instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
         offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
         end }}'
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
-        }}The rendezvous does not finish.{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
-        }}Ranks of {{ $labels.run }} have been in init_process_group for {{ printf "%.0f" $value | humanizeDuration
-        }}.{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
-        {{ .Labels.summary }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchInitStuck{{
-        else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
-        urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query }}{{ $agent
-        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}` $job | query }}{{ $agent
-        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
+        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
+        .Labels.advice }}.{{ end }}{{ else }}The rendezvous does not finish.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
+        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
+        . }}{{ .Labels.advice }}. {{ end }}{{ end }}Ranks of {{ $labels.run }} have been in init_process_group
+        for {{ printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}`
+        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
@@ -324,43 +325,44 @@ groups:
         unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
+      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
         offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
         end }}'
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}.{{ end }}{{ else
-        }}A worker is dead, frozen, overdue or reports an error.{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on () run:torch_job_verdict:max{%[1]s,
-        advice!=""} offset 1ms` $job | query }}{{ with first . }}{{ .Labels.advice }}. {{ end }}{{ end
-        }}{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended on a timeout or a lost connection.
-        {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on {{ $labels.instance }} {{ if eq $labels.reason
-        "dead" }}is dead. {{- else if eq $labels.reason "backend" }}reports a backend error. {{- else
-        if eq $labels.reason "overdue" }}is {{ printf "%.0f" $value | humanizeDuration }} past the deadline
-        of a phase. {{- else }}has been frozen for {{ printf "%.0f" $value | humanizeDuration }}. {{-
-        end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }}
-        The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
-        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
+        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
+        .Labels.advice }}.{{ end }}{{ else }}A worker is dead, frozen, overdue or reports an error.{{
         end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
+        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
+        . }}{{ .Labels.advice }}. {{ end }}{{ end }}{{ if eq $labels.reason "aborted" }}{{ $labels.run
+        }} ended on a timeout or a lost connection. {{- else }}Rank {{ $labels.rank }} of {{ $labels.run
+        }} on {{ $labels.instance }} {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason
+        "backend" }}reports a backend error. {{- else if eq $labels.reason "overdue" }}is {{ printf "%.0f"
+        $value | humanizeDuration }} past the deadline of a phase. {{- else }}has been frozen for {{ printf
+        "%.0f" $value | humanizeDuration }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}`
+        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
+        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason=~"restarting|vanished"})
@@ -369,29 +371,29 @@ groups:
       severity: warning
     annotations:
       summary: A worker has ended, and the job may go on.
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}A worker of {{ $labels.run }} {{ if eq $labels.reason "restarting" }}failed, and
-        the launcher has restarts left. {{- else }}is gone, and nothing says how it ended.{{ end }}{{
-        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
-        .Labels.summary }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}A worker of {{ $labels.run }} {{ if eq $labels.reason "restarting"
+        }}failed, and the launcher has restarts left. {{- else }}is gone, and nothing says how it ended.{{
+        end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
+        {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
         else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
-        end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchJobPaused
     expr: |
       max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) and on (cluster, namespace, run) run:torch_job_paused:max
@@ -399,30 +401,30 @@ groups:
       severity: warning
     annotations:
       summary: Ranks are waiting on a pause, or for a rank that is working.
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value | humanizeDuration
-        }}.{{ with printf `topk(8, count by (phase) (torch_worker_phase{%s}))` $job | query }} In progress:
-        {{ range $i, $s := sortByLabel "phase" . }}{{ if $i }}, {{ end }}{{ $s.Labels.phase }}{{ end }}.{{
-        end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
-        {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value
+        | humanizeDuration }}.{{ with printf `topk(8, count by (phase) (torch_worker_phase{%s}))` $job
+        | query }} In progress: {{ range $i, $s := sortByLabel "phase" . }}{{ if $i }}, {{ end }}{{ $s.Labels.phase
+        }}{{ end }}.{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
+        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
         $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
         }}/?run={{ urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchJobIdle
@@ -437,28 +439,28 @@ groups:
       severity: warning
     annotations:
       summary: No rank waits for another, and none communicates.
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}No rank of {{ $labels.run }} has made progress for its threshold.{{ with printf
-        `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{ .Labels.summary
-        }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobIdle{{ else }}alerts/runbooks/TorchJobIdle.md{{
-        end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{
-        end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}No rank of {{ $labels.run }} has made progress for its threshold.{{
+        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
+        .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobIdle{{
+        else }}alerts/runbooks/TorchJobIdle.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
+        urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
+        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
+        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
+        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchStraggler
     expr: |
       rank_host:torch_worker_straggler_rank_hours:ratio
@@ -469,39 +471,49 @@ groups:
       summary: One rank slows the rest.
       description: The other ranks of {{ $labels.run }} wait for rank {{ $labels.rank }} on {{ $labels.host
         }}, which loses {{ printf "%.2f" $value }} rank-hours per hour.
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchStraggler{{
-        else }}alerts/runbooks/TorchStraggler.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
-        urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})` $job | query }}{{ $agent
-        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})` $job | query }}{{ $agent
-        := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/runbooks/TorchStraggler{{ else }}alerts/runbooks/TorchStraggler.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
+        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: RankwatchAgentDown
     expr: |
-      max by (cluster, namespace, run, instance) (
-        last_over_time(rankwatch_run_live_workers[15m]) > 0
-        and ignoring (run)
-        (last_over_time(rankwatch_live_workers[15m]) > 0 unless rankwatch_live_workers)
+      group by (cluster, namespace, run, instance, host, user, account, job_name, partition) (
+        last_over_time(torch_job_info[15m]) or on (cluster, namespace, run, instance) last_over_time(rankwatch_run_live_workers[15m])
       )
+      and on (cluster, namespace, run, instance) (
+        last_over_time(rankwatch_run_live_workers[15m]) > 0
+        and ignoring (run) (last_over_time(rankwatch_live_workers[15m]) > 0 unless rankwatch_live_workers)
+      )
+      unless on (cluster, namespace, run, instance) (last_over_time(rankwatch_run_stopping[15m]) == 1 or up{rankwatch_event=~".+"})
     for: 90s
     labels:
       severity: warning
     annotations:
       summary: An agent vanished while its workers were running.
-      description: The agent on {{ $labels.instance }} no longer answers, and {{ $value }} of the ranks
-        of {{ $labels.run }} were running there. The host may be lost, or the job was killed outright.
-      runbook_url: alerts/runbooks/RankwatchAgentDown.md
+      description: The agent on {{ with (index $labels "host") }}{{ . }} at {{ end }}{{ (index $labels
+        "instance") }} no longer answers, and ranks of {{ (index $labels "run") }} {{- with (index $labels
+        "user") }} (job {{ (index $labels "job_name") }} of {{ . }}) {{- end }} were running there. The
+        host may be lost, or the job was killed outright. Check whether the host is up. If it is not,
+        restart the job without it.
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, rankwatch_stuck_after_seconds{%s})
+        or on () topk(1, rankwatch_stuck_after_seconds)` $job | query }}{{ $agent := sortByLabel "instance"
+        . | first | label "instance" }}http://{{ $agent }}/runbooks/RankwatchAgentDown{{ else }}alerts/runbooks/RankwatchAgentDown.md{{
+        end }}'
   - alert: RankwatchBlind
     expr: |
       count by (cluster, namespace, run, collector) (
@@ -515,24 +527,24 @@ groups:
       summary: The recorder is off, or a collector keeps failing.
       description: '{{ $labels.collector }} cannot be read on {{ $value }} of the ranks of {{ $labels.run
         }}.'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent :=
-        sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/RankwatchBlind{{
-        else }}alerts/runbooks/RankwatchBlind.md{{ end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace
-        $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent :=
-        sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{ urlquery $labels.run
-        }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" $labels.cluster $labels.namespace $labels.run
-        }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query }}{{ $agent := sortByLabel
-        "instance" . | first | label "instance" }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$"
-        "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$"
-        "" $agent }}, through ssh or kubectl exec{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job
+        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/runbooks/RankwatchBlind{{ else }}alerts/runbooks/RankwatchBlind.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job
+        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
+        }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query
+        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - record: run:torch_job_status:code
     expr: |
       group by (cluster, namespace, run) (run_state:torch_worker_state:count{state=~"failed"} or (rank_reason:torch_worker_failed_seconds:last5m unless on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"})) * 7

@@ -635,94 +635,6 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 120s
     exp_samples: []
-- name: a lost agent warns for a while
-  interval: 15s
-  input_series:
-  - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x3 stale
-  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x3 stale
-  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x3 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x3 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x3 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x3 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x3 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x3 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x3 stale
-  promql_expr_test:
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 135s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 150s
-    exp_samples:
-    - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 975s
-    exp_samples: []
-- name: a minute without scrapes is no lost agent
-  interval: 15s
-  input_series:
-  - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x3 stale _ _ _ 2+0x4 stale
-  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x3 stale
-  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x3 stale _ _ _ 1+0x4 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x3 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x3 stale
-  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x3 stale _ _ _ 1+0x4 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x3 stale _ _ _ 1+0x4 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x3 stale _ _ _ 1+0x4 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x3 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x3 stale
-  promql_expr_test:
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 60s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 120s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 180s
-    exp_samples: []
 - name: a clean end fires nothing then or later
   interval: 15s
   input_series:
@@ -2217,3 +2129,315 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples: []
+- name: a lost agent warns for a while with its host and owner
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x3 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_job_info{account="ml", agent="10.0.0.1:29310", host="node", instance="node:29310", job_name="gpt",
+      partition="gpu", run="llm", user="ada"}
+    values: 1+0x3 stale
+  - series: rankwatch_run_stopping{instance="node:29310", run="llm"}
+    values: 0+0x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 135s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 150s
+    exp_samples:
+    - labels: '{account="ml", alertname="RankwatchAgentDown", host="node", instance="node:29310", job_name="gpt",
+        partition="gpu", run="llm", severity="warning", user="ada"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 975s
+    exp_samples: []
+- name: a lost agent of an earlier release warns too
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x3 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 135s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 150s
+    exp_samples:
+    - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
+      value: 1
+- name: a minute without scrapes is no lost agent
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x3 stale _ _ _ 2+0x4 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale _ _ _ 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x3 stale _ _ _ 1+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x3 stale _ _ _ 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale _ _ _ 1+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+- name: a cancelled job that is killed before it has ended is silent
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x11 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x11 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: rankwatch_run_stopping{instance="node:29310", run="llm"}
+    values: 0+0x7 1+0x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x11 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x11 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x11 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+- name: a job that survived a stop signal can still lose its agent
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x11 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x11 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x11 stale
+  - series: rankwatch_run_stopping{instance="node:29310", run="llm"}
+    values: 0+0x3 1+0x3 0+0x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x11 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x11 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x11 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 255s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 270s
+    exp_samples:
+    - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
+      value: 1
+- name: an agent that is suspended is silent until its note is gone
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x3 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: up{instance="node:29310", rankwatch_event="suspended", run="llm"}
+    values: _ _ _ _ _ _ _ _ 0+0x23 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 555s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 570s
+    exp_samples:
+    - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
+      value: 1
+- name: a note excuses no other job and no other host
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x3 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x3 stale
+  - series: up{instance="node:29310", rankwatch_event="cancelled", run="earlier"}
+    values: 0+0x10 stale
+  - series: up{instance="other:29310", rankwatch_event="cancelled", run="llm"}
+    values: 0+0x10 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 135s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 150s
+    exp_samples:
+    - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
+      value: 1

@@ -245,6 +245,8 @@ EVENT = _metric(
     "run event",
     "1 while the job is cancelled or suspended by its scheduler or its user.",
 )
+EVENT_LABEL = "rankwatch_event"
+"""On Prometheus's own ``up``, for the note that an agent leaves in the targets directory."""
 EVICTED = _metric(
     "torch_job_evicted_info",
     f"run host pod_ip {OWNER}",
@@ -324,6 +326,11 @@ INCIDENTS = _metric(
 )
 RUN_LIVE_WORKERS = _metric(
     "rankwatch_run_live_workers", "run", "The job's workers in this scrape that have not ended."
+)
+RUN_STOPPING = _metric(
+    "rankwatch_run_stopping",
+    "run",
+    "1 while the job's scheduler may stop or kill this agent at any moment, and otherwise 0.",
 )
 LIVE_WORKERS = _metric("rankwatch_live_workers", "", "Workers in this scrape that have not ended.")
 BUILD_INFO = _metric("rankwatch_build_info", "version", "Always 1.")

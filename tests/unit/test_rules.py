@@ -191,6 +191,41 @@ def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path
     play(promtool, tmp_path, customised / "rankwatch.rules.yml", scenario, alert_rule_test=[check])
 
 
+def test_a_lost_agent_is_named_and_a_live_one_serves_the_runbook(promtool, tmp_path):
+    owned = {
+        "host": "node-7",
+        "user": "ada",
+        "account": "ml",
+        "job_name": '{{ "a" }}',
+        "partition": "p",
+    }
+    scenario = Scenario("lost", 60)
+    ScrapedJob(scenario, stop=60).put(catalogue.JOB_INFO, 1, **owned)
+    for run, instance, stop in [("llm", "peer:1", 240), ("other", "any:2", 360)]:
+        scenario.put(catalogue.STUCK_AFTER, {"run": run, "instance": instance}, 300, 0, stop)
+    links = {
+        180: "http://peer:1/runbooks/RankwatchAgentDown",
+        300: "http://any:2/runbooks/RankwatchAgentDown",
+        420: "alerts/runbooks/RankwatchAgentDown.md",
+    }
+    said = {
+        "summary": "An agent vanished while its workers were running.",
+        "description": "The agent on node-7 at node:29310 no longer answers, and ranks of llm "
+        '(job {{ "a" }} of ada) were running there. The host may be lost, or the job was killed '
+        "outright. Check whether the host is up. If it is not, restart the job without it.",
+    }
+    labels = {"run": "llm", "instance": "node:29310", "severity": "warning", **owned}
+    checks = [
+        {
+            "alertname": "RankwatchAgentDown",
+            "eval_time": f"{at}s",
+            "exp_alerts": [{"exp_labels": labels, "exp_annotations": said | {"runbook_url": link}}],
+        }
+        for at, link in links.items()
+    ]
+    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario, alert_rule_test=checks)
+
+
 @pytest.mark.parametrize(
     ("given", "spelled"),
     [

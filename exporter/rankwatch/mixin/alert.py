@@ -16,7 +16,7 @@ from rankwatch.options import DEFAULT_PORT
 # A run's name is the user's text, so it is quoted for PromQL and escaped for URLs.
 _THIS_JOB = (
     '{{ $job := printf "cluster=%q,namespace=%q,run=%q" '
-    "$labels.cluster $labels.namespace $labels.run }}"
+    '(index $labels "cluster") (index $labels "namespace") $labels.run }}'
 )
 _AGENT = '{{ $agent := sortByLabel "instance" . | first | label "instance" }}'
 _PORT = '{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "' + str(DEFAULT_PORT) + '" }}'
@@ -24,8 +24,8 @@ _WHERE = '  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
 _RUN = "?run={{ urlquery $labels.run }}"
 _DASHBOARD = (
     "/d/rankwatch-job?var-run={{ urlquery $labels.run }}"
-    "{{ with $labels.cluster }}&var-cluster={{ urlquery . }}{{ end }}"
-    "{{ with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}"
+    '{{ with (index $labels "cluster") }}&var-cluster={{ urlquery . }}{{ end }}'
+    '{{ with (index $labels "namespace") }}&var-namespace={{ urlquery . }}{{ end }}'
 )
 
 
@@ -38,6 +38,8 @@ class Alert:
     description: str
     agent: str | None = None
     """A query for series of the agent to ask."""
+    runbook_agent: str | None = None
+    """The same for the agent that serves the runbook, if that must be another."""
     hold: str | None = None
     is_lesser: bool = False
     """It shares its name with a critical alert, and a severity for that name applies only there."""
@@ -85,10 +87,11 @@ class Alert:
             return f"{settings.runbook_base.rstrip('/')}/{self.name}.md"
         file = f"alerts/runbooks/{self.name}.md"
         served = f"{settings.agent_url('{{ $agent }}')}/runbooks/{self.name}"
-        return self._at_agent(served, otherwise=file) if self.agent else file
+        query = self.runbook_agent or self.agent
+        return _THIS_JOB + _with(query, _AGENT + served, file) if query else file
 
-    def _at_agent(self, text: str, otherwise: str = "") -> str:
-        return _THIS_JOB + _with(self.agent or "", _AGENT + text, otherwise)
+    def _at_agent(self, text: str) -> str:
+        return _THIS_JOB + _with(self.agent or "", _AGENT + text, "")
 
 
 def _selected(template: str, settings: Settings) -> str:

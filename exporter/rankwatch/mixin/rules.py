@@ -8,13 +8,11 @@ from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,
     LAST_PROGRESS,
-    LIVE_WORKERS,
     PAUSED,
     PHASE,
-    RUN_LIVE_WORKERS,
     STUCK_AFTER,
 )
-from rankwatch.mixin import records, summaries
+from rankwatch.mixin import events, records, summaries
 from rankwatch.mixin.alert import Alert, each, first, tidy
 from rankwatch.mixin.records import (
     BLAMED,
@@ -191,24 +189,7 @@ ALERTS = [
         agent=f"topk(1, {SLOW}{{%s}})",
         hold="6s",
     ),
-    Alert(
-        "RankwatchAgentDown",
-        "warning",
-        f"""
-        max by ({JOB}, instance) (
-          last_over_time({RUN_LIVE_WORKERS}[15m]) > 0
-          and ignoring (run)
-          (last_over_time({LIVE_WORKERS}[15m]) > 0 unless {LIVE_WORKERS})
-        )
-        """,
-        "An agent vanished while its workers were running.",
-        f"""
-        The agent on {{{{ $labels.instance }}}} no longer answers, and {{{{ $value }}}} of the
-        ranks of {_RUN} were running there. The host may be lost, or the job was killed outright.
-        """,
-        # This outlasts one missed scrape at an interval of a minute.
-        hold="90s",
-    ),
+    *events.ALERTS,
     Alert(
         "RankwatchBlind",
         "warning",

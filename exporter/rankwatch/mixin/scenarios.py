@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwatch import catalogue
+from rankwatch.mixin.event_scenarios import EventScenarios
 from rankwatch.mixin.promtool import END, Scenario, ScrapedJob
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
@@ -105,18 +106,6 @@ class _Scenarios(Scenario):
             60, self.job.alert("TorchWorkerUnhealthy", "warning", reason="restarting")
         )
         self.expect_change(120)
-
-    def a_lost_agent_warns_for_a_while(self) -> None:
-        job = ScrapedJob(self, stop=60)
-        self.expect_change(150, job.alert("RankwatchAgentDown", "warning", **job.agent))
-        self.expect(961)
-
-    def a_minute_without_scrapes_is_no_lost_agent(self) -> None:
-        job = ScrapedJob(self, stop=60)
-        job.put(catalogue.WORKER_STATE, 1, 120, END, rank="0", state="running")
-        self.put(catalogue.LIVE_WORKERS, job.agent, 2, 120)
-        for at in (60, 119, 120, 180):
-            self.expect(at)
 
     def a_clean_end_fires_nothing_then_or_later(self) -> None:
         job = ScrapedJob(self, stop=121)
@@ -321,11 +310,12 @@ class _Scenarios(Scenario):
 
 def every(step: int = 15, settings: Settings = DEFAULTS) -> list[Scenario]:
     cases: list[Scenario] = []
-    for name, method in vars(_Scenarios).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
-            cases.append(scenario := _Scenarios(name.replace("_", " "), step, settings))
-            method(scenario)
-            scenario.trim()
+    for kind in (_Scenarios, EventScenarios):
+        for name, method in vars(kind).items():
+            if inspect.isfunction(method) and not name.startswith("_"):
+                cases.append(scenario := kind(name.replace("_", " "), step, settings))
+                method(scenario)
+                scenario.trim()
     return cases
 
 
