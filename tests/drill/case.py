@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.harness import standin
 from tests.harness.client import blame
-from tests.harness.site import FAULTY_JOB, RANKWATCH, torchrun
+from tests.harness.site import FAULTY_JOB, RANKWATCH, ROOT, torchrun
 
 JOBS = Path(__file__).with_name("jobs")
 
@@ -35,6 +35,7 @@ class Case:
     env: dict = field(default_factory=dict)
     standin: str | None = None
     """The version of torch that the stand-in plays. None for the real torch."""
+    on_gpu: bool = False
     times_out: bool = False
     """Whether the answer must still hold once torch's timeout has ended the job."""
 
@@ -49,7 +50,8 @@ class Case:
         return Path(FAULTY_JOB) if name == "demo" else JOBS / f"{name}.py"
 
     def start(self, site, *, with_rankwatch=True):
-        script = [standin.RUN] * bool(self.standin) + [self.script, *self.command.split()[1:]]
+        runner = [standin.RUN] if self.standin else [ROOT / "tests/gpu/run.py"] * self.on_gpu
+        script = [*runner, self.script, *self.command.split()[1:]]
         command = [*torchrun(self.ranks, *self.launcher), *script]
         env = self.env | ({"STANDIN_TORCH": self.standin} if self.standin else {})
         options = "--run=drill", f"--stuck-after={self.threshold}", *self.options

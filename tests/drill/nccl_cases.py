@@ -29,8 +29,7 @@ def faults_for_any_gpu(is_older):
     ]
 
 
-def _for_the_model(is_older):
-    yield from faults_for_any_gpu(is_older)
+def more_for_any_gpu(is_older):
     yield from [
         Case("nccl_job plain", 3),
         Case("nccl_job late_to_a_group --bind", 3, **ABSENT),
@@ -39,9 +38,6 @@ def _for_the_model(is_older):
         Case("nccl_job uneven_gather_mismatch", 3, {1: "mismatch"}, **AT_ONCE),
         Case("nccl_job graphed", 3),
         Case("nccl_job graph_hang", 3, **ABSENT),
-        Case("inference_server waits", 3),
-        Case("inference_server hangs", 3, {1: "absent"}, site="time.sleep(9999)"),
-        Case("cut_network", 3, **GPU_OR_NETWORK),
         *_DEMO_FAULTS,
     ]
     if not is_older:
@@ -49,13 +45,22 @@ def _for_the_model(is_older):
         return
     yield from [
         Case("nccl_job hung_kernel", 3, {}, ("a GPU or the network", "ENABLE_TIMING=1")),
-        Case("cut_network", 3, {}, ("every member's GPU has started it",), env=TIMING),
         Case("nccl_job device_assert_while_loading", 3, {1: "dead"}, ("SIGABRT",), **AT_ONCE),
         Case("nccl_job plain", 3, env=BLOCKING),
         Case("nccl_job loader_hang", 3, env=BLOCKING, **ABSENT),
         # The receive is not recorded until its pair of ranks has a communicator.
         _demo("p2p-recv", {1: "absent"}, says=("it is in recv",)),
     ]
+
+
+def _for_the_model(is_older):
+    yield from faults_for_any_gpu(is_older)
+    yield from more_for_any_gpu(is_older)
+    yield Case("inference_server waits", 3)
+    yield Case("inference_server hangs", 3, {1: "absent"}, site="time.sleep(9999)")
+    yield Case("cut_network", 3, **GPU_OR_NETWORK)
+    if is_older:
+        yield Case("cut_network", 3, {}, ("every member's GPU has started it",), env=TIMING)
 
 
 def _demo(fault, culprits=None, *arguments, **more):

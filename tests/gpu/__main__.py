@@ -4,6 +4,7 @@ The status is 0 if every job got its right answer, 1 if one did not, and 2 if no
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -47,6 +48,9 @@ def look_at_the_stack(standin):
 def main():
     parser = argparse.ArgumentParser(prog="make test-gpu ARGS=", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the jobs whose names have one of these words")
+    parser.add_argument("--all", action="store_true", help="choose from all jobs, not from nine")
+    parser.add_argument("--at-once", type=int, default=1, metavar="N", help="jobs side by side")
+    parser.add_argument("--minutes", type=float, help="stop after this long: 7.5, or 60 with --all")
     parser.add_argument("--out", type=Path, default=Path("build/gpu-drill.tar.gz"))
     parser.add_argument("--standin", metavar="VERSION", help="use the model of NCCL, and no GPU")
     args = parser.parse_args()
@@ -55,12 +59,18 @@ def main():
         stop(f"{', '.join(missing)} not found. Run: {sys.executable} -m pip install . psutil")
 
     from tests.gpu import drill
+    from tests.gpu.cases import short_drill, whole_drill
 
-    every = drill.cases(stack, args.standin)
+    every = [
+        dataclasses.replace(case, standin=args.standin, on_gpu=not args.standin)
+        for case in (whole_drill if args.all else short_drill)(stack)
+    ]
     cases = [c for c in every if not args.only or any(word in str(c) for word in args.only)]
     if not cases:
         stop(f"no job matches. There are: {'; '.join(map(str, every))}")
-    sys.exit(not drill.run_all(cases, stack, args.out))
+    seconds = 60 * (args.minutes or (60 if args.all else 7.5))
+    sys.exit(not drill.run_all(cases, stack, args.out, at_once=args.at_once, seconds=seconds))
 
 
-main()
+if __name__ == "__main__":
+    main()

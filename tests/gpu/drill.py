@@ -1,9 +1,11 @@
 """Running the drill's NCCL jobs without Prometheus. What the agent exports stands for the page."""
 
 import contextlib
-import dataclasses
+import functools
 import io
+import itertools
 import json
+import math
 import os
 import re
 import subprocess
@@ -11,53 +13,51 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.drill import nccl_cases
-from tests.drill.case import Case
+from tests.gpu.cases import TIMED
 from tests.harness.client import PROMETHEUS
 from tests.harness.site import ROOT, Site
 from tests.harness.waiting import until
 
-_ALL_JOBS_WITHIN, _ONE_JOB_WITHIN = 450, 100
+_ONE_JOB_WITHIN, _ANSWER_WITHIN = 120, 25
 _SCRAPE_INTERVAL = 0.5
 _NOT_KEPT = "runtime", "cache", "state"
-_TIMED = "nccl_job ddp", "nccl_job fsdp2"
 
 
-def cases(stack, standin):
-    release = tuple(map(int, re.findall(r"\d+", stack["torch"])[:2]))
-    ranks = max(min(len(stack["gpus"]), 4), 2)
-    # The threshold leaves room for a slow start, since here any verdict but "healthy" is wrong.
-    healthy = [Case(name, ranks, threshold=60) for name in ("nccl_job slow_capture", *_TIMED)]
-    faults = nccl_cases.faults_for_any_gpu(is_older=release < (2, 15))
-    return [dataclasses.replace(case, standin=standin) for case in (*faults, *healthy)]
-
-
-def run_all(chosen, stack, out):
+def run_all(chosen, stack, out, *, at_once=1, seconds=math.inf):
     """Prints a line for each job, and returns whether all got their right answers."""
     print(f"torch {stack['torch']} on {len(stack['gpus'])} x {stack['gpus'][0]}", flush=True)
-    if any(case.ranks > len(stack["gpus"]) for case in chosen):
+    if any(case.ranks * at_once > len(stack["gpus"]) for case in chosen):
         print("Ranks share a GPU, so their step times say little about a real job's.")
-    results, ends_at = [], time.monotonic() + _ALL_JOBS_WITHIN
-    with tempfile.TemporaryDirectory() as scratch:
+    results, ends_at = [], time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(at_once) as pool:
+        run = functools.partial(_run_one, Path(scratch), ends_at)
         try:
-            for number, case in enumerate(chosen):
-                if time.monotonic() >= ends_at:
+            for case, found in zip(chosen, pool.map(run, itertools.count(), chosen), strict=True):
+                if not found:
                     print(f"not run, for lack of time: {case}")
                     continue
-                folder = Path(scratch) / f"{number}-{case.command.split()[1]}"
-                results.append(found := _Run(case, folder, ends_at).result())
+                results.append(found)
                 mark = "WRONG" if found["faults"] else "right"
                 print(f"{mark}  {case}  ({found['seconds']:.0f} s)", flush=True)
                 for line in filter(None, [found["said"], *found["faults"]]):
                     print(f"       {line}", flush=True)
         finally:
+            pool.shutdown(cancel_futures=True)
             (Path(scratch) / "results.json").write_text(json.dumps(stack | {"jobs": results}))
             _pack(scratch, out)
     right = sum(not found["faults"] for found in results)
     print(f"{right} of {len(chosen)} right. The replies, incidents and logs are in {out}")
     return right == len(chosen)
+
+
+def _run_one(scratch, ends_at, number, case):
+    if time.monotonic() >= ends_at:
+        return None
+    name = "-".join([str(number), *re.findall(r"\w+", case.command)[:3]])
+    return _Run(case, scratch / name, ends_at).result()
 
 
 def _pack(folder, out):
@@ -91,6 +91,7 @@ class _Run:
             faults += self._healthy() if self._case.culprits is None else self._faulty()
         except (AssertionError, subprocess.TimeoutExpired):
             faults.append(f"it ran out of time{self._first_error()}")
+            self._save_what_it_shows()
         except (OSError, ValueError) as error:
             faults.append(f"the agent gave no usable answer: {error!r}")
         finally:
@@ -113,10 +114,16 @@ class _Run:
             return
         earlier = site.saved(complete=False)  # a slow start can pass the short threshold
 
-        def incidents():
-            return [folder for folder in site.saved() if folder not in earlier]
+        due_at = time.monotonic() + case.thresholds * case.threshold + _ANSWER_WITHIN
 
-        self._scrape_until(lambda: self._has_ended() or (self._said and incidents()))
+        def incidents():
+            return [f for f in site.saved() if f not in earlier and "-pause-" not in f.name]
+
+        def is_answered():
+            assert time.monotonic() < due_at
+            return self._said and incidents()
+
+        self._scrape_until(lambda: self._has_ended() or is_answered())
         self._scrape_until(lambda: self._has_ended() or not case.times_out)
         if case.times_out and not self._job.process.returncode:
             yield "the job did not fail"
@@ -141,9 +148,9 @@ class _Run:
         if self._said or self._site.saved():
             yield "it was not called healthy"
         chosen = re.findall(r"^GPU (\d+) (\S+)$", job.output, re.MULTILINE)
-        if self._gpus != {int(rank): f"GPU-{uuid}" for rank, uuid in chosen}:
+        if self._case.on_gpu and self._gpus != {int(rank): f"GPU-{uuid}" for rank, uuid in chosen}:
             yield f"the label gpu_uuid was {self._gpus}"
-        if self._case.command.startswith(_TIMED):
+        if self._case.command.split(" --")[0] in TIMED:
             yield from self._compare_step_times()
 
     def _compare_step_times(self):
@@ -170,6 +177,11 @@ class _Run:
                 return
             assert self._time_left() > 0
             time.sleep(_SCRAPE_INTERVAL)
+
+    def _save_what_it_shows(self):
+        for route in ("diagnosis", "stacks", "metrics"):
+            with contextlib.suppress(OSError):
+                (self._folder / f"last-{route}").write_bytes(self._site.get(f"/{route}").body)
 
     def _has_ended(self):
         return self._job.process.poll() is not None

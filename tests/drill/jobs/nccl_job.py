@@ -1,12 +1,12 @@
 """``nccl_job.py SCENARIO`` is a NCCL job in which rank 1 goes wrong, on GPUs or on the stand-in.
 
-Where there are fewer GPUs than ranks, the ranks share them. Without any, ``ddp`` and ``fsdp2`` run
-on Gloo.
+Without a GPU, ``ddp`` and ``fsdp2`` run on Gloo.
 """
 
 import argparse
 import itertools
 import os
+import socket
 import statistics
 import time
 from datetime import timedelta
@@ -19,17 +19,6 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 IS_CULPRIT = RANK == 1
 AN_HOUR_OF_CYCLES = 6 * 10**12
 WIDTH = 2048
-# NCCL refuses two ranks on one GPU of one host. So each rank claims a host of its own.
-SHARING = {
-    "NCCL_HOSTID": f"rank-{RANK}",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_MNNVL_ENABLE": "0",
-}
 
 
 def say(line):
@@ -87,6 +76,70 @@ def hung_kernel():
         say("FAULT")
         torch.cuda._sleep(AN_HOUR_OF_CYCLES)
     train()
+
+
+def hung_kernel_ahead():
+    """Nothing waits for the GPU, so each CPU runs on until its launch queue is full."""
+    train(30)
+    if IS_CULPRIT:
+        say("FAULT")
+        torch.cuda._sleep(AN_HOUR_OF_CYCLES)
+    while True:
+        dist.all_reduce(ones())
+
+
+def out_of_memory():
+    train(30)
+    if IS_CULPRIT:
+        say("FAULT")
+        ones(1 << 40)
+    train()
+
+
+def ddp_hang():
+    from torch.nn.parallel import DistributedDataParallel
+
+    model = DistributedDataParallel(_layers(64))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in itertools.count():
+        if step == 20:
+            load_batch()
+        model(torch.randn(8, 64, device=device)).square().mean().backward()
+        optimizer.step()
+
+
+def compiled_hang():
+    """The waiting rank's launch queue fills up with inductor's kernels."""
+    work = torch.compile(lambda x: (x.sin() + 1).cos())
+    for step in itertools.count():
+        if step == 20:
+            load_batch()
+        loss = ones()
+        dist.all_reduce(loss)
+        for _ in range(200):
+            loss = work(loss)
+
+
+def direct_hang():
+    """It needs CuPy."""
+    import cupy
+    import cupyx.distributed
+
+    train(5)
+    direct = cupyx.distributed.init_process_group(SIZE, RANK, port=_shared_port())
+    for step in itertools.count():
+        if step == 30:
+            load_batch()
+        direct.all_reduce(cupy.ones(8), total := cupy.empty(8))
+        total.sum().item()
+        time.sleep(0.05)
+
+
+def _shared_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ports = [server.getsockname()[1]]
+    dist.broadcast_object_list(ports)
+    return ports[0]
 
 
 def _fail_on_the_gpu():
@@ -198,6 +251,40 @@ def slow_capture():
     train(30)
 
 
+def long_kernels():
+    """The CPU enqueues at once what takes the GPU several thresholds."""
+    for _ in range(20):
+        torch.cuda._sleep(2 * 10**9)
+        dist.all_reduce(ones())
+    torch.cuda.synchronize()
+
+
+def capture_while_pending():
+    """Rank 0 captures a graph while its all_reduce waits for rank 1, so its entries are read."""
+    train(30)
+    loss, graph = ones(), torch.cuda.CUDAGraph()
+    loss += 1
+    if IS_CULPRIT:
+        time.sleep(9)
+    pending = dist.all_reduce(ones(), async_op=True)
+    if not IS_CULPRIT:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            loss += 1
+            time.sleep(8)
+            graph.capture_end()
+        graph.replay()
+    pending.wait()
+    train(30)
+
+
+def many_groups():
+    """Each group's first operation inserts into the maps that a read of the status walks."""
+    for _ in range(40):
+        train(3, group := dist.new_group())
+        dist.destroy_process_group(group)
+
+
 def ddp():
     from torch.nn.parallel import DistributedDataParallel
 
@@ -210,8 +297,8 @@ def fsdp2():
     _time_steps(fully_shard(_layers()))
 
 
-def _layers():
-    return torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(2))).to(device)
+def _layers(width=WIDTH):
+    return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(2))).to(device)
 
 
 def _time_steps(model):
@@ -248,10 +335,8 @@ parser.add_argument("--bind", action="store_true", help="give init_process_group
 args = parser.parse_args()
 device, backend = torch.device("cpu"), "gloo"
 if gpus := torch.cuda.device_count():
-    os.environ.update(SHARING if gpus < SIZE else {})
     device, backend = torch.device("cuda", RANK % gpus), "nccl"
     torch.cuda.set_device(device)
-    say(f"GPU {RANK} {torch.cuda.get_device_properties(device.index).uuid}")
 timeout = timedelta(seconds=args.timeout)
 dist.init_process_group(backend, timeout=timeout, device_id=device if args.bind else None)
 globals()[args.scenario]()
