@@ -25,8 +25,10 @@ test-drill: setup
 test-gpu:
 	@PATH='$(OWN_PATH)' PYTHONPATH="exporter:$$PYTHONPATH" $(PYTHON) -m tests.gpu $(ARGS)
 
+# promtool alone would take most of its minute, so the rules are left to `make test`.
 test-unit: setup
-	$(BIN)/pytest --numprocesses=2 tests/unit $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow' \
+		tests/unit --ignore=tests/unit/test_rules.py $(ARGS)
 
 test-matrix: setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv

@@ -22,6 +22,7 @@ _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 _MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _MAX_PATH, _MAX_OPEN_FILES = 4096, 8192
+_ESCAPED = re.compile(rb"\\([0-3][0-7]{2})")
 _TCP_ESTABLISHED, _TCP_CONNECTING = "01", "02"
 
 
@@ -360,7 +361,7 @@ def _parent(pid: int) -> int:
 
 
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), field))
+    return os.fsdecode(_ESCAPED.sub(lambda code: bytes([int(code[1], 8)]), field))
 
 
 def _stat_fields(stat: bytes) -> list[bytes]:
@@ -375,8 +376,11 @@ def _value(path: str, key: bytes) -> bytes:
 def _read(path: str, directory: int | None = None) -> bytes:
     """Empty if it cannot be read, as when its process has gone."""
     try:
-        with open(os.open(path, os.O_RDONLY, dir_fd=directory), "rb", buffering=0) as file:
-            return file.read()
+        fd = os.open(path, os.O_RDONLY, dir_fd=directory)
+        try:  # A file object would make three more system calls, and this is the hottest read.
+            return b"".join(iter(lambda: os.read(fd, 1 << 14), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 

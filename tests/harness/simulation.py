@@ -5,6 +5,7 @@ operation finishes when it is next for all its participants.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 
 RECORDERS = ["older-gloo", "hook", "nccl", "nccl-unfinished"]
@@ -81,8 +82,8 @@ class Simulation:
         self.programs[rank][index] = replace(self.programs[rank][index], **fields)
 
     def head(self, rank):
-        issued = self.programs[rank][: self.stops.get(rank)]
-        return issued[self.done[rank]] if self.done[rank] < len(issued) else None
+        program, done = self.programs[rank], self.done[rank]
+        return program[done] if done < min(len(program), self.stops.get(rank, math.inf)) else None
 
     def run(self):
         self.done = dict.fromkeys(self.programs, 0)
@@ -113,6 +114,11 @@ class Simulation:
         own = [name for name, (_, ranks) in self.groups.items() if rank in ranks]
         counts = {name: [0, 0] for name in own}
         status, entries = {}, []
+        wrapper = {"name": "wrapper", "filename": "site-packages/torch/distributed/c.py", "line": 8}
+        frames = {  # shared, as in torch's own pickles
+            size: [wrapper, {"name": "train", "filename": "/jobs/train.py", "line": 100 + size}]
+            for size in {op.size for op in issued}
+        }
         for index, op in enumerate(issued):
             is_done, is_p2p = index < self.done[rank] - unreported, op.name == "p2p"
             count, (desc, members) = counts[op.group], self.groups[op.group]
@@ -145,14 +151,7 @@ class Simulation:
                     "retired": is_done,
                     "is_p2p": is_p2p,
                     "timeout_ms": 600_000,
-                    "frames": [
-                        {
-                            "name": "wrapper",
-                            "filename": "site-packages/torch/distributed/c.py",
-                            "line": 8,
-                        },
-                        {"name": "train", "filename": "/jobs/train.py", "line": 100 + op.size},
-                    ],
+                    "frames": list(frames[op.size]),
                 }
             )
         config = {

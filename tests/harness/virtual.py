@@ -271,6 +271,7 @@ class VirtualJob:
         patch.setattr(runtime, "lock_holder", self._lock_holder)
         patch.setattr(runtime, "find_program", lambda name: None)  # so stacks come from the probe
         patch.setattr(proc, "usage", self._usage)
+        patch.setattr(proc, "descendants", lambda pid: [])  # which would read all of /proc
         self.host_root = directory / "root"
         """Where all its agents look for the kernel's log and InfiniBand."""
         patch.setattr(reading, "ROOT", self.host_root)

@@ -39,7 +39,8 @@ class Case:
         for rank in set(self.job.programs) - set(without):
             ring, lag = rng.choice([2000, step, step + 7]), (unreported or {}).get(rank, 0)
             dump = self.job.dump(rank, self.recorder, ring, rng.randrange(8), lag)
-            found = reduce(read_dump(pickle.dumps(dump)))
+            # One dump is read as the agent reads it, and the rest as `rankwatch diagnose` does.
+            found = reduce(read_dump(pickle.dumps(dump), is_confined=bool(snapshots)))
             snapshots.append(Snapshot(rank, found.tracks, found.last_call))
         return diagnose(snapshots)
 
