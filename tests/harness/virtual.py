@@ -272,6 +272,7 @@ class VirtualJob:
         patch.setattr(runtime, "find_program", lambda name: None)  # so stacks come from the probe
         patch.setattr(proc, "usage", self._usage)
         patch.setattr(proc, "descendants", lambda pid: [])  # which would read all of /proc
+        patch.setattr(os, "fsync", lambda fd: None)  # on a busy disk, most of the real time
         self.host_root = directory / "root"
         """Where all its agents look for the kernel's log and InfiniBand."""
         patch.setattr(reading, "ROOT", self.host_root)
