@@ -18,7 +18,7 @@ INTERFACE = yaml.safe_load((FOLDER / "interface.yaml").read_text())
 # These objects are keyed by a rank, a group's name, a file's name or a counter's name.
 _KEYED_BY_DATA = {"files", "pg_config", "pg_status", "tracks"}
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", bytes: "bytes"}
-_TYPES |= {list: "array", dict: "object"}
+_TYPES |= {list: "array", tuple: "array", dict: "object"}
 
 
 def broken(section, today):

@@ -4,8 +4,10 @@ import contextlib
 import hmac
 import http.client
 import json
+import pickle
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import pytest
@@ -14,8 +16,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from rankwatch.demo.processes import free_port
 from tests.harness import needs, released
 from tests.harness.client import blame
+from tests.harness.probe_socket import connected
 from tests.harness.released import INTERFACE, fields
-from tests.harness.site import PUPPET, RANKWATCH, Site, join, together, torchrun
+from tests.harness.site import (
+    PUPPET,
+    PYTHON,
+    RANKWATCH,
+    Site,
+    join,
+    rank_variables,
+    together,
+    torchrun,
+)
 from tests.harness.waiting import TIMEOUT, becomes, until
 
 TRAIN = """
@@ -73,21 +85,21 @@ def becomes_compatible(section, part, read):
     becomes(lambda: released.broken_in(section, part, INTERFACE[section][part], read()), [])
 
 
+def facts_of(reply):
+    kind = reply.headers["Content-Type"].partition(";")[0]
+    facts = {f"status {reply.status}", f"type {kind}"}
+    with contextlib.suppress(ValueError):
+        facts |= fields(reply.json())
+    return facts
+
+
 @pytest.mark.parametrize("request_line", INTERFACE["replies"])
 def test_replies(job, request_line):
     method, path = request_line.split()
     site = job.leader if "/incidents" in path else job.host
     path = path.replace("ID", job.leader.saved()[0].name)
 
-    def read():
-        reply = site.get(path, method=method)
-        kind = reply.headers["Content-Type"].partition(";")[0]
-        facts = {f"status {reply.status}", f"type {kind}"}
-        with contextlib.suppress(ValueError):
-            facts |= fields(reply.json())
-        return facts
-
-    becomes_compatible("replies", request_line, read)
+    becomes_compatible("replies", request_line, lambda: facts_of(site.get(path, method=method)))
 
 
 @pytest.mark.parametrize("line", INTERFACE["live output"])
@@ -184,3 +196,36 @@ def test_the_journal_still_says_what_a_released_agent_reads(job):
         for event in before.keys() - {"destroyed", "farewell"}  # This job has not ended.
         for problem in released.broken_in("journal", event, before[event], today.get(event, ()))
     ]
+
+
+def ask_probe(connection, stream, request):
+    """The fields of the reply's header and parts, read without today's readers."""
+    connection.sendall(f"{request}\n".encode())
+    reply = json.loads(stream.readline())
+    facts = set() if "error" in reply else {"no error"}
+    for name, size in reply["parts"].items():
+        data = stream.read(size)
+        is_pickle = data.startswith(pickle.PROTO)
+        reply[name] = pickle.loads(data) if is_pickle else json.loads(data or "null")
+        facts |= {f"{name} is a pickle"} if is_pickle else set()
+    return facts | fields(reply) | (set() if reply["parts"] else {"no parts"})
+
+
+def test_the_requests_of_a_released_agent_and_the_profile_of_a_job_that_trains(site, monkeypatch):
+    """It needs a job of its own: a probe serves one connection, and a hung rank has no profile."""
+    needs.torch_at_least(2, 10)
+    site.run([PYTHON, PUPPET], "--no-spawn-agent", env=rank_variables(0, 1, free_port()))
+    (rank,) = site.ranks(1)
+    rank.do(TRAIN)
+    (path,) = until(lambda: list(site.runtime.glob("*/worker-*/probe.sock")))
+    monkeypatch.chdir(path.parent)  # the whole path is too long for a socket
+    with connected(path.name) as probe:
+        for request in INTERFACE["probe requests"]:
+            becomes_compatible("probe requests", request, partial(ask_probe, *probe, request))
+    assert "traceEvents" in json.loads(path.with_name("profile.json").read_text())
+
+    site.agent()
+    until(lambda: site.metrics().states())
+    rank.begin("while True:\n  dist.all_reduce(torch.ones(4))\n  time.sleep(0.02)")
+    for route in INTERFACE["profiles"]:
+        becomes_compatible("profiles", route, lambda route=route: facts_of(site.get(route)))

@@ -1156,3 +1156,145 @@ store:
   - '[].spans[] is array'
   - '[].spans[][] is number'
   - the whole is array
+
+# Replies to the requests that an agent sends to a worker's probe.sock, in the order of asking.
+probe requests:
+  ping:
+  - no error
+  - no parts
+  - parts is object
+  - the whole is object
+  status:
+  - gloo is object
+  - gloo.pg_status is object
+  - gloo_counts is object
+  - gloo_counts.* is number
+  - held_up is number
+  - no error
+  - parts is object
+  - parts.gloo is number
+  - sources is array
+  - sources[] is string
+  - status_sizes is object
+  - status_sizes.gloo is number
+  - stepped_at is number
+  - steps is number
+  - the whole is object
+  - unchanged_for is number
+  status closely costly:
+  - gloo is object
+  - gloo.pg_status is object
+  - gloo_counts is object
+  - gloo_counts.* is number
+  - held_up is number
+  - no error
+  - parts is object
+  - parts.gloo is number
+  - sources is array
+  - sources[] is string
+  - status_sizes is object
+  - status_sizes.gloo is number
+  - stepped_at is number
+  - steps is number
+  - the whole is object
+  - unchanged_for is number
+  status without:gloo:
+  - gloo_counts is object
+  - held_up is number
+  - no error
+  - no parts
+  - parts is object
+  - sources is array
+  - sources[] is string
+  - status_sizes is object
+  - stepped_at is number
+  - steps is number
+  - the whole is object
+  - unchanged_for is number
+  entries gloo:
+  - gloo is a pickle
+  - gloo is object
+  - gloo.entries is array
+  - gloo.pg_config is object
+  - gloo.pg_status is object
+  - no error
+  - parts is object
+  - parts.gloo is number
+  - the whole is object
+  frames gloo:
+  - gloo is a pickle
+  - gloo is object
+  - gloo.entries is array
+  - gloo.entries[].frames is array
+  - gloo.pg_config is object
+  - gloo.pg_status is object
+  - no error
+  - parts is object
+  - parts.gloo is number
+  - the whole is object
+  source loader:
+  - no error
+  - parts is object
+  - parts.value is number
+  - the whole is object
+  - value is object
+  - value.shard is number
+  source-again loader:
+  - no error
+  - parts is object
+  - parts.value is number
+  - the whole is object
+  - value is object
+  - value.shard is number
+  source unknown:
+  - error is string
+  - no parts
+  - parts is object
+  - the whole is object
+  stacks:
+  - no error
+  - parts is object
+  - parts.stacks is number
+  - stacks is array
+  - stacks[] is object
+  - stacks[].frames is array
+  - stacks[].frames[] is object
+  - stacks[].frames[].filename is string
+  - stacks[].frames[].line is number
+  - stacks[].frames[].name is string
+  - stacks[].thread_id is number
+  - stacks[].thread_name is string
+  - the whole is object
+  profile 0.1:
+  - no error
+  - no parts
+  - parts is object
+  - the whole is object
+  profile-outcome:
+  - done
+  - no error
+  - parts is object
+  - parts.done is number
+  - the whole is object
+
+# Replies about a job that trains.
+profiles:
+  /profile?seconds=1&rank=0:
+  - baseTimeNanoseconds is number
+  - displayTimeUnit is string
+  - otherData is object
+  - status 200
+  - the whole is object
+  - traceEvents is array
+  - traceEvents[] is object
+  - traceEvents[].args is object
+  - traceEvents[].args.name is string
+  - traceEvents[].args.sort_index is number
+  - traceEvents[].cat is string
+  - traceEvents[].dur is number
+  - traceEvents[].name is string
+  - traceEvents[].ph is string
+  - traceEvents[].pid is number
+  - traceEvents[].tid is number
+  - traceEvents[].ts is number
+  - type application/octet-stream
