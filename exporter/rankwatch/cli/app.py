@@ -29,6 +29,11 @@ def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
+_OneRun = Annotated[
+    bool, typer.Option("--one-run", help="Keep dumps whose times say that they are another run's.")
+]
+
+
 def _command(name: str, **settings: Any) -> Callable[[Callable[..., None]], object]:
     """Register a command. Its ``**flags`` stand for the options that the table lists for it."""
 
@@ -139,6 +144,7 @@ def diagnose(
     tables: Annotated[
         bool, typer.Option("--tables", help="Also list groups, members, collectives and calls.")
     ] = False,
+    one_run: _OneRun = False,
     **flags: Any,
 ) -> None:
     """Name the rank and the cause, from logs, dump files, an archive, an incident or an agent.
@@ -155,7 +161,7 @@ def diagnose(
         if len(source) == 1 and remote.is_url(source[0]):
             finding = command.from_agent(source[0], flags["run"], _trust(flags), with_tables=tables)
         else:
-            finding = command.from_files([Path(path) for path in source])
+            finding = command.from_files([Path(path) for path in source], is_one_run=one_run)
     except Unusable as error:
         _fail(command.printable(str(error)))
     for warning in finding.warnings:
@@ -195,6 +201,7 @@ def stacks(
 def timeline(
     source: Annotated[list[str], typer.Argument(metavar="PATH_OR_URL...", show_default=False)],
     out: Annotated[Path, _option("FILE", "Receives JSON that Perfetto opens.")],
+    one_run: _OneRun = False,
     **flags: Any,
 ) -> None:
     """Draw the recorded collectives of all ranks on one timeline, from dumps or a live agent."""
@@ -207,7 +214,7 @@ def timeline(
             query = {"run": flags["run"], "format": "perfetto"}
             drawn = remote.get(source[0], "/trace", query, _trust(flags))
         else:
-            drawn = command.timeline_of([Path(path) for path in source])
+            drawn = command.timeline_of([Path(path) for path in source], is_one_run=one_run)
         out.write_bytes(drawn)
     except Unusable as error:
         _fail(command.printable(str(error)))

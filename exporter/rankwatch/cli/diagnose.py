@@ -27,6 +27,7 @@ from rankwatch.probe import secrets
 from rankwatch.ranks import in_words
 from rankwatch.records import JSON_ERRORS, incident, timeline
 from rankwatch.records.snapshot import Snapshot
+from rankwatch.records.trace import JobTraces
 
 _T = TypeVar("_T")
 _PROGRESS_DELAY = 1.0
@@ -50,25 +51,21 @@ def from_agent(url: str, run: str | None, trust: remote.Trust, *, with_tables: b
             raise Unusable(f"{url} did not answer with {what} ({error}); is it an agent?") from None
 
     verdict = get("/diagnosis", Verdict, "a verdict")
-    ranks = get("/trace", _Traces, "traces").ranks if with_tables else {}
+    ranks = get("/trace", JobTraces, "traces").ranks if with_tables else {}
     if not ranks:
         return Finding(verdict)
     loaded = load.load(sources.Source(f"rank_{n}", bytes(trace)) for n, trace in ranks.items())
     return Finding(verdict, loaded.snapshots, size=loaded.size)
 
 
-class _Traces(msgspec.Struct):
-    ranks: dict[int, msgspec.Raw]
-
-
-def from_files(paths: Sequence[Path]) -> Finding:
+def from_files(paths: Sequence[Path], *, is_one_run: bool = False) -> Finding:
     logs, saved = reading.read(paths), Incident()
     skipped = logs.not_dumps
     # The search for logs has emptied the pipes, and has kept the dumps that were in them.
     found = sources.find([path for path in paths if not files.is_pipe(path)])
     others = itertools.chain(logs.piped_dumps, (s for s in found if s.name not in skipped))
     try:
-        dumps = _from_dumps(saved, others)
+        dumps = _from_dumps(saved, others, is_one_run)
     except load.NoDump as error:
         if not logs.files:
             raise
@@ -91,10 +88,10 @@ def _clean(text: str) -> str:
     return printable(secrets.hide(text))
 
 
-def _from_dumps(saved: Incident, found: Iterable[sources.Source]) -> Finding:
+def _from_dumps(saved: Incident, found: Iterable[sources.Source], is_one_run: bool) -> Finding:
     try:
         with _progress() as advance:
-            loaded = load.load(saved.take_own_files(found), advance)
+            loaded = load.load(saved.take_own_files(found), advance, is_one_run=is_one_run)
     except Unusable:
         if not saved or saved.is_ambiguous:
             raise
@@ -132,9 +129,10 @@ def _tables(finding: Finding) -> list[Table]:
         return []
 
 
-def timeline_of(paths: Sequence[Path]) -> bytes:
+def timeline_of(paths: Sequence[Path], *, is_one_run: bool = False) -> bytes:
     with _progress() as advance:
-        loaded = load.load(Incident().take_own_files(sources.find(paths)), advance, with_spans=True)
+        found = Incident().take_own_files(sources.find(paths))
+        loaded = load.load(found, advance, with_spans=True, is_one_run=is_one_run)
     for warning in loaded.warnings:
         log.write("warning", printable(warning))
     with limits.in_proportion_to(loaded.size, "drawing the timeline"):

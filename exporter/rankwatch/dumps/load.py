@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from rankwatch.dumps import Unusable, limits, naming, reading
+from rankwatch.dumps import Unusable, leftovers, limits, naming, reading
 from rankwatch.dumps.sources import Source
 from rankwatch.ranks import in_words
 from rankwatch.records.snapshot import Snapshot, Track
@@ -34,7 +34,8 @@ class Loaded:
             return []
         rank, name = self.example
         head, found, tail = PurePath(name).name.rpartition(str(rank))
-        like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}" if found else ""
+        like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}"
+        like *= bool(found) and not head.endswith(" (rank ")  # a reply has no file for each rank
         return [f"there is no usable dump of {in_words(ranks)}{like}"]
 
 
@@ -43,6 +44,7 @@ def load(
     advance: Callable[[], None] = lambda: None,
     *,
     with_spans: bool = False,
+    is_one_run: bool = False,
 ) -> Loaded:
     files, warnings = [], []
     for name, result in reading.read_all(sources, with_spans=with_spans):
@@ -54,6 +56,7 @@ def load(
     size = sum(file.size for file in files)
     with limits.in_proportion_to(size, "telling the files' ranks"):
         by_rank = naming.assign(files, warnings)
+        by_rank = by_rank if is_one_run else leftovers.leave_out(by_rank, warnings)
     if not by_rank:
         raise NoDump(warnings)
     folders = {rank: PurePath(found[0].name).parent for rank, found in by_rank.items()}

@@ -21,8 +21,9 @@ import msgspec
 from rankwatch import ranks
 from rankwatch.dumps import Unusable, limits
 from rankwatch.dumps.sources import Source
-from rankwatch.records import RecordError, timeline
-from rankwatch.records.dump import read_dump
+from rankwatch.records import JSON_ERRORS, RecordError, timeline
+from rankwatch.records.dump import read_dump, without_byte_order_mark
+from rankwatch.records.trace import JobTraces
 from rankwatch.records.tracks import Recording, reduce
 
 _MAX_PROCESSES = 8
@@ -43,6 +44,12 @@ class File:
     spans: tuple[timeline.Span, ...] = ()
     size: int = 0
     """The size of this record in bytes, as the child process encoded it."""
+    times: tuple[int, ...] = ()
+    """The first and the last moment that its entries show, by its host's clock."""
+    has_lost_entries: bool = False
+
+
+_Found = list[tuple[str, File | str]]
 
 
 class _Outcome(NamedTuple):
@@ -54,13 +61,13 @@ class _Outcome(NamedTuple):
 def read_all(
     sources: Iterable[Source], *, with_spans: bool = False
 ) -> Iterator[tuple[str, File | str]]:
-    """Each source's name, with what it holds or why it is unusable."""
+    """Each dump's name, with what it holds or why it is unusable. A source can have several."""
     count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES) if _IS_LINUX else 2
     pool = _pool(count)
     running: collections.deque[tuple[Source, Future[_Outcome]]] = collections.deque()
     spare = _SPARE_SECONDS
 
-    def oldest() -> tuple[str, File | str]:
+    def oldest() -> _Found:
         nonlocal spare
         source, future = running.popleft()
         try:
@@ -73,8 +80,10 @@ def read_all(
                 "does; name only the files that torch wrote"
             )
         if isinstance(result, str):
-            return source.name, result
-        return source.name, replace(_decoder.decode(result), size=len(result))
+            return [(source.name, result)]
+        found = _decoder.decode(result)
+        size = len(result) // max(sum(isinstance(one, File) for _, one in found), 1)
+        return [(n, replace(one, size=size) if isinstance(one, File) else one) for n, one in found]
 
     try:
         for source in sources:
@@ -86,15 +95,15 @@ def read_all(
                     pool.shutdown()
                     pool = _pool(count)
             if len(running) > 2 * count:
-                yield oldest()
+                yield from oldest()
         while running:
-            yield oldest()
+            yield from oldest()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 _IS_LINUX = hasattr(os, "sched_getaffinity")
-_decoder = msgspec.msgpack.Decoder(File)
+_decoder = msgspec.msgpack.Decoder(_Found)
 
 
 def _pool(count: int) -> ProcessPoolExecutor:
@@ -126,7 +135,7 @@ def _parse(source: Source, with_spans: bool) -> _Outcome:
             limits.memory(min(_BASE_BYTES + _BYTES_PER_BYTE * len(data), _MAX_MEMORY)),
             limits.cpu_time(_BASE_SECONDS + _SECONDS_PER_MB * len(data) / 1e6),
         ):
-            result = msgspec.msgpack.encode(_reduce(source.name, data, with_spans))
+            result = msgspec.msgpack.encode(list(_each_dump(source.name, data, with_spans)))
         if len(result) > _MAX_GROWTH * len(data) + (1 << 16):
             result = "it repeats its own parts far more often than a dump does"
     except RecordError as error:
@@ -136,9 +145,28 @@ def _parse(source: Source, with_spans: bool) -> _Outcome:
     return _Outcome(result, time.process_time() - began - _SECONDS_PER_MB * len(data) / 1e6)
 
 
+def _each_dump(name: str, data: bytes, with_spans: bool) -> Iterator[tuple[str, File | str]]:
+    try:
+        job = msgspec.json.decode(without_byte_order_mark(data), type=JobTraces)
+    except JSON_ERRORS:
+        yield name, _reduce(name, data, with_spans)
+        return
+    for rank, trace in job.ranks.items():
+        yield (own := f"{name} (rank {rank})"), _reduce(own, bytes(trace), with_spans)
+    for why in dict.fromkeys(job.errors.values()):
+        lacking = [rank for rank, reason in job.errors.items() if reason == why]
+        yield f"{name} ({ranks.in_words(lacking)})", why
+
+
 def _reduce(name: str, data: bytes, with_spans: bool) -> File:
     dump = read_dump(data, is_confined=True)
     about = dump.raw.get("rankwatch")
     rank = about.get("rank") if isinstance(about, dict) else None
     rank = rank if type(rank) is int and 0 <= rank < ranks.MAX_RANKS else None
-    return File(name, reduce(dump), rank, tuple(timeline.spans(dump)) if with_spans else ())
+    spans = tuple(timeline.spans(dump)) if with_spans else ()
+    if not (times := [entry.time_created_ns for entry in dump.entries if entry.time_created_ns]):
+        return File(name, reduce(dump), rank, spans)
+    # A rank that comes early enqueues long before its peers do, but it finishes with them.
+    last = max(*times, *(entry.time_discovered_completed_ns or 0 for entry in dump.entries))
+    has_lost_entries = dump.entries[0].record_id != 0
+    return File(name, reduce(dump), rank, spans, 0, (min(times), last), has_lost_entries)

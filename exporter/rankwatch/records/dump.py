@@ -185,15 +185,19 @@ _status_decoder = msgspec.json.Decoder(_Body, strict=False)
 
 def decode(data: bytes, is_confined: bool = False) -> tuple[Any, bool]:
     """The value, unchecked, and whether its format lets it refer to one part several times."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # saved by PowerShell
-        data = data.decode("utf-16").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
+    data = without_byte_order_mark(data)
     if data[:64].lstrip().startswith((b"{", b"[")):
         raw, may_share = msgspec.json.decode(data), False
     else:
         raw, may_share = pickles.load_confined(data) if is_confined else pickles.load(data), True
     # The first format was the entries alone.
     return {"entries": raw} if isinstance(raw, list) and raw else raw, may_share
+
+
+def without_byte_order_mark(data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # saved by PowerShell
+        data = data.decode("utf-16").encode()
+    return data.removeprefix(codecs.BOM_UTF8)
 
 
 def _with_one_entry(raw: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,13 @@ _OPTIONAL_TIMES = ("time_discovered_started_ns", "time_discovered_completed_ns")
 _PG_ID_STRIDE = 1_000_000
 
 
+class JobTraces(msgspec.Struct, frozen=True):
+    """What ``/trace`` replies for a whole job: each rank's JSON, or why it has none."""
+
+    ranks: dict[int, msgspec.Raw]
+    errors: dict[int, str] = {}
+
+
 @dataclass(frozen=True)
 class Part:
     """One recorder's share. It is not ``complete`` when it lists only unfinished entries.
