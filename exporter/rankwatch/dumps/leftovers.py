@@ -77,7 +77,7 @@ def _periods(files: Sequence[tuple[int, File]], skew: int) -> list[_Period]:
     periods: list[_Period] = []
     for rank, file in sorted(files, key=lambda pair: pair[1].times):
         if not periods or file.times[0] > periods[-1].end + skew:
-            periods.append(_Period(*file.times))
+            periods.append(_Period(file.times[0], file.times[-1]))
         periods[-1].end = max(periods[-1].end, file.times[-1])
         periods[-1].files.append((rank, file))
     return periods
