@@ -38,7 +38,27 @@ inhibit_rules:
   - severity="critical"
   target_matchers:
   - alertname=~"Torch.*|Rankwatch.*"
+  - alertname=~"TorchInitStuck|TorchCollectiveNearTimeout|TorchWorkerUnhealthy"
+  equal:
+  - cluster
+  - namespace
+  - run
+- source_matchers:
+  - alertname=~"TorchInitStuck"
+  - severity="critical"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
   - alertname=~"TorchCollectiveNearTimeout|TorchWorkerUnhealthy"
+  equal:
+  - cluster
+  - namespace
+  - run
+- source_matchers:
+  - alertname=~"TorchCollectiveNearTimeout"
+  - severity="critical"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
+  - alertname=~"TorchWorkerUnhealthy"
   equal:
   - cluster
   - namespace

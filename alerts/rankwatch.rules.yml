@@ -2,9 +2,457 @@
 groups:
 - name: rankwatch
   rules:
+  - alert: TorchRankCulprit
+    expr: |
+      max without (page) (
+        min by (cluster, namespace, run, rank, host, cause, page, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchRankCulprit", pod_key=""}[11m])
+        ) == 1
+        unless on (cluster, namespace, run, rank, cause) label_replace(
+          last_over_time(torch_worker_reachable[15m]) == 1, "cause", "unreachable", "", ""
+        )
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}The job has stopped,
+        and this rank is the cause.{{ end }}{{ end }}{{ else }}The job has stopped, and this rank is the
+        cause.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}In {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with index
+        $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }}, {{ with
+        printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))` $job | query }}{{ with first
+        . }}{{ with label "summary" . }}{{ . }}.{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause
+        }}.{{ end }}{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{
+        end }}{{ with printf `min(torch_host_collective_time_left_seconds{%[1]s} or torch_job_time_left_seconds{%[1]s})
+        > 0` $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchRankCulprit{{
+        else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
+        $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchRankCulprit
+    expr: |
+      max without (page) (
+        min by (cluster, namespace, run, rank, host, pod_key, cause, page, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchRankCulprit", pod_key!=""}[11m])
+        ) == 1
+        unless on (cluster, namespace, run, rank, cause) label_replace(
+          last_over_time(torch_worker_reachable[15m]) == 1, "cause", "unreachable", "", ""
+        )
+      )
+    labels:
+      severity: critical
+      pod: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])`
+        $job $place | query }}{{ sortByLabel "pod" . | first | label "pod" }}{{ else }}unknown{{ end }}'
+      node: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, node!=""}[1d])`
+        $job $place | query }}{{ sortByLabel "node" . | first | label "node" }}{{ else }}unknown{{ end
+        }}'
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}The job has stopped,
+        and this rank is the cause.{{ end }}{{ end }}{{ else }}The job has stopped, and this rank is the
+        cause.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}In {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with index
+        $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }}, {{ with
+        printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))` $job | query }}{{ with first
+        . }}{{ with label "summary" . }}{{ . }}.{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause
+        }}.{{ end }}{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{
+        end }}{{ with printf `min(torch_host_collective_time_left_seconds{%[1]s} or torch_job_time_left_seconds{%[1]s})
+        > 0` $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])` $job
+        $place | query }}{{ with first . }} Rank {{ $labels.rank }} is in the pod {{ .Labels.pod }}{{
+        with label "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchRankCulprit{{
+        else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+      logs: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])`
+        $job $place | query }}{{ with first . }}kubectl logs {{ with label "namespace" . }}-n {{ . }}
+        {{ end }}{{ .Labels.pod }} --all-containers{{ end }}{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
+        $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchCollectiveStuck
+    expr: |
+      max without (page, cause) (
+        min by (cluster, namespace, run, page, cause, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchCollectiveStuck"}[10m])
+        ) == 1
+        unless on (cluster, namespace, run, cause) label_replace(
+          last_over_time(torch_worker_paused[2m]), "cause", "unreachable", "", ""
+        )
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}{{ with printf `torch_job_stalled_seconds{%[1]s}`
+        $job | query }}{{ with first . }}The job is stuck.{{ end }}{{ else }}A collective is stuck.{{
+        end }}{{ end }}{{ end }}{{ else }}{{ with printf `torch_job_stalled_seconds{%[1]s}` $job | query
+        }}{{ with first . }}The job is stuck.{{ end }}{{ else }}A collective is stuck.{{ end }}{{ end
+        }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}Ranks of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels
+        "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with
+        index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }}
+        have waited{{ with printf `torch_job_stalled_seconds{%[1]s}` $job | query }}{{ with first . }}
+        {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{ else }}{{ with printf `max(torch_host_collective_stalled_seconds{%[1]s})`
+        $job | query }}{{ with first . }} {{ printf "%.0f" .Value | humanizeDuration }} for a collective{{
+        end }}{{ else }} for longer than the threshold{{ end }}{{ end }}.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
+        end }}{{ end }}{{ with printf `topk(8, max by (rank) (torch_worker_current_state{%[1]s, state="idle"}
+        or torch_worker_last_progress_seconds{%[1]s, rank=~"[0-9]{1,2}|.*01"} unless on (rank) rank_group:torch_collective_waiting_seconds:max{%[1]s}))`
+        $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
+        }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `min(torch_host_collective_time_left_seconds{%[1]s}
+        or torch_job_time_left_seconds{%[1]s}) > 0` $job | query }}{{ with first . }} torch times out
+        in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+  - alert: TorchInitStuck
+    expr: |
+      max without (page, cause) (
+        min by (cluster, namespace, run, page, cause, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchInitStuck"}[10m])
+        ) == 1
+        unless on (cluster, namespace, run, cause) label_replace(
+          last_over_time(torch_worker_paused[2m]), "cause", "unreachable", "", ""
+        )
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}The rendezvous does
+        not finish.{{ end }}{{ end }}{{ else }}The rendezvous does not finish.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}Ranks of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels
+        "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with
+        index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }}
+        have been in init_process_group for {{ with printf `max(torch_worker_rendezvous_seconds{%[1]s})`
+        $job | query }}{{ with first . }}{{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{ else
+        }}too long{{ end }}.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
+        end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end
+        }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+  - alert: TorchCollectiveNearTimeout
+    expr: |
+      max without (page) (
+        min by (cluster, namespace, run, page, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchCollectiveNearTimeout"}[10m])
+        ) == 1
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}torch''s watchdog
+        is about to end the job.{{ end }}{{ end }}{{ else }}torch''s watchdog is about to end the job.{{
+        end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}An operation of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index
+        $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end
+        }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{
+        end }} times out {{ with printf `min(torch_host_collective_time_left_seconds{%[1]s} or torch_job_time_left_seconds{%[1]s})
+        > 0` $job | query }}{{ with first . }}in {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{
+        else }}soon, or has timed out{{ end }}.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
+        end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+  - alert: TorchWorkerUnhealthy
+    expr: |
+      max without (page) (
+        min by (cluster, namespace, run, rank, host, pod_key, reason, page, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchWorkerUnhealthy", rank!=""}[10m])
+        ) == 1
+      )
+    labels:
+      severity: critical
+      instance: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, instance!=""}[1d])`
+        $job $place | query }}{{ sortByLabel "instance" . | first | label "instance" }}{{ else }}{{ $labels.host
+        }}{{ end }}'
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}A worker is dead,
+        frozen, overdue or reports an error.{{ end }}{{ end }}{{ else }}A worker is dead, frozen, overdue
+        or reports an error.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }} Rank {{ $labels.rank }} of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{
+        with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{
+        . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run
+        }}{{ end }} on {{ with printf `last_over_time(torch_job_info{%[2]s, instance!=""}[1d])` $job $place
+        | query }}{{ sortByLabel "instance" . | first | label "instance" }}{{ else }}{{ $labels.host }}{{
+        end }} {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason "backend" }}reports
+        a backend error. {{- else if eq $labels.reason "overdue" }}is past the deadline of a phase. {{-
+        else }}has been frozen for longer than the threshold. {{- end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
+        end }}{{ end }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])` $job $place
+        | query }}{{ with first . }} Rank {{ $labels.rank }} is in the pod {{ .Labels.pod }}{{ with label
+        "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
+        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
+      logs: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])`
+        $job $place | query }}{{ with first . }}kubectl logs {{ with label "namespace" . }}-n {{ . }}
+        {{ end }}{{ .Labels.pod }} --all-containers{{ end }}{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
+        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
+        $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
+        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
+        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
+        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
+        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
+        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
+        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchWorkerUnhealthy
+    expr: |
+      max without (page) (
+        min by (cluster, namespace, run, reason, page, origin, user, account, job_name, partition) (
+          last_over_time(torch_job_page{alert="TorchWorkerUnhealthy", rank=""}[10m])
+        ) == 1
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}: {{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}.{{ else }}The job has failed.{{
+        end }}{{ end }}{{ else }}The job has failed.{{ end }}'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "advice" . }}{{ . }}. {{ end }}{{ end }}{{ end
+        }}{{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with index
+        $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }} ended
+        on a timeout or a lost connection.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
+        end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - record: run:rankwatch_stuck_after_seconds:min
     expr: |
       min by (cluster, namespace, run) (rankwatch_stuck_after_seconds)
+  - record: run_user:torch_job_info:group
+    expr: |
+      topk by (cluster, namespace, run) (1, group by (cluster, namespace, run, user, account, job_name, partition) (
+        torch_job_info
+        or on (cluster, namespace, run) last_over_time(torch_job_info[20m])
+        or on (cluster, namespace, run) last_over_time(rankwatch_stuck_after_seconds[20m])
+      ))
   - record: run_state:torch_worker_state:count
     expr: |
       count by (cluster, namespace, run, state) (group by (cluster, namespace, run, rank, state) (torch_worker_current_state))
@@ -120,20 +568,6 @@ groups:
   - record: run:torch_job_paused:max
     expr: |
       max by (cluster, namespace, run) (rank:torch_worker_paused:max) unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
-  - record: run:torch_job_paging:group
-    expr: |
-      group by (cluster, namespace, run) (
-        rank_cause:torch_job_culprit_unexcused:max or run:torch_collective_near_timeout_seconds:min or rank_reason:torch_worker_unhealthy_too_long_seconds:max or rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend|aborted"}
-        or ((instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
-      )
-  - record: run_origin:torch_job_page:group
-    expr: |
-      (
-        run_origin:torch_job_page:group
-        or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, group by (cluster, namespace, run, origin) (run:torch_job_verdict:max{origin!=""}))
-        or on (cluster, namespace, run) label_replace(run:torch_job_paging:group, "origin", "unknown", "", "")
-      )
-      and on (cluster, namespace, run) run:torch_job_paging:group
   - record: rank:torch_worker_straggler_score:nonzero
     expr: |
       max by (cluster, namespace, run, instance, rank) (torch_worker_straggler_score > 0)
@@ -145,350 +579,381 @@ groups:
       * on (cluster, namespace, run) group_left () run:torch_worker_info:count
   - alert: TorchRankCulprit
     expr: |
-      rank_cause:torch_job_culprit_unexcused:max
-      or
-      (rank_cause:torch_job_culprit_unexcused:max offset 1ms)
-        and on (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max offset 1ms or run:torch_collective_near_timeout_seconds:min offset 1ms or instance:torch_worker_rendezvous_stuck_seconds:max offset 1ms or rank_reason:torch_worker_unhealthy_too_long_seconds:max offset 1ms or rank_reason:torch_worker_failed_seconds:last5m offset 1ms)
-        unless on (cluster, namespace, run) rank_cause:torch_job_culprit_unexcused:max
+      (rank_cause:torch_job_culprit_unexcused:max)
+      unless on (cluster, namespace, run) last_over_time(torch_job_info[20m])
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
-        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
-        end }}'
+      origin: unknown
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
-        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
-        .Labels.advice }}.{{ end }}{{ else }}The job has stopped, and this rank is the cause.{{ end }}'
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}The job has stopped, and this rank is the cause.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
-        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
-        . }}{{ .Labels.advice }}. {{ end }}{{ end }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s}
-        or on () (run:torch_job_verdict:max{%[1]s} offset 1ms)` $job | query }}{{ with first . }}{{ .Labels.summary
-        }}.{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{
-        with printf `run:torch_collective_time_left_seconds:min{%s}` $job | query }}{{ with first . }}
-        torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+        $labels "namespace") $labels.run }}In {{ $labels.run }}, {{ with printf `run:torch_job_verdict:max{%[1]s}`
+        $job | query }}{{ with first . }}{{ .Labels.summary }}.{{ end }}{{ else }}the culprit is rank
+        {{ $labels.rank }}: {{ $labels.cause }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%[1]s}`
+        $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
+        }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `torch_job_culprit_info{%[1]s} or on () rankwatch_stuck_after_seconds{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchCollectiveStuck
     expr: |
-      max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
-      or
-      max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max offset 1ms)
-        and on (cluster, namespace, run) (run:torch_collective_near_timeout_seconds:min offset 1ms or rank_reason:torch_worker_unhealthy_too_long_seconds:max offset 1ms)
-        unless on (cluster, namespace, run) (run:torch_job_paused:max offset 1ms or rank_cause:torch_job_culprit_unexcused:max offset 1ms)
+      (max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
+      unless on (cluster, namespace, run) last_over_time(torch_job_info[20m])
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
-        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
-        end }}'
+      origin: unknown
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
-        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
-        .Labels.advice }}.{{ end }}{{ else }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query
-        }}{{ with first . }}The job is stuck.{{ end }}{{ else }}A collective is stuck.{{ end }}{{ end
-        }}'
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}A collective is stuck.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
-        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
-        . }}{{ .Labels.advice }}. {{ end }}{{ end }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f"
-        $value | humanizeDuration }}{{ with printf `torch_job_stalled_seconds{%s}` $job | query }}{{ with
-        first . }}{{ end }}{{ else }} for a collective{{ end }}.{{ with printf `run:torch_job_verdict:max{%s}`
-        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with
-        printf `topk(8, max by (rank) (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
+        $labels "namespace") $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value
+        | humanizeDuration }} for a collective.{{ with printf `run:torch_job_verdict:max{%[1]s}` $job
+        | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf
+        `topk(8, max by (rank) (torch_worker_current_state{%[1]s, state="idle"} or torch_worker_last_progress_seconds{%[1]s,
         rank=~"[0-9]{1,2}|.*01"} unless on (rank) rank_group:torch_collective_waiting_seconds:max{%[1]s}))`
         $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
-        }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+        }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%[1]s}`
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{ end
+        }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job
-        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `instance:torch_collective_stuck_seconds:max{%s}` $job
-        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-  - alert: TorchCollectiveNearTimeout
-    expr: |
-      run:torch_collective_near_timeout_seconds:min
-    labels:
-      severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
-        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
-        end }}'
-    annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
-        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
-        .Labels.advice }}.{{ end }}{{ else }}torch''s watchdog is about to end the job.{{ end }}'
-      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
-        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
-        . }}{{ .Labels.advice }}. {{ end }}{{ end }}An operation of {{ $labels.run }} times out in {{
-        printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}` $job
-        | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
-      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
-        end }}'
-      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
-      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
-      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `topk(1, instance_group:torch_collective_stalled_seconds:max{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchInitStuck
     expr: |
-      max by (cluster, namespace, run) (instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max
+      (max by (cluster, namespace, run) (instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
+      unless on (cluster, namespace, run) last_over_time(torch_job_info[20m])
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
-        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
-        end }}'
+      origin: unknown
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
-        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
-        .Labels.advice }}.{{ end }}{{ else }}The rendezvous does not finish.{{ end }}'
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}The rendezvous does not finish.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
-        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
-        . }}{{ .Labels.advice }}. {{ end }}{{ end }}Ranks of {{ $labels.run }} have been in init_process_group
-        for {{ printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%s}`
+        $labels "namespace") $labels.run }}Ranks of {{ $labels.run }} have been in init_process_group
+        for {{ printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%[1]s}`
         $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `instance:torch_worker_rendezvous_stuck_seconds:max{%s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchCollectiveNearTimeout
+    expr: |
+      (run:torch_collective_near_timeout_seconds:min)
+      unless on (cluster, namespace, run) last_over_time(torch_job_info[20m])
+    labels:
+      severity: critical
+      origin: unknown
+    annotations:
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}torch''s watchdog is about to end the job.'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}An operation of {{ $labels.run }} times out in {{ printf "%.0f"
+        $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%[1]s}` $job | query }}{{
+        with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
+        end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
-      rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
-      or
-      rank_reason:torch_worker_unhealthy_too_long_seconds:max
-      or
-      max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason="aborted"})
-        unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
+      (rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
+      or rank_reason:torch_worker_unhealthy_too_long_seconds:max
+      or max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason="aborted"})
+      unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"})
+      unless on (cluster, namespace, run) last_over_time(torch_job_info[20m])
     labels:
       severity: critical
-      origin: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run_origin:torch_job_page:group{%[1]s} or on () run_origin:torch_job_page:group{%[1]s}
-        offset 1ms` $job | query }}{{ with first . }}{{ .Labels.origin }}{{ end }}{{ else }}unknown{{
-        end }}'
+      origin: unknown
     annotations:
-      summary: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""} or on
-        () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first . }}{{
-        .Labels.advice }}.{{ end }}{{ else }}A worker is dead, frozen, overdue or reports an error.{{
-        end }}'
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}A worker is dead, frozen, overdue or reports an error.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `run:torch_job_verdict:max{%[1]s, advice!=""}
-        or on () run:torch_job_verdict:max{%[1]s, advice!=""} offset 1ms` $job | query }}{{ with first
-        . }}{{ .Labels.advice }}. {{ end }}{{ end }}{{ if eq $labels.reason "aborted" }}{{ $labels.run
-        }} ended on a timeout or a lost connection. {{- else }}Rank {{ $labels.rank }} of {{ $labels.run
-        }} on {{ $labels.instance }} {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason
+        $labels "namespace") $labels.run }}{{ if eq $labels.reason "aborted" }}{{ $labels.run }} ended
+        on a timeout or a lost connection. {{- else }}Rank {{ $labels.rank }} of {{ $labels.run }} on
+        {{ index $labels "instance" }} {{ if eq $labels.reason "dead" }}is dead. {{- else if eq $labels.reason
         "backend" }}reports a backend error. {{- else if eq $labels.reason "overdue" }}is {{ printf "%.0f"
         $value | humanizeDuration }} past the deadline of a phase. {{- else }}has been frozen for {{ printf
-        "%.0f" $value | humanizeDuration }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%s}`
+        "%.0f" $value | humanizeDuration }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%[1]s}`
         $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
-        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end
+        }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
-        urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
-      max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason=~"restarting|vanished"})
-        unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend|aborted"}
+      (
+        max by (cluster, namespace, run, reason) (rank_reason:torch_worker_failed_seconds:last5m{reason=~"restarting|vanished"})
+          unless on (cluster, namespace, run) rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend|aborted"}
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
     labels:
       severity: warning
     annotations:
-      summary: A worker has ended, and the job may go on.
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}A worker has ended, and the job may go on.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}A worker of {{ $labels.run }} {{ if eq $labels.reason "restarting"
-        }}failed, and the launcher has restarts left. {{- else }}is gone, and nothing says how it ended.{{
-        end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict:
-        {{ .Labels.summary }}.{{ end }}{{ end }}'
+        $labels "namespace") $labels.run }}A worker of {{ with index $labels "job_name" }}{{ . }} (job
+        {{ $labels.run }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account"
+        }}, account {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{
+        else }}{{ $labels.run }}{{ end }} {{ if eq $labels.reason "restarting" }}failed, and the launcher
+        has restarts left. {{- else }}is gone, and nothing says how it ended.{{ end }}{{ with printf `run:torch_job_verdict:max{%[1]s}`
+        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
-        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end
+        }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
-        urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchJobPaused
     expr: |
-      max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) and on (cluster, namespace, run) run:torch_job_paused:max
+      (
+        max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) and on (cluster, namespace, run) run:torch_job_paused:max
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
     labels:
       severity: warning
     annotations:
-      summary: Ranks are waiting on a pause, or for a rank that is working.
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}Ranks are waiting on a pause, or for a rank that is working.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}Ranks of {{ $labels.run }} have waited {{ printf "%.0f" $value
-        | humanizeDuration }}.{{ with printf `topk(8, count by (phase) (torch_worker_phase{%s}))` $job
-        | query }} In progress: {{ range $i, $s := sortByLabel "phase" . }}{{ if $i }}, {{ end }}{{ $s.Labels.phase
-        }}{{ end }}.{{ end }}{{ with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first
-        . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%s}`
+        $labels "namespace") $labels.run }}Ranks of {{ with index $labels "job_name" }}{{ . }} (job {{
+        $labels.run }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account"
+        }}, account {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{
+        else }}{{ $labels.run }}{{ end }} have waited {{ printf "%.0f" $value | humanizeDuration }}.{{
+        with printf `topk(8, count by (phase) (torch_worker_phase{%[1]s}))` $job | query }} In progress:
+        {{ range $i, $s := sortByLabel "phase" . }}{{ if $i }}, {{ end }}{{ $s.Labels.phase }}{{ end }}.{{
+        end }}{{ with printf `run:torch_job_verdict:max{%[1]s}` $job | query }}{{ with first . }} The
+        verdict: {{ .Labels.summary }}.{{ end }}{{ end }}{{ with printf `run:torch_collective_time_left_seconds:min{%[1]s}`
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s})
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchJobPaused{{ else }}alerts/runbooks/TorchJobPaused.md{{ end
+        }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s})
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s})
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s}`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(torch_worker_paused{%[1]s} or on () torch_job_excused_info{%[1]s})
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchJobIdle
     expr: |
-      sum by (cluster, namespace, run) (run_state:torch_worker_state:count{state="idle"})
-        unless on (cluster, namespace, run) (
-          run_state:torch_worker_state:count{state=~"initializing|running|stuck|failed"}
-          or instance_group:torch_collective_waiting_seconds:max
-          or torch_worker_paused
-        )
+      (
+        sum by (cluster, namespace, run) (run_state:torch_worker_state:count{state="idle"})
+          unless on (cluster, namespace, run) (
+            run_state:torch_worker_state:count{state=~"initializing|running|stuck|failed"}
+            or instance_group:torch_collective_waiting_seconds:max
+            or torch_worker_paused
+          )
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
     labels:
       severity: warning
     annotations:
-      summary: No rank waits for another, and none communicates.
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}No rank waits for another, and none communicates.'
       description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}No rank of {{ $labels.run }} has made progress for its threshold.{{
-        with printf `run:torch_job_verdict:max{%s}` $job | query }}{{ with first . }} The verdict: {{
-        .Labels.summary }}.{{ end }}{{ end }}'
+        $labels "namespace") $labels.run }}No rank of {{ with index $labels "job_name" }}{{ . }} (job
+        {{ $labels.run }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account"
+        }}, account {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{
+        else }}{{ $labels.run }}{{ end }} has made progress for its threshold.{{ with printf `run:torch_job_verdict:max{%[1]s}`
+        $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/runbooks/TorchJobIdle{{
-        else }}alerts/runbooks/TorchJobIdle.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchJobIdle{{ else }}alerts/runbooks/TorchJobIdle.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent }}/?run={{
-        urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%s}` $job | query }}{{
-        $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{ or
-        (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  #
-        on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
+        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
+        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchStraggler
     expr: |
-      rank_host:torch_worker_straggler_rank_hours:ratio
+      (
+        rank_host:torch_worker_straggler_rank_hours:ratio
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
     for: 6s
     labels:
       severity: warning
     annotations:
-      summary: One rank slows the rest.
-      description: The other ranks of {{ $labels.run }} wait for rank {{ $labels.rank }} on {{ $labels.host
-        }}, which loses {{ printf "%.2f" $value }} rank-hours per hour.
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}One rank slows the rest.'
+      description: The other ranks of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{
+        with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{
+        . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run
+        }}{{ end }} wait for rank {{ $labels.rank }} on {{ $labels.host }}, which loses {{ printf "%.2f"
+        $value }} rank-hours per hour.
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/TorchStraggler{{ else }}alerts/runbooks/TorchStraggler.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, rank:torch_worker_straggler_score:nonzero{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchStraggler{{ else }}alerts/runbooks/TorchStraggler.md{{ end
+        }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, rank:torch_worker_straggler_score:nonzero{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(topk(1, rank:torch_worker_straggler_score:nonzero{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `topk(1, rank:torch_worker_straggler_score:nonzero{%s})`
-        $job | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `(topk(1, rank:torch_worker_straggler_score:nonzero{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: RankwatchAgentDown
     expr: |
       group by (cluster, namespace, run, instance, host, user, account, job_name, partition) (
@@ -503,46 +968,59 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: An agent vanished while its workers were running.
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}An agent vanished while its workers were running.'
       description: The agent on {{ with (index $labels "host") }}{{ . }} at {{ end }}{{ (index $labels
         "instance") }} no longer answers, and ranks of {{ (index $labels "run") }} {{- with (index $labels
         "user") }} (job {{ (index $labels "job_name") }} of {{ . }}) {{- end }} were running there. The
         host may be lost, or the job was killed outright. Check whether the host is up. If it is not,
         restart the job without it.
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `topk(1, rankwatch_stuck_after_seconds{%s})
-        or on () topk(1, rankwatch_stuck_after_seconds)` $job | query }}{{ $agent := sortByLabel "instance"
-        . | first | label "instance" }}http://{{ $agent }}/runbooks/RankwatchAgentDown{{ else }}alerts/runbooks/RankwatchAgentDown.md{{
-        end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, rankwatch_stuck_after_seconds{%[1]s})
+        or on () topk(1, rankwatch_stuck_after_seconds)) unless on (instance, agent) vector(1) or on ()
+        torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent :=
+        or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/RankwatchAgentDown{{
+        else }}alerts/runbooks/RankwatchAgentDown.md{{ end }}'
   - alert: RankwatchBlind
     expr: |
-      count by (cluster, namespace, run, collector) (
-        rankwatch_collector_success == 0
-        unless ignoring (collector, state) torch_worker_current_state{state=~"gil|frozen"}
+      (
+        count by (cluster, namespace, run, collector) (
+          rankwatch_collector_success == 0
+          unless ignoring (collector, state) torch_worker_current_state{state=~"gil|frozen"}
+        )
       )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
     for: 1m
     labels:
       severity: warning
     annotations:
-      summary: The recorder is off, or a collector keeps failing.
-      description: '{{ $labels.collector }} cannot be read on {{ $value }} of the ranks of {{ $labels.run
-        }}.'
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}The recorder is off, or a collector keeps failing.'
+      description: '{{ $labels.collector }} cannot be read on {{ $value }} of the ranks of {{ with index
+        $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with index $labels "partition"
+        }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }}.'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job
-        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/runbooks/RankwatchBlind{{ else }}alerts/runbooks/RankwatchBlind.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_collector_success{%[1]s} == 0) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/RankwatchBlind{{ else }}alerts/runbooks/RankwatchBlind.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job
-        | query }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}http://{{ $agent
-        }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_collector_success{%[1]s} == 0) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_collector_success{%[1]s} == 0) unless on
+        (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `rankwatch_collector_success{%s} == 0` $job | query
-        }}{{ $agent := sortByLabel "instance" . | first | label "instance" }}curl ''http://localhost:{{
+        "namespace") $labels.run }}{{ with printf `(rankwatch_collector_success{%[1]s} == 0) unless on
+        (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - record: run:torch_job_status:code
@@ -621,9 +1099,9 @@ groups:
       time() * group by (cluster, namespace, run, host, role) (label_replace(label_replace(host_origin:torch_job_faulty_host:timestamp, "role", "culprit", "", "") or label_replace(rank_cause:torch_job_blame:timestamp{cause="straggler"}, "role", "straggler", "", ""), "host", "$1", "node", "(.+)"))
   - record: run_origin:torch_job_failure_start:timestamp
     expr: |
-      max by (cluster, namespace, run, origin) (last_over_time(run_origin:torch_job_failure_start:timestamp[5m])) and (run_origin:torch_job_page:group or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
+      max by (cluster, namespace, run, origin) (last_over_time(run_origin:torch_job_failure_start:timestamp[5m])) and (group by (cluster, namespace, run, origin) (min by (cluster, namespace, run, origin, page) (torch_job_page) == 1) or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
       or
-      time() * (run_origin:torch_job_page:group or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
+      time() * (group by (cluster, namespace, run, origin) (min by (cluster, namespace, run, origin, page) (torch_job_page) == 1) or on (cluster, namespace, run) group by (cluster, namespace, run, origin) (torch_job_verdict_info{status="failed"}))
   - record: rank:torch_worker_straggler_score:topk
     expr: |
       topk by (cluster, namespace, run) (5, max by (cluster, namespace, run, rank) (rank:torch_worker_straggler_score:nonzero))

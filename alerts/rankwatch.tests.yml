@@ -3,6 +3,836 @@ rule_files:
 - rankwatch.rules.yml
 evaluation_interval: 15s
 tests:
+- name: a page fires while it is open
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x40 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x40 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_job_page{alert="TorchRankCulprit", instance="node:29310", origin="code", page="0", run="llm"}
+    values: _ _ _ _ 1+0x3 0+0x32 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", instance="node:29310", origin="code", page="1",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 0+0x24 stale
+  - series: torch_job_page{alert="TorchInitStuck", instance="node:29310", origin="code", page="2", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 0+0x16 stale
+  - series: torch_job_page{alert="TorchCollectiveNearTimeout", instance="node:29310", origin="code", page="3",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 0+0x8 stale
+  - series: torch_job_page{alert="TorchWorkerUnhealthy", instance="node:29310", origin="code", page="4",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 0 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 105s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 165s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 225s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 285s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples:
+    - labels: '{alertname="TorchInitStuck", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 345s
+    exp_samples:
+    - labels: '{alertname="TorchInitStuck", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 405s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 420s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 465s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveNearTimeout", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 480s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 525s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 540s
+    exp_samples:
+    - labels: '{alertname="TorchWorkerUnhealthy", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 585s
+    exp_samples:
+    - labels: '{alertname="TorchWorkerUnhealthy", origin="code", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 600s
+    exp_samples: []
+- name: an unhealthy rank has the instance of its own agent
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x4 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_job_info{host="other", instance="other:29310", run="llm"}
+    values: 1+0x3 stale
+  - series: torch_job_page{alert="TorchWorkerUnhealthy", host="other", instance="node:29310", origin="unknown",
+      page="first", rank="2", reason="dead", run="llm"}
+    values: _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchWorkerUnhealthy", host="other", instance="other:29310", origin="unknown",
+        rank="2", reason="dead", run="llm", severity="critical"}'
+      value: 1
+- name: the agents decide and the symptoms add no page
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x19 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x19 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x19 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+15x19 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+15x19 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 1+0x19 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x15 0+0x3 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x19 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x19 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x19 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x19 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="failed"}
+    values: 0+0x15 1+0x3 stale
+  - series: torch_worker_unhealthy_seconds{instance="node:29310", rank="1", reason="dead", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 0+15x3 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x15 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x19 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x19 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x15 0+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x15 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="failed"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples: []
+- name: failed scrapes leave a page as it is
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x24 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x24 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      origin="unknown", page="first", rank="1", run="llm"}
+    values: _ _ _ _ 1+0x3 stale _ _ _ _ _ _ _ _ _ _ _ 1+0x3 0 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x24 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x24 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 345s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples: []
+- name: without news a page lasts for the limit and its culprit longest
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x49 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x49 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x49 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x49 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x49 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x49 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      origin="unknown", page="first", rank="1", run="llm"}
+    values: _ _ _ _ 1 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", instance="node:29310", origin="unknown", page="first",
+      run="llm"}
+    values: _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x49 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x49 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x49 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x49 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x49 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 600s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 675s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 735s
+    exp_samples: []
+- name: one agent closes a page although a lost one left it open
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x60 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x60 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", instance="other:29310", origin="unknown", page="first",
+      run="llm"}
+    values: _ _ _ _ 1+0x3 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", instance="node:29310", origin="unknown", page="first",
+      run="llm"}
+    values: _ _ _ _ 1+0x11 0 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 225s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 660s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 720s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 840s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 900s
+    exp_samples: []
+- name: a closed page does not hide the next with the same labels
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x16 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x16 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x16 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      origin="unknown", page="first", rank="1", run="llm"}
+    values: _ _ _ _ 1+0x3 0+0x8 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      origin="unknown", page="next", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x16 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x16 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x16 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x16 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 225s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
+        run="llm", severity="critical"}'
+      value: 1
+- name: a rank that prometheus reaches is not named as unreachable
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x40 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x40 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x40 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_reachable{instance="other:29310", rank="2", run="llm"}
+    values: 1+0x7 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="unreachable", host="other", instance="node:29310",
+      origin="unknown", page="first", rank="2", run="llm"}
+    values: _ _ _ _ 1+0x36 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", cause="unreachable", instance="node:29310", origin="unknown",
+      page="first", run="llm"}
+    values: _ _ _ _ 1+0x36 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x40 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x40 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x40 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 600s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+- name: a host that is lost later is named and may come back
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x24 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x24 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x24 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_worker_reachable{instance="other:29310", rank="2", run="llm"}
+    values: 1+0x3 0+0x3 stale
+  - series: torch_worker_state{instance="other:29310", rank="2", run="llm", state="running"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x4 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="unreachable", host="other", instance="node:29310",
+      origin="unknown", page="first", rank="2", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x8 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x24 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x24 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x24 stale
+  - series: rankwatch_run_live_workers{instance="other:29310", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x4 stale
+  - series: torch_worker_healthy{instance="other:29310", rank="2", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x4 stale
+  - series: torch_worker_current_state{instance="other:29310", rank="2", run="llm", state="running"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x4 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 225s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="unreachable", host="other", origin="unknown", rank="2",
+        run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="unreachable", host="other", origin="unknown", rank="2",
+        run="llm", severity="critical"}'
+      value: 1
+- name: a pause that only prometheus sees holds the page back
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x21 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x21 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x21 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x21 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x21 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x21 stale
+  - series: torch_worker_paused{instance="other:29310", rank="2", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", cause="unreachable", instance="node:29310", origin="unknown",
+      page="first", run="llm"}
+    values: _ _ _ _ 1+0x17 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x21 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x21 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x21 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x21 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x21 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 315s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+- name: a victims pause holds no page back
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x4 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_paused{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_job_page{alert="TorchCollectiveStuck", instance="node:29310", origin="unknown", page="first",
+      run="llm"}
+    values: _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
+      value: 1
+- name: pages and warnings say whose job it is
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x12 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x12 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 0 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 0 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_job_info{account="ml", agent="10.0.0.1:29310", host="node", instance="node:29310", job_name="sft",
+      partition="gpu", run="llm", user="alice"}
+    values: 1+0x12 stale
+  - series: torch_job_page{account="ml", alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      job_name="sft", origin="unknown", page="first", partition="gpu", rank="1", run="llm", user="alice"}
+    values: _ _ _ _ 1+0x3 0+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: 0+0x11 1 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: 0+0x11 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x12 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x11 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 1 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 1 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{account="ml", alertname="TorchRankCulprit", cause="absent", host="node", job_name="sft",
+        origin="unknown", partition="gpu", rank="1", run="llm", severity="critical", user="alice"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{account="ml", alertname="TorchJobIdle", job_name="sft", partition="gpu", run="llm", severity="warning",
+        user="alice"}'
+      value: 1
+- name: a page keeps its pod and node when another pod takes its place
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x60 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x60 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x60 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_job_info{host="node", instance="other:29310", node="gpu-old", pod="llm-1-old", pod_key="old",
+      run="llm"}
+    values: 1+0x7 stale
+  - series: torch_job_info{host="node", instance="other:29310", node="gpu-new", pod="llm-1-new", pod_key="new",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ 1+0x52 stale
+  - series: torch_job_page{alert="TorchRankCulprit", cause="absent", host="node", instance="node:29310",
+      node="gpu-0", origin="unknown", page="first", pod="llm-0", pod_key="old", rank="1", run="llm"}
+    values: _ _ _ _ 1+0x56 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x60 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x60 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x60 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", node="gpu-old", origin="unknown",
+        pod="llm-1-old", pod_key="old", rank="1", run="llm", severity="critical"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 900s
+    exp_samples:
+    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", node="gpu-old", origin="unknown",
+        pod="llm-1-old", pod_key="old", rank="1", run="llm", severity="critical"}'
+      value: 1
 - name: a hang pages once past the threshold and resolves
   interval: 15s
   input_series:
@@ -695,43 +1525,43 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 1080s
     exp_samples: []
-- name: the culprit pages with the first symptom and outlasts the last
+- name: the culprit pages with the first symptom and lasts to the last
   interval: 15s
   input_series:
   - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x33 stale
+    values: 2+0x32 stale
   - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x33 stale
+    values: 120+0x32 stale
   - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x26 0+0x1 stale
+    values: 0+0x4 15+15x26 0 stale
   - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x26 0+0x1 stale
+    values: 0+0x4 15+15x26 0 stale
   - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 1+0x27 0+0x1 stale
+    values: 0+0x3 1+0x27 0 stale
   - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x33 stale
+    values: 0+0x32 stale
   - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x33 stale
+    values: 0+0x32 stale
   - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x33 stale
+    values: 0+0x32 stale
   - series: torch_job_suspect_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
     values: _ _ _ _ _ _ _ _ 1+0x11 stale
   - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", rank="1", run="llm"}
     values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x7 stale
   - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x33 stale
+    values: 2+0x32 stale
   - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x33 stale
+    values: 1+0x32 stale
   promql_expr_test:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 180s
@@ -762,48 +1592,42 @@ tests:
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 480s
-    exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="unknown", rank="1",
-        run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 495s
     exp_samples: []
-- name: without a culprit the page outlasts what it inhibits
+- name: without a culprit the wait pages and later its timeout
   interval: 15s
   input_series:
   - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x25 stale
+    values: 2+0x24 stale
   - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x25 stale
+    values: 120+0x24 stale
   - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x1 stale
+    values: 0+0x4 15+15x18 0 stale
   - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x1 stale
+    values: 0+0x4 15+15x18 0 stale
   - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 1+0x19 0+0x1 stale
+    values: 0+0x3 1+0x19 0 stale
   - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x25 stale
+    values: 0+0x24 stale
   - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x25 stale
+    values: 0+0x24 stale
   - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x25 stale
+    values: 0+0x24 stale
   - series: torch_collective_timeout_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 280+0x25 stale
+    values: 280+0x24 stale
   - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x25 stale
+    values: 2+0x24 stale
   - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x25 stale
+    values: 1+0x24 stale
   promql_expr_test:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 180s
@@ -834,128 +1658,6 @@ tests:
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 360s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 375s
-    exp_samples: []
-- name: a page keeps its first origin and the next page has its own
-  interval: 15s
-  input_series:
-  - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x37 stale
-  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x37 stale
-  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x37 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x4 15+15x8 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x4 15+15x8 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 1+0x19 0+0x3 1+0x9 stale
-  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x37 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x37 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x37 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x37 stale
-  - series: torch_job_verdict_info{instance="node:29310", origin="unknown", run="llm", summary="stuck"}
-    values: _ _ _ _ _ _ _ _ 1+0x11 stale
-  - series: torch_job_verdict_info{instance="node:29310", origin="machine", run="llm", summary="stuck"}
-    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x3 stale
-  - series: torch_job_verdict_info{instance="node:29310", origin="code", run="llm", summary="stuck"}
-    values: _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ 1+0x5 stale
-  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x37 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x37 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x37 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x37 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x37 stale
-  promql_expr_test:
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 180s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 195s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 300s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 345s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 360s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 540s
-    exp_samples: []
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 555s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="code", run="llm", severity="critical"}'
-      value: 1
-- name: a page keeps its origin to its last evaluation
-  interval: 15s
-  input_series:
-  - series: rankwatch_live_workers{instance="node:29310"}
-    values: 2+0x26 stale
-  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
-    values: 120+0x26 stale
-  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x26 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x2 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x4 15+15x18 0+0x2 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
-    values: 0+0x3 1+0x19 0+0x2 stale
-  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x26 stale
-  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
-    values: 0+0x26 stale
-  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x26 stale
-  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
-    values: 0+0x26 stale
-  - series: torch_job_culprit_info{cause="absent", host="node", instance="node:29310", origin="storage",
-      rank="1", run="llm"}
-    values: _ _ _ _ _ _ _ _ 1+0x11 stale
-  - series: torch_job_verdict_info{instance="node:29310", origin="storage", run="llm", summary="stuck"}
-    values: _ _ _ _ _ _ _ _ 1+0x11 stale
-  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
-    values: 2+0x26 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
-    values: 1+0x26 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
-    values: 1+0x26 stale
-  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
-    values: 1+0x26 stale
-  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
-    values: 1+0x26 stale
-  promql_expr_test:
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 360s
-    exp_samples:
-    - labels: '{alertname="TorchRankCulprit", cause="absent", host="node", origin="storage", rank="1",
-        run="llm", severity="critical"}'
-      value: 1
-  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
-    eval_time: 390s
     exp_samples: []
 - name: a suspect that arrives in time is no page
   interval: 15s
@@ -1522,9 +2224,7 @@ tests:
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
+    exp_samples: []
 - name: a receive posted early in a large job pages only on nccl
   interval: 15s
   input_series:
@@ -1690,9 +2390,7 @@ tests:
       value: 1
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 420s
-    exp_samples:
-    - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
-      value: 1
+    exp_samples: []
 - name: a rank that works warns until its excuse ends
   interval: 15s
   input_series:

@@ -29,6 +29,16 @@ class Reason(str, Enum):
     VANISHED = "vanished"
 
 
+class PageAlert(str, Enum):
+    """The alerts that page. Each inhibits those after it."""
+
+    CULPRIT = "TorchRankCulprit"
+    STUCK = "TorchCollectiveStuck"
+    INIT = "TorchInitStuck"
+    NEAR_TIMEOUT = "TorchCollectiveNearTimeout"
+    UNHEALTHY = "TorchWorkerUnhealthy"
+
+
 STATE_MEANINGS = {
     State.INITIALIZING: "`init_process_group` has not returned yet.",
     State.RUNNING: "None of the others.",
@@ -236,9 +246,9 @@ GROUP_INFO = _metric(
 OWNER = "user account job_name partition"
 JOB_INFO = _metric(
     "torch_job_info",
-    f"run host agent pod_ip {OWNER}",
+    f"run host agent pod_ip pod_key {OWNER}",
     "Always 1, from each agent of the job: its address, and whose job Slurm says it is. "
-    "pod_ip is empty outside Kubernetes.",
+    "pod_ip and pod_key, which tells a pod from its replacement, are empty outside Kubernetes.",
 )
 EVENT = _metric(
     "torch_job_event_info",
@@ -252,6 +262,26 @@ EVICTED = _metric(
     f"run host pod_ip {OWNER}",
     "1 for a pod that was told to stop while the job's other pods were not.",
 )
+PAGE_LIMIT = 600
+"""For how many seconds a page lasts without news."""
+PAGE = _metric(
+    "torch_job_page",
+    f"run alert page rank host pod_key cause reason origin {OWNER}",
+    "1 for each alert of the job's open page, and 0 for 10 minutes after it has closed. "
+    "The label page is its id. Up to 32 of the job's agents export it, and so does the leader.",
+)
+MAX_TEXT = 1000
+PAGE_TEXT = _metric(
+    "torch_job_page_text",
+    "run agent summary advice",
+    "The open page's verdict. The greatest value has the newest text: the leader's is the time.",
+)
+REACHABLE = _metric(
+    "torch_worker_reachable",
+    "run rank",
+    "1 for a stalled rank whose agent was scraped as the page became due, while it may be out of "
+    "contact with the others. Then 0 for 10 minutes.",
+)
 MAX_CULPRITS = 16
 CULPRIT = _metric(
     "torch_job_culprit_info",
@@ -262,7 +292,7 @@ CULPRIT = _metric(
 SUSPECT = _metric(
     "torch_job_suspect_info",
     "run rank host cause group op site origin",
-    "The same during a phase or from half the threshold on, so that the rules have the name early.",
+    "The same during a phase or from half the threshold on.",
 )
 VERDICT = _metric(
     "torch_job_verdict_info",

@@ -17,7 +17,7 @@ _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15
 _PIDFD_INFO_EXIT = 0x8
 _PIDFD_INFO = struct.Struct("Q52xi")
 # Positions in /proc/PID/stat, counted from after the command's name.
-_STATE, _PARENT, _FLAGS, _EXIT_CODE = 0, 1, 6, 49
+_STATE, _PARENT, _FLAGS, _START, _EXIT_CODE = 0, 1, 6, 19, 49
 _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 _MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
@@ -330,6 +330,11 @@ def tcp_connections(pid: int) -> dict[int, TcpConnection]:
                 tries = max(int(resent, 16), int(probes))
                 found[int(inode)] = TcpConnection(here, there, tries)
     return found
+
+
+def first_process_start() -> str:
+    """When process 1 began, in clock ticks. In a container, that differs from one to the next."""
+    return b"".join(_stat_fields(_read("/proc/1/stat"))[_START : _START + 1]).decode()
 
 
 def routed_interfaces() -> list[str]:

@@ -99,7 +99,9 @@ def test_a_hang_without_a_culprit_is_one_page_too(site):
             rank.begin("dist.distributed_c10d._get_default_store().wait(['never set'])")
         assert site.job.wait() == 1
         assert the_page(watched) == ["TorchCollectiveStuck", None, None]
-        until(lambda: not watched.query('ALERTS{severity="critical"}'))
+        # Like any failure's, its page outlasts the job, and has no companion that could follow it.
+        ((firing, _),) = watched.query('last_over_time(ALERTS{severity="critical"}[1h]) and ALERTS')
+        assert firing["alertname"] == "TorchCollectiveStuck"
         assert len(watched.pages()) == 1
 
 

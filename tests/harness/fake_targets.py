@@ -47,6 +47,7 @@ class FakeJob:
         self.add(catalogue.CULPRIT, 1, **where, group="0", op="all_reduce", site="train.py:9")
         if origin == "machine":
             self.add(catalogue.FAULTY_HOST, 1, host=self.host(rank), origin=origin)
+        self._more.append(self._line(catalogue.PAGE, 1, alert="TorchRankCulprit", page=1, **where))
         said = {"summary": f"it is rank {rank}", "origin": origin, "advice": "Mend it"}
         return self.add(catalogue.VERDICT, 1, status="stuck", cause=cause, **said)
 

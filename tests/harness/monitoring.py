@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from rankwatch.demo import stack
 from tests.harness import needs
@@ -57,6 +57,11 @@ class Monitoring:
         passing = 'last_over_time(ALERTS{alertname="RankwatchAgentDown", alertstate="pending"}[1h])'
         passing += " and on (instance) changes(up[1h]) > resets(up[1h])"
         return self.query(f"ALERTS or (last_over_time(ALERTS[1h]) unless ({passing}))")
+
+    @property
+    def alertmanager(self):
+        (active,) = self.api("alertmanagers")["activeAlertmanagers"]
+        return Client(urlsplit(active["url"]).netloc)
 
     def rule_errors(self):
         rules = [rule for group in self.api("rules")["groups"] for rule in group["rules"]]

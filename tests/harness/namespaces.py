@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +19,8 @@ from tests.harness.waiting import until
 
 _CLONE_NEWNET = 0x40000000
 AGENT_PORT, STORE_PORT = 29310, 29500
+MONITORING = SimpleNamespace(ip="10.77.0.1")
+"""The test's own end of the bridge, to cut a host off from."""
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -70,6 +73,9 @@ class Host(Site):
         rules = "table inet cut {\n" + "\n".join(chains) + "\n}\n"
         subprocess.run([*self._enter, "nft", "-f", "-"], input=rules, text=True, check=True)
 
+    def reconnect(self):
+        subprocess.run([*self._enter, "nft", "delete table inet cut"], check=True)
+
 
 @contextlib.contextmanager
 def network(directory):
@@ -81,7 +87,7 @@ def network(directory):
             pytest.skip(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
         cleanup.callback(_libc.setns, home, _CLONE_NEWNET)
         _ip("link set lo up", "link add br0 type bridge")
-        _ip("addr add 10.77.0.1/24 dev br0", "link set br0 up")
+        _ip(f"addr add {MONITORING.ip}/24 dev br0", "link set br0 up")
         (directory / "hosts").write_text("127.0.0.1 localhost\n")
         yield
 

@@ -1,6 +1,7 @@
 """The rules under promtool, of Prometheus 2 and 3."""
 
 import dataclasses
+import re
 import subprocess
 
 import pytest
@@ -138,7 +139,11 @@ def test_customised_rules_pass_their_own_tests_and_amtool_takes_the_routing(prom
 def test_a_severity_for_an_unhealthy_worker_does_not_make_a_restart_page():
     (group,) = rules.rule_file(flags.parse(severities=["TorchWorkerUnhealthy=page"]))["groups"]
     both = [rule for rule in group["rules"] if rule.get("alert") == "TorchWorkerUnhealthy"]
-    assert [rule["labels"]["severity"] for rule in both] == ["page", "warning"]
+    restarts = [rule["labels"]["severity"] for rule in both if "restarting" in rule["expr"]]
+    assert (restarts, {rule["labels"]["severity"] for rule in both}) == (
+        ["warning"],
+        {"page", "warning"},
+    )
 
 
 def test_a_selector_keeps_other_series_out(promtool, customised, tmp_path):
@@ -167,10 +172,13 @@ def test_two_rule_sets_with_different_labels_stay_apart(promtool, tmp_path):
 
 def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path):
     scenario = Scenario("page", 60)
-    job = ScrapedJob(scenario, run="l & m", namespace="ml", **OURS)
+    job = ScrapedJob(scenario, run="l & m", namespace="ml", **OURS).introduced()
     job.waits("0", 0)
-    job.put(catalogue.TIMEOUT, 600, rank="0", group="0")
-    job.put(catalogue.VERDICT, 1, summary="it is full", origin="storage", advice="Free 10% <now>")
+    job.put(catalogue.HOST_STALLED, None, group="0")
+    job.put(catalogue.HOST_TIME_LEFT, lambda waited: 600 - waited, group="0")
+    job.pages("TorchCollectiveStuck", 120, origin="storage")
+    job.put(catalogue.PAGE_TEXT, 1, 120, summary="it is older", instance="follower:29310")
+    job.put(catalogue.PAGE_TEXT, 9, 120, summary="it is full", advice="Free 10% <now>")
     where = "?run=l+%26+m'  # on node, through ssh or kubectl exec"
     expected = {
         "exp_labels": {"severity": "page", "team": "100% ü", "origin": "storage"}
@@ -191,6 +199,65 @@ def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path
     play(promtool, tmp_path, customised / "rankwatch.rules.yml", scenario, alert_rule_test=[check])
 
 
+@pytest.mark.parametrize(
+    ("cause", "has_instance", "agent"),
+    [
+        ("absent", True, "its-pod:29310"),
+        ("absent", False, "10.0.0.7:29310"),
+        ("unreachable", True, "leader:29310"),
+    ],
+)
+def test_a_page_says_whose_job_and_which_pod_and_keeps_its_links_without_scrapes(
+    promtool, tmp_path, cause, has_instance, agent
+):
+    """Series that came by OTLP may have no instance."""
+    scenario, of_job = Scenario("page", 60), {"run": "5", "namespace": "ml"}
+    owner = {"user": "ada", "account": "nlp", "job_name": "sft", "partition": "gpu"}
+    named = {"rank": "1", "host": "llm-1", "pod_key": "k", "cause": cause, "origin": "code"}
+    pod = {"pod": "llm-1-x7", "node": "gpu-3"}
+    leader, own = (
+        {**of_job, "instance": f"{name}:29310" * has_instance} for name in ("leader", "its-pod")
+    )
+    about_pod = {"host": "llm-1", "pod_key": "k", "agent": "10.0.0.7:29310", **pod}
+    scenario.put(catalogue.JOB_INFO, own | about_pod, 1, 0, 60)
+    page = {"alert": "TorchRankCulprit", "page": "a", **named, **owner}
+    scenario.put(catalogue.PAGE, leader | page, 1, 60, 120)
+    text = {"agent": "10.0.0.6:29310", "summary": "it hangs", "advice": "Mend it"}
+    scenario.put(catalogue.PAGE_TEXT, leader | text, 9, 60, 120)
+    where = f"?run=5'  # on {agent.partition(':')[0]}, through ssh or kubectl exec"
+    expected = {
+        "exp_labels": {"severity": "critical", **of_job, **named, **owner, **pod},
+        "exp_annotations": {
+            "summary": "sft of ada: Mend it.",
+            "description": "Mend it. In sft (job 5 of ada, account nlp, partition gpu), it hangs. "
+            "Rank 1 is in the pod llm-1-x7 on gpu-3.",
+            "logs": "kubectl logs -n ml llm-1-x7 --all-containers",
+            "runbook_url": f"http://{agent}/runbooks/TorchRankCulprit",
+            "status_url": f"http://{agent}/?run=5",
+            "stacks": f"curl 'http://localhost:29310/stacks{where}",
+            "trace": f"curl 'http://localhost:29310/trace{where}",
+        },
+    }
+    checks = [
+        {"alertname": "TorchRankCulprit", "eval_time": at, "exp_alerts": [expected]}
+        for at in ("1m", "10m")
+    ]
+    play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario, alert_rule_test=checks)
+
+
+def test_a_paging_rule_reads_only_what_the_agents_export():
+    exported = {metric.name for metric in catalogue.METRICS}
+    for alert in (alert for alert in rules.ALERTS if alert.is_page):
+        assert set(re.findall(r"[\w:]*(?:torch|rankwatch)_[\w:]+", alert.expr)) <= exported
+        assert "offset" not in alert.expr
+
+
+@pytest.mark.parametrize("name", ["user", "account", "partition", "page", "pod"])
+def test_a_label_that_the_first_release_took_is_still_taken(name):
+    (group,) = rules.rule_file(flags.parse(labels=[f"{name}=ours"]))["groups"]
+    assert {rule["labels"][name] for rule in group["rules"]} == {"ours"}
+
+
 def test_a_lost_agent_is_named_and_a_live_one_serves_the_runbook(promtool, tmp_path):
     owned = {
         "host": "node-7",
@@ -209,7 +276,7 @@ def test_a_lost_agent_is_named_and_a_live_one_serves_the_runbook(promtool, tmp_p
         420: "alerts/runbooks/RankwatchAgentDown.md",
     }
     said = {
-        "summary": "An agent vanished while its workers were running.",
+        "summary": '{{ "a" }} of ada: An agent vanished while its workers were running.',
         "description": "The agent on node-7 at node:29310 no longer answers, and ranks of llm "
         '(job {{ "a" }} of ada) were running there. The host may be lost, or the job was killed '
         "outright. Check whether the host is up. If it is not, restart the job without it.",

@@ -86,7 +86,7 @@ def test_a_host_is_counted_by_episodes_and_jobs_however_long_they_last(play):
     for start, stop, cause in [(60, 900, "absent"), (1020, 1200, "gil"), (2400, 2520, "absent")]:
         first.put(catalogue.CULPRIT, 1, start, stop, rank="1", host="a", cause=cause)
         first.put(catalogue.FAULTY_HOST, 1, start, stop, host="a", origin="machine")
-        first.put(catalogue.VERDICT, 1, start, stop, status="stuck", origin="machine")
+        first.pages("TorchRankCulprit", start, stop, until=stop, page=str(start), origin="machine")
     typo = job_of(scenario, 3600, run="typo")
     typo.put(catalogue.CULPRIT, 1, 60, 180, rank="1", host="a", cause="dead")
     typo.put(catalogue.VERDICT, 1, 60, 180, status="failed", origin="code")

@@ -83,7 +83,8 @@ class Host:
         for run, workers in list(self.runs.items()):
             if run not in self.jobs:
                 job = JobClient(run, self.listen, self._caller, self.clock)
-                self.jobs[run] = JobMonitor(job, functools.partial(dispatch, self.sinks))
+                act = functools.partial(dispatch, self.sinks)
+                self.jobs[run] = JobMonitor(job, act, self.scrapers)
             monitor = self.jobs[run]
             monitor.update(workers)
             self.past_incident_dirs[monitor.job.incident_dir] = None
@@ -119,6 +120,7 @@ class Host:
         info, launcher, since, now = worker.info, worker.launcher, worker.final_since, self.clock()
         if since is None or worker.journal.gone_at is None or self.jobs[info.run].verdicts.is_busy:
             return False
+        since = max(since, self.jobs[info.run].verdicts.pages.changed_at)
         if any(sink.needs_time_for(since) for sink in self.sinks):
             return False
         if now - since >= info.linger:

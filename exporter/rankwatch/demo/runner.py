@@ -163,8 +163,8 @@ def _print_alerts(notification: stack.Notification) -> None:
         summary, description = notes.pop("summary", ""), notes.pop("description", "")
         for text in filter(None, [summary, description.removeprefix(summary).lstrip()]):
             _say(textwrap.indent(textwrap.fill(text, 94), "    "))
-        for key, value in notes.items():
-            _say(f"    {key}: {value}")
+        for key in filter(notes.get, notes):
+            _say(f"    {key}: {notes[key]}")
         _say("")
 
 

@@ -54,6 +54,10 @@ def is_suspect(share: float) -> bool:
     return share >= 0.5
 
 
+def is_near_timeout(waited: float, timeout: float | None) -> bool:
+    return waited > 0.8 * (timeout or math.inf)
+
+
 def is_held_back(verdict: Verdict) -> bool:
     """Whether it would not be healthy if its waits were longer. It need not have suspects."""
     return verdict.summary.startswith(SHORT_WAIT)

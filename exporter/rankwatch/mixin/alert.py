@@ -1,31 +1,54 @@
 """An alert, and the pieces of Prometheus's template language that its text is made from.
 
-A query in a template has ``%s`` where the matchers for the alert's own job go.
+A query in a template has ``%s`` where the matchers for the alert's own job go, and ``%[2]s`` for
+those of the host or pod that it names. A label that may be absent is read with ``index``, since
+vmalert 1.79 gives no empty string for ``$labels.name``.
 """
 
 import dataclasses
 import re
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
-from rankwatch.mixin.records import ORIGIN, VERDICT_TEXT
+from rankwatch.catalogue import JOB_INFO
 from rankwatch.mixin.settings import Settings
 from rankwatch.options import DEFAULT_PORT
 
+RUN = (
+    '{{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}'
+    '{{ with index $labels "user" }} of {{ . }}{{ end }}'
+    '{{ with index $labels "account" }}, account {{ . }}{{ end }}'
+    '{{ with index $labels "partition" }}, partition {{ . }}{{ end }})'
+    "{{ else }}{{ $labels.run }}{{ end }}"
+)
+"""The job's name in a sentence."""
+
 # A run's name is the user's text, so it is quoted for PromQL and escaped for URLs.
-_THIS_JOB = (
+_JOB = (
     '{{ $job := printf "cluster=%q,namespace=%q,run=%q" '
     '(index $labels "cluster") (index $labels "namespace") $labels.run }}'
 )
-_AGENT = '{{ $agent := sortByLabel "instance" . | first | label "instance" }}'
+_PLACE = (
+    '{{ $place := printf "%s,host=%q,pod_key=%q" '
+    '$job (index $labels "host") (index $labels "pod_key") }}'
+)
+_WHOSE = (
+    '{{ with index $labels "job_name" }}{{ . }}'
+    '{{ with index $labels "user" }} of {{ . }}{{ end }}: {{ end }}'
+)
+_AGENT = (
+    '{{ $of := sortByLabel "instance" . | first }}'
+    '{{ $agent := or (label "instance" $of) (label "agent" $of) }}'
+)
 _PORT = '{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "' + str(DEFAULT_PORT) + '" }}'
 _WHERE = '  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec'
-_RUN = "?run={{ urlquery $labels.run }}"
+_OF_RUN = "?run={{ urlquery $labels.run }}"
 _DASHBOARD = (
     "/d/rankwatch-job?var-run={{ urlquery $labels.run }}"
-    '{{ with (index $labels "cluster") }}&var-cluster={{ urlquery . }}{{ end }}'
-    '{{ with (index $labels "namespace") }}&var-namespace={{ urlquery . }}{{ end }}'
+    '{{ with index $labels "cluster" }}&var-cluster={{ urlquery . }}{{ end }}'
+    '{{ with index $labels "namespace" }}&var-namespace={{ urlquery . }}{{ end }}'
 )
 
 
@@ -43,6 +66,9 @@ class Alert:
     hold: str | None = None
     is_lesser: bool = False
     """It shares its name with a critical alert, and a severity for that name applies only there."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Templates that never come out empty, or Prometheus would put their source into ``ALERTS``."""
+    annotations: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_page(self) -> bool:
@@ -52,33 +78,30 @@ class Alert:
         return settings.severity(self.severity, "" if self.is_lesser else self.name)
 
     def as_rule(self, settings: Settings) -> dict[str, object]:
-        description, summary = " ".join(self.description.split()), self.summary
-        labels = {"severity": self.severity_under(settings)}
-        if self.is_page:  # it leads with the action
-            description = first(_ADVISED, "{{ .Labels.advice }}. ") + description
-            summary = first(_ADVISED, "{{ .Labels.advice }}.", otherwise=summary)
-            labels["origin"] = _selected(_THIS_JOB + _ORIGIN, settings)
+        labels = {"severity": self.severity_under(settings), **self.labels}
         annotations = {
-            "summary": _THIS_JOB * ("$job" in summary) + summary,
-            "description": _THIS_JOB * ("$job" in description) + description,
+            "summary": _WHOSE + self.summary,
+            "description": " ".join(self.description.split()),
             "runbook_url": self._runbook(settings),
+            **self.annotations,
         }
         if settings.dashboard_base:
             annotations["dashboard_url"] = settings.dashboard_base.rstrip("/") + _DASHBOARD
         if self.agent:
             # The commands are for the agent's own host, which is let in unless the job has a token.
-            curl = settings.curl()
-            annotations |= {
-                "status_url": self._at_agent(f"{settings.agent_url('{{ $agent }}')}/{_RUN}"),
-                "stacks": self._at_agent(f"{curl}://localhost:{_PORT}/stacks{_RUN}'{_WHERE}"),
-                "trace": self._at_agent(f"{curl}://localhost:{_PORT}/trace{_RUN}'{_WHERE}"),
+            local = f"{settings.curl()}://localhost:{_PORT}"
+            links = {
+                "status_url": f"{settings.agent_url('{{ $agent }}')}/{_OF_RUN}",
+                "stacks": f"{local}/stacks{_OF_RUN}'{_WHERE}",
+                "trace": f"{local}/trace{_OF_RUN}'{_WHERE}",
             }
+            annotations |= {name: _at_agent(self.agent, text) for name, text in links.items()}
         return {
             "alert": self.name,
             "expr": settings.select(tidy(self.expr)),
             **({"for": self.hold} if self.hold else {}),
-            "labels": labels | dict(sorted(settings.labels.items())),
-            "annotations": {name: _selected(text, settings) for name, text in annotations.items()},
+            "labels": _finished(labels, settings) | dict(sorted(settings.labels.items())),
+            "annotations": _finished(annotations, settings),
         }
 
     def _runbook(self, settings: Settings) -> str:
@@ -88,10 +111,23 @@ class Alert:
         file = f"alerts/runbooks/{self.name}.md"
         served = f"{settings.agent_url('{{ $agent }}')}/runbooks/{self.name}"
         query = self.runbook_agent or self.agent
-        return _THIS_JOB + _with(query, _AGENT + served, file) if query else file
+        return _at_agent(query, served, otherwise=file) if query else file
 
-    def _at_agent(self, text: str) -> str:
-        return _THIS_JOB + _with(self.agent or "", _AGENT + text, "")
+
+def _finished(templates: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """Define the variables that each template uses."""
+    found = {}
+    for name, text in templates.items():
+        for variable, definition in [("$place", _PLACE), ("$job", _JOB)]:
+            text = definition * (variable in text) + text
+        found[name] = _selected(text, settings)
+    return found
+
+
+def _at_agent(query: str, text: str, otherwise: str = "") -> str:
+    """A series that came by OTLP may have no ``instance``. Then the agent's own word is taken."""
+    addressed = f"({query}) unless on (instance, agent) vector(1) or on () {JOB_INFO}{{%s}}"
+    return _with(addressed, _AGENT + text, otherwise)
 
 
 def _selected(template: str, settings: Settings) -> str:
@@ -108,9 +144,19 @@ def tidy(expr: str) -> str:
     return textwrap.dedent(expr).strip() + "\n"
 
 
+def duration(value: str) -> str:
+    return '{{ printf "%.0f" ' + value + " | humanizeDuration }}"
+
+
 def first(query: str, text: str, otherwise: str = "") -> str:
     """``text`` for the query's first sample, if it has one."""
     return _with(query, "{{ with first . }}" + text + "{{ end }}", otherwise)
+
+
+def label_of(query: str, name: str, otherwise: str) -> str:
+    """The least of the label's values, so that it is the same at each evaluation."""
+    text = f'{{{{ sortByLabel "{name}" . | first | label "{name}" }}}}'
+    return _with(query.replace("}", f', {name}!=""}}', 1), text, otherwise)
 
 
 def each(query: str, start: str, label: str) -> str:
@@ -123,13 +169,6 @@ def each(query: str, start: str, label: str) -> str:
 
 def _with(query: str, text: str, otherwise: str) -> str:
     alternative = "{{ else }}" + otherwise if otherwise else ""
-    return "{{ with printf `" + query + "` $job | query }}" + text + alternative + "{{ end }}"
-
-
-# A page can outlast its records by one evaluation. The label is a template and not a join, so that
-# a page never depends on them.
-_WITH_ADVICE = f'{VERDICT_TEXT}{{%[1]s, advice!=""}}'
-_ADVISED = f"{_WITH_ADVICE} or on () {_WITH_ADVICE} offset 1ms"
-_ORIGIN = first(
-    f"{ORIGIN}{{%[1]s}} or on () {ORIGIN}{{%[1]s}} offset 1ms", "{{ .Labels.origin }}", "unknown"
-)
+    arguments = "$job $place" if "%[2]s" in query else "$job"
+    asking = f"printf `{query.replace('%s', '%[1]s')}` {arguments} | query"
+    return "{{ with " + asking + " }}" + text + alternative + "{{ end }}"

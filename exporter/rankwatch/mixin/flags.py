@@ -20,7 +20,8 @@ _MATCHER = re.compile(
     r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s,"'`=~][^\s,"'`=]*|)\s*(?:,|$)"""
 )
 # The first release had none of these, so a user's own label may have such a name.
-_ADDED_LATER = {"advice", "members", "origin"}
+_ADDED_LATER = {"advice", "agent", "alert", "event", "members", "origin", "page"}
+_ADDED_LATER |= {"pod_ip", "pod_key", *catalogue.OWNER.split()}
 EXPORTED_LABELS = {"le", *(name for m in catalogue.METRICS for name in m.labels)} - _ADDED_LATER
 _JOINED_ON = {"cluster", "namespace", "instance", "run"}
 

@@ -130,6 +130,18 @@ class ScrapedJob:
         everything = {**self.agent, **self.labels, **labels}
         self._scenario.put(metric, everything, value, start, stop or self._stop)
 
+    def introduced(self, **owner: str) -> "ScrapedJob":
+        """Its agent is newer than 0.1.0, and so decides its pages itself."""
+        self.put(catalogue.JOB_INFO, 1, 0, None, host="node", agent="10.0.0.1:29310", **owner)
+        return self
+
+    def pages(
+        self, name: str, start: int, closed: int = END, *, until: int = END, **labels: str
+    ) -> None:
+        """An alert of a page, which is open from ``start`` and is scraped up to ``until``."""
+        labels = {"alert": name, "page": "first", "origin": "unknown", **labels}
+        self.put(catalogue.PAGE, lambda age: start + age < closed, start, until, **labels)
+
     def waits(self, rank: str, start: int, stop: int | None = None, group: str = "0") -> None:
         self.put(catalogue.IN_FLIGHT, 1, start, stop, rank=rank, group=group)
         self.put(catalogue.OLDEST, None, start, stop, rank=rank, group=group)
@@ -146,7 +158,7 @@ class ScrapedJob:
 
     def alert(self, name: str, severity: str = "critical", **labels: str) -> Labels:
         settings = self._scenario.settings
-        (rule,) = (alert for alert in ALERTS if (alert.name, alert.severity) == (name, severity))
+        rule = next(alert for alert in ALERTS if (alert.name, alert.severity) == (name, severity))
         ours = {"alertname": name, "severity": rule.severity_under(settings)}
         ours |= {"origin": "unknown"} if rule.is_page else {}
         return {**ours, **settings.labels, **self.labels, **labels}

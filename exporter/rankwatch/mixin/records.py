@@ -1,8 +1,8 @@
-"""The recording rules that alerts and dashboards share. Each job has its own threshold.
+"""The recording rules for warnings, dashboards and the pages of 0.1.0. Each job has its threshold.
 
 An evaluation costs as much as the series that it reads, so none reads a series for each rank and
 group. Waits come from each host's sum of them. The sampled ranks' own series are read as well, so
-that a hang pages even where Prometheus is set to keep only those.
+that a hang shows even where Prometheus is set to keep only those.
 """
 
 from rankwatch import catalogue
@@ -14,6 +14,7 @@ from rankwatch.catalogue import (
     HOST_OLDEST,
     HOST_STALLED,
     HOST_TIME_LEFT,
+    JOB_INFO,
     JOB_STALLED,
     LAST_PROGRESS,
     OLDEST,
@@ -35,11 +36,13 @@ from rankwatch.diagnosis.causes import Cause
 
 # The same run name may be in use in another namespace or cluster.
 JOB = "cluster, namespace, run"
+OWNER = ", ".join(catalogue.OWNER.split())
 
 # This matches ranks 0 to 99 and one in a hundred of the rest, for figures that ranks share.
 SAMPLE = 'rank=~"[0-9]{1,2}|.*01"'
 
 THRESHOLD = "run:rankwatch_stuck_after_seconds:min"
+OWNERS = "run_user:torch_job_info:group"
 RANKS = "run:torch_worker_info:count"
 STATES = "run_state:torch_worker_state:count"
 WAITING = "rank_group:torch_collective_waiting_seconds:max"
@@ -57,8 +60,6 @@ VERDICT_TEXT = "run:torch_job_verdict:max"
 PAUSES = "rank:torch_worker_paused:max"
 BLAMED = "rank_cause:torch_job_culprit_unexcused:max"
 EXCUSED = "run:torch_job_paused:max"
-PAGING = "run:torch_job_paging:group"
-ORIGIN = "run_origin:torch_job_page:group"
 SLOW = "rank:torch_worker_straggler_score:nonzero"
 RANK_HOURS_LOST = "rank_host:torch_worker_straggler_rank_hours:ratio"
 
@@ -69,9 +70,17 @@ _HOST = f"{JOB}, instance, group"
 _EXCUSABLE = "|".join(cause.value for cause in Cause if cause.info.excused_by_pause)
 _NCCL = 'backend=~"nccl|xccl"'
 
-# All but the first three are empty while nobody waits or lags, so they cost little storage.
+# All but the first four are empty while nobody waits or lags, so they cost little storage.
 RECORDS = {
     THRESHOLD: f"min by ({JOB}) ({STUCK_AFTER})",
+    # One series for each job, for longer than any warning outlasts it. 0.1.0 exports no owner.
+    OWNERS: f"""
+        topk by ({JOB}) (1, group by ({JOB}, {OWNER}) (
+          {JOB_INFO}
+          or on ({JOB}) last_over_time({JOB_INFO}[20m])
+          or on ({JOB}) last_over_time({STUCK_AFTER}[20m])
+        ))
+    """,
     STATES: f"count by ({JOB}, state) (group by ({JOB}, rank, state) ({CURRENT_STATE}))",
     # A rank that has moved is on two instances for a while.
     RANKS: f"count by ({JOB}) (group by ({JOB}, rank) ({WORKER_INFO}))",
@@ -184,22 +193,6 @@ RECORDS = {
         ({NAMED}{{cause!="unreachable"}} unless on ({JOB}, rank) {PAUSES})
     """,
     EXCUSED: f"max by ({JOB}) ({PAUSES}) unless on ({JOB}) {BLAMED}",
-    PAGING: f"""
-        group by ({JOB}) (
-          {BLAMED} or {NEAR_TIMEOUT} or {UNHEALTHY} or {FAILED}{{reason=~"dead|backend|aborted"}}
-          or (({STUCK} or {LATE_INIT}) unless on ({JOB}) {EXCUSED})
-        )
-    """,
-    # An alert whose label changed would be a second page. So a page keeps the origin that it began
-    # with, even if that was unknown.
-    ORIGIN: f"""
-        (
-          {ORIGIN}
-          or on ({JOB}) topk by ({JOB}) (1, group by ({JOB}, origin) ({VERDICT_TEXT}{{origin!=""}}))
-          or on ({JOB}) label_replace({PAGING}, "origin", "unknown", "", "")
-        )
-        and on ({JOB}) {PAGING}
-    """,
     SLOW: f"max by ({_WORKER}) ({STRAGGLER_SCORE} > 0)",
     RANK_HOURS_LOST: f"""
         max by ({JOB}, rank, host) (

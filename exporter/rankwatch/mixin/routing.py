@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rankwatch.catalogue import PageAlert
 from rankwatch.mixin.records import JOB
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
@@ -19,16 +20,17 @@ def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
     job, page = JOB.split(", "), settings.severity("critical")
     not_the_culprit, is_page = 'alertname!="TorchRankCulprit"', f'severity="{page}"'
     # While the first alert of a pair pages, it inhibits the job's alerts that match the second.
+    _, *rest = (name.value for name in PageAlert)
     silences = [
         ("TorchRankCulprit", [not_the_culprit]),
-        ("TorchCollectiveStuck", ['alertname=~"TorchCollectiveNearTimeout|TorchWorkerUnhealthy"']),
+        *((name, [f'alertname=~"{"|".join(rest[n:])}"']) for n, name in enumerate(rest[:-1], 1)),
         ("Torch.*", [f'severity!="{page}"', not_the_culprit]),
     ]
     return {
         "route": {
             "receiver": "rankwatch-warnings",
             "group_by": job,
-            # The rules make one hang's alerts start together, so there is little to wait for.
+            # A page's first alert comes before those that it inhibits, so a short wait will do.
             "group_wait": "2s",
             "group_interval": "30s",
             "repeat_interval": "4h",

@@ -1,140 +1,39 @@
-"""The alerts, and the rule file that holds them with the recording rules."""
+"""The warnings, and the rule file that holds them with the pages and the recording rules."""
 
-from __future__ import annotations
+import dataclasses
+import textwrap
 
 from rankwatch import catalogue
 from rankwatch.catalogue import (
     COLLECTOR_SUCCESS,
-    CULPRIT,
     CURRENT_STATE,
-    LAST_PROGRESS,
     PAUSED,
     PHASE,
     STUCK_AFTER,
 )
-from rankwatch.mixin import events, records, summaries
-from rankwatch.mixin.alert import Alert, each, first, tidy
+from rankwatch.mixin import events, fallbacks, pages, records, summaries
+from rankwatch.mixin.alert import RUN, Alert, duration, each, tidy
+from rankwatch.mixin.fallbacks import LEFT, VERDICT
 from rankwatch.mixin.records import (
-    BLAMED,
     EXCUSED,
     FAILED,
     JOB,
     LATE_INIT,
     LONGEST_WAIT,
-    NEAR_TIMEOUT,
+    OWNER,
+    OWNERS,
     RANK_HOURS_LOST,
-    SAMPLE,
     SLOW,
-    STALLED,
     STATES,
     STUCK,
-    TIME_LEFT,
-    UNHEALTHY,
-    VERDICT_TEXT,
-    WAITING,
 )
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
-_RUN = "{{ $labels.run }}"
-_DURATION = '{{ printf "%.0f" $value | humanizeDuration }}'
+_DURATION = duration("$value")
 _ANY_AGENT = f"{STUCK_AFTER}{{%s}}"
-_UNRECORDED = f"{catalogue.JOB_STALLED}{{%s}}"
-_VERDICT = first(f"{VERDICT_TEXT}{{%s}}", " The verdict: {{ .Labels.summary }}.")
-_LEFT = first(
-    f"{TIME_LEFT}{{%s}}",
-    ' torch times out in {{ printf "%.0f" .Value | humanizeDuration }}.',
-)
-_OUTSIDE = each(
-    f'topk(8, max by (rank) ({CURRENT_STATE}{{%[1]s, state="idle"}} or '
-    f"{LAST_PROGRESS}{{%[1]s, {SAMPLE}}} unless on (rank) {WAITING}{{%[1]s}}))",
-    " In no collective: ",
-    "rank",
-)
 
-
-def _previous(*records: str) -> str:
-    """As of the previous evaluation, whatever the interval."""
-    return "(" + " or ".join(f"{record} offset 1ms" for record in records) + ")"
-
-
-# Alertmanager gets each rule's alerts separately. If a page resolved before an alert that it
-# inhibits, that alert could be sent as a second page. So the first two last one more evaluation.
 ALERTS = [
-    Alert(
-        "TorchRankCulprit",
-        "critical",
-        f"""
-        {BLAMED}
-        or
-        {_previous(BLAMED)}
-          and on ({JOB}) {_previous(STUCK, NEAR_TIMEOUT, LATE_INIT, UNHEALTHY, FAILED)}
-          unless on ({JOB}) {BLAMED}
-        """,
-        "The job has stopped, and this rank is the cause.",
-        f"In {_RUN}, "
-        + first(
-            f"{VERDICT_TEXT}{{%[1]s}} or on () {_previous(VERDICT_TEXT + '{%[1]s}')}",
-            "{{ .Labels.summary }}.",
-            otherwise="the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.",
-        )
-        + _LEFT,
-        agent=f"{CULPRIT}{{%[1]s}} or on () {STUCK_AFTER}{{%[1]s}}",
-    ),
-    Alert(
-        "TorchCollectiveStuck",
-        "critical",
-        f"""
-        max by ({JOB}) ({STUCK}) unless on ({JOB}) {EXCUSED}
-        or
-        max by ({JOB}) {_previous(STUCK)}
-          and on ({JOB}) {_previous(NEAR_TIMEOUT, UNHEALTHY)}
-          unless on ({JOB}) {_previous(EXCUSED, BLAMED)}
-        """,
-        first(_UNRECORDED, "The job is stuck.", otherwise="A collective is stuck."),
-        f"Ranks of {_RUN} have waited {_DURATION}"
-        + first(_UNRECORDED, "", otherwise=" for a collective")
-        + f".{_VERDICT}{_OUTSIDE}{_LEFT}",
-        agent=f"{STUCK}{{%s}}",
-    ),
-    Alert(
-        "TorchCollectiveNearTimeout",
-        "critical",
-        NEAR_TIMEOUT,
-        "torch's watchdog is about to end the job.",
-        f"An operation of {_RUN} times out in {_DURATION}.{_VERDICT}",
-        agent=f"topk(1, {STALLED}{{%s}})",
-    ),
-    Alert(
-        "TorchInitStuck",
-        "critical",
-        f"max by ({JOB}) ({LATE_INIT}) unless on ({JOB}) {EXCUSED}",
-        "The rendezvous does not finish.",
-        f"Ranks of {_RUN} have been in init_process_group for {_DURATION}.{_VERDICT}",
-        agent=f"{LATE_INIT}{{%s}}",
-    ),
-    Alert(
-        "TorchWorkerUnhealthy",
-        "critical",
-        f"""
-        {FAILED}{{reason=~"dead|backend"}}
-        or
-        {UNHEALTHY}
-        or
-        max by ({JOB}, reason) ({FAILED}{{reason="aborted"}})
-          unless on ({JOB}) {FAILED}{{reason=~"dead|backend"}}
-        """,
-        "A worker is dead, frozen, overdue or reports an error.",
-        f"""
-        {{{{ if eq $labels.reason "aborted" }}}}{_RUN} ended on a timeout or a lost connection.
-        {{{{- else }}}}Rank {{{{ $labels.rank }}}} of {_RUN} on {{{{ $labels.instance }}}}
-        {{{{ if eq $labels.reason "dead" }}}}is dead.
-        {{{{- else if eq $labels.reason "backend" }}}}reports a backend error.
-        {{{{- else if eq $labels.reason "overdue" }}}}is {_DURATION} past the deadline of a phase.
-        {{{{- else }}}}has been frozen for {_DURATION}.
-        {{{{- end }}}}{{{{ end }}}}{_VERDICT}
-        """,
-        agent=_ANY_AGENT,
-    ),
+    *pages.ALERTS,
     Alert(
         "TorchWorkerUnhealthy",
         "warning",
@@ -144,9 +43,9 @@ ALERTS = [
         """,
         "A worker has ended, and the job may go on.",
         f"""
-        A worker of {_RUN}
+        A worker of {RUN}
         {{{{ if eq $labels.reason "restarting" }}}}failed, and the launcher has restarts left.
-        {{{{- else }}}}is gone, and nothing says how it ended.{{{{ end }}}}{_VERDICT}
+        {{{{- else }}}}is gone, and nothing says how it ended.{{{{ end }}}}{VERDICT}
         """,
         agent=_ANY_AGENT,
         is_lesser=True,
@@ -156,11 +55,11 @@ ALERTS = [
         "warning",
         f"max by ({JOB}) ({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED}",
         "Ranks are waiting on a pause, or for a rank that is working.",
-        f"Ranks of {_RUN} have waited {_DURATION}."
+        f"Ranks of {RUN} have waited {_DURATION}."
         + each(f"topk(8, count by (phase) ({PHASE}{{%s}}))", " In progress: ", "phase")
-        + _VERDICT
-        + _LEFT,
-        agent=f"{PAUSED}{{%[1]s}} or on () {catalogue.EXCUSED}{{%[1]s}}",
+        + VERDICT
+        + LEFT,
+        agent=f"{PAUSED}{{%s}} or on () {catalogue.EXCUSED}{{%s}}",
     ),
     Alert(
         "TorchJobIdle",
@@ -174,7 +73,7 @@ ALERTS = [
           )
         """,
         "No rank waits for another, and none communicates.",
-        f"No rank of {_RUN} has made progress for its threshold.{_VERDICT}",
+        f"No rank of {RUN} has made progress for its threshold.{VERDICT}",
         agent=_ANY_AGENT,
     ),
     Alert(
@@ -183,7 +82,7 @@ ALERTS = [
         RANK_HOURS_LOST,
         "One rank slows the rest.",
         f"""
-        The other ranks of {_RUN} wait for rank {{{{ $labels.rank }}}} on {{{{ $labels.host }}}},
+        The other ranks of {RUN} wait for rank {{{{ $labels.rank }}}} on {{{{ $labels.host }}}},
         which loses {{{{ printf "%.2f" $value }}}} rank-hours per hour.
         """,
         agent=f"topk(1, {SLOW}{{%s}})",
@@ -200,15 +99,24 @@ ALERTS = [
         )
         """,
         "The recorder is off, or a collector keeps failing.",
-        f"{{{{ $labels.collector }}}} cannot be read on {{{{ $value }}}} of the ranks of {_RUN}.",
+        f"{{{{ $labels.collector }}}} cannot be read on {{{{ $value }}}} of the ranks of {RUN}.",
         agent=f"{COLLECTOR_SUCCESS}{{%s}} == 0",
         hold="1m",
     ),
 ]
 
 
+def _with_owner(alert: Alert) -> Alert:
+    """Add the labels that say whose job it is, unless the expression keeps them itself."""
+    if OWNER in alert.expr:
+        return alert
+    inner = textwrap.indent(tidy(alert.expr), "  ")
+    joined = f"(\n{inner})\n* on ({JOB}) group_left ({OWNER})\n  topk by ({JOB}) (1, {OWNERS})"
+    return dataclasses.replace(alert, expr=joined)
+
+
 def rule_file(settings: Settings = DEFAULTS) -> dict[str, object]:
-    """All rules are in one group, so they run in order and an alert sees fresh recorded series."""
+    """All rules are in one group, so they run in order. The pages need no other, and come first."""
     labels = {"labels": dict(sorted(settings.labels.items()))} if settings.labels else {}
 
     def recorded(exprs: dict[str, str]) -> list[dict[str, object]]:
@@ -217,6 +125,8 @@ def rule_file(settings: Settings = DEFAULTS) -> dict[str, object]:
             for name, expr in exprs.items()
         ]
 
-    alerts = [alert.as_rule(settings) for alert in ALERTS]
-    rules = [*recorded(records.RECORDS), *alerts, *recorded(summaries.RECORDS)]
+    paging = [alert.as_rule(settings) for alert in pages.ALERTS]
+    warnings = [_with_owner(alert) for alert in ALERTS if alert not in pages.ALERTS]
+    others = [alert.as_rule(settings) for alert in (*fallbacks.ALERTS, *warnings)]
+    rules = [*paging, *recorded(records.RECORDS), *others, *recorded(summaries.RECORDS)]
     return {"groups": [{"name": "rankwatch", "rules": rules}]}

@@ -1,4 +1,7 @@
-"""The scenarios that promtool runs against the rules."""
+"""The scenarios that promtool runs against the rules.
+
+Those in this file have no ``torch_job_info``, so their pages are the ones for agents of 0.1.0.
+"""
 
 import functools
 import inspect
@@ -7,6 +10,7 @@ from typing import Any
 
 from rankwatch import catalogue
 from rankwatch.mixin.event_scenarios import EventScenarios
+from rankwatch.mixin.page_scenarios import PageScenarios
 from rankwatch.mixin.promtool import END, Scenario, ScrapedJob
 from rankwatch.mixin.settings import DEFAULTS, Settings
 
@@ -115,45 +119,22 @@ class _Scenarios(Scenario):
         for at in (120, 180, 300, 420, 960, 1080):
             self.expect(at)
 
-    def the_culprit_pages_with_the_first_symptom_and_outlasts_the_last(self) -> None:
+    def the_culprit_pages_with_the_first_symptom_and_lasts_to_the_last(self) -> None:
         self.job.waits("0", 60, 480)
         self.job.put(catalogue.SUSPECT, 1, 120, 300, **_ABSENT)
         self.job.put(catalogue.CULPRIT, 1, 300, 420, **_ABSENT)
         both = self.job.alert("TorchRankCulprit", **_ABSENT), self.job.alert("TorchCollectiveStuck")
         self.expect_change(181, *both)
         self.expect(300, *both)
-        self.expect_change(480, both[0])
-        self.expect_change(481)
+        self.expect_change(480)
 
-    def without_a_culprit_the_page_outlasts_what_it_inhibits(self) -> None:
+    def without_a_culprit_the_wait_pages_and_later_its_timeout(self) -> None:
         self.job.waits("0", 60, 360)
         self.job.put(catalogue.TIMEOUT, 280, rank="0", group="0")
         stuck = self.job.alert("TorchCollectiveStuck")
         self.expect_change(181, stuck)
         self.expect_change(285, stuck, self.job.alert("TorchCollectiveNearTimeout"))
-        self.expect_change(360, stuck)
-        self.expect_change(361)
-
-    def a_page_keeps_its_first_origin_and_the_next_page_has_its_own(self) -> None:
-        for start, stop, origin in [
-            (120, 300, "unknown"),
-            (300, 360, "machine"),
-            (480, END, "code"),
-        ]:
-            self.job.put(catalogue.VERDICT, 1, start, stop, summary="stuck", origin=origin)
-        self.job.waits("0", 60, 360)
-        self.job.waits("0", 420)
-        self.expect_change(181, self.job.alert("TorchCollectiveStuck"))
-        self.expect(300, self.job.alert("TorchCollectiveStuck"))
         self.expect_change(360)
-        self.expect_change(541, self.job.alert("TorchCollectiveStuck", origin="code"))
-
-    def a_page_keeps_its_origin_to_its_last_evaluation(self) -> None:
-        self.job.waits("0", 60, 360)
-        self.job.put(catalogue.CULPRIT, 1, 120, 300, origin="storage", **_ABSENT)
-        self.job.put(catalogue.VERDICT, 1, 120, 300, summary="stuck", origin="storage")
-        self.expect(360, self.job.alert("TorchRankCulprit", origin="storage", **_ABSENT))
-        self.expect(361 + self.step)
 
     def a_suspect_that_arrives_in_time_is_no_page(self) -> None:
         self.job.waits("0", 60, 181)
@@ -235,7 +216,7 @@ class _Scenarios(Scenario):
         stuck = self.job.alert("TorchCollectiveStuck")
         self.expect_change(181, stuck)
         self.expect_change(301, stuck, self.job.alert("TorchCollectiveNearTimeout"))
-        self.expect_change(420, stuck)
+        self.expect_change(420)
 
     def a_receive_posted_early_in_a_large_job_pages_only_on_nccl(self) -> None:
         gloo, nccl = ScrapedJob(self, namespace="a"), ScrapedJob(self, namespace="b")
@@ -250,7 +231,7 @@ class _Scenarios(Scenario):
         stuck = self.job.alert("TorchCollectiveStuck")
         self.expect_change(181, stuck)
         self.expect_change(301, stuck, self.job.alert("TorchCollectiveNearTimeout"))
-        self.expect_change(420, stuck)
+        self.expect_change(420)
 
     def a_rank_that_works_warns_until_its_excuse_ends(self) -> None:
         self.job.waits("0", 60)
@@ -310,7 +291,7 @@ class _Scenarios(Scenario):
 
 def every(step: int = 15, settings: Settings = DEFAULTS) -> list[Scenario]:
     cases: list[Scenario] = []
-    for kind in (_Scenarios, EventScenarios):
+    for kind in (PageScenarios, _Scenarios, EventScenarios):
         for name, method in vars(kind).items():
             if inspect.isfunction(method) and not name.startswith("_"):
                 cases.append(scenario := kind(name.replace("_", " "), step, settings))

@@ -26,7 +26,6 @@ from rankwatch.mixin.records import (
     LATE_INIT,
     LONGEST_WAIT,
     NAMED,
-    ORIGIN,
     RANK_HOURS_LOST,
     RANKS,
     SAMPLE,
@@ -168,8 +167,9 @@ _OF_STRAGGLERS = labelled(BLAME + '{cause="straggler"}', "role", "straggler")
 # A culprit alone is no evidence against its host, since most are a script's mistake.
 _ROLES = f"{labelled(FAULT, 'role', 'culprit')} or {_OF_STRAGGLERS}"
 _BLAMED_HOSTS = f"group by ({JOB}, host, role) ({labelled(_ROLES, 'host', '$1', 'node', '(.+)')})"
+_PAGED = f"group by ({JOB}, origin) (min by ({JOB}, origin, page) ({catalogue.PAGE}) == 1)"
 # A failure that the launcher restarts is no page, but counts too.
-_FAILURES = f'({ORIGIN} or on ({JOB}) group by ({JOB}, origin) ({VERDICT}{{status="failed"}}))'
+_FAILURES = f'({_PAGED} or on ({JOB}) group by ({JOB}, origin) ({VERDICT}{{status="failed"}}))'
 
 
 def _with_node(expr: str, labels: str) -> str:

@@ -209,6 +209,22 @@ class Connections(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The addresses that have stopped acknowledging what it sends."""
 
 
+class Symptoms(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a live rank's own agent has judged, towards a page."""
+
+    is_stuck: bool = False
+    """Whether it has waited for the threshold in a recorded operation."""
+    is_near_timeout: bool = False
+    unhealthy: Reason | None = None
+    """Only a reason that pages."""
+    is_paused: bool = False
+    """Whether it is in a pause, or has only just left one."""
+    is_settling: bool = False
+    """Whether it failed so recently that the judgement of its end may still change."""
+    age: int = 0
+    """Seconds since its process began."""
+
+
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """``state`` is None for a dump file, of which only the tracks are known."""
 
@@ -242,6 +258,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     signs: tuple[str, ...] = ()
     """What its host or its log reports of it, in words that the table of known failures reads."""
     connections: Connections | None = None
+    symptoms: Symptoms | None = None
 
     @property
     def uses_device(self) -> bool:

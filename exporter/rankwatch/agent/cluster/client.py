@@ -82,6 +82,13 @@ class JobClient:
         peers = (peer for peer in reversed(self.roster.others) if rank in from_spans(peer.spans))
         return next(((peer.hostname, peer.pod_ip) for peer in peers), ("", ""))
 
+    def pod_key_of(self, rank: int) -> str:
+        """Empty outside Kubernetes."""
+        if rank in self.workers or not self.roster.own_pod_key:
+            return self.roster.own_pod_key
+        peers = (peer for peer in reversed(self.roster.others) if rank in from_spans(peer.spans))
+        return next((peer.pod_key for peer in peers), "")
+
     def warn(self, message: str) -> None:
         logs.warn_once(message, self.run)
 

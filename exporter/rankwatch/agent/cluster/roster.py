@@ -37,6 +37,7 @@ class Peer(msgspec.Struct, frozen=True, gc=False):
     hostname: str
     spans: Spans
     pod_ip: str = ""
+    pod_key: str = ""
 
 
 class _SavedRoster(msgspec.Struct):
@@ -56,6 +57,7 @@ class Roster:
         self.predecessors: list[Peer] = []
         self.own_id = _agent_id(listen)
         self.own_address, self.own_pod_ip = addresses.routed(listen), addresses.pod_ip(listen)
+        self.own_pod_key = _pod_key(self.own_id) if self.own_pod_ip else ""
         self._listen = listen
         self._clock = clock
         self._peers: dict[str, Peer] = {}
@@ -134,7 +136,8 @@ class Roster:
             host = "" if is_loopback(local_address) else local_address
         name = next(iter(workers.values())).info.hello.host
         spans = to_spans(sorted(workers))
-        return Peer(self.own_id, index, host, self._listen.port, name, spans, self.own_pod_ip)
+        pod = self.own_pod_ip, self.own_pod_key
+        return Peer(self.own_id, index, host, self._listen.port, name, spans, *pod)
 
     def _save(self, workers: Mapping[int, Worker]) -> None:
         """Save the roster for an agent that starts again after the store has gone."""
@@ -162,6 +165,11 @@ def _read_lines(lines: bytes) -> Iterator[Peer]:
     for line in lines.splitlines():
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
             yield msgspec.json.decode(line, type=Peer)
+
+
+def _pod_key(agent_id: str) -> str:
+    """On the host's network, a pod and its replacement have the same host name and address."""
+    return hashlib.sha256(f"{agent_id} {proc.first_process_start()}".encode()).hexdigest()[:8]
 
 
 def _agent_id(listen: Address) -> str:

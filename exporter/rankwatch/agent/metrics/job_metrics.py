@@ -8,25 +8,24 @@ from msgspec.structs import astuple
 
 from rankwatch import catalogue
 from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.metrics import page_metrics
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import Histogram
 from rankwatch.agent.workers.view import GroupView, WorkerView
-from rankwatch.catalogue import Sample
+from rankwatch.catalogue import MAX_TEXT, Sample
 from rankwatch.diagnosis.stuck import SHORT_WAIT, is_held_back
 from rankwatch.diagnosis.verdict import Verdict
-
-_MAX_SUMMARY = 1000
 
 
 def verdict(run: str, found: Verdict) -> Iterator[Sample]:
     named = found.culprits or found.suspects
     cause = named[0].cause if named else found.cause
     status = "suspect" if is_held_back(found) else found.status.value
-    summary = found.summary.removeprefix(SHORT_WAIT)[:_MAX_SUMMARY]
-    origin, advice = _value(found.origin), (found.advice or "")[:_MAX_SUMMARY]
+    summary = found.summary.removeprefix(SHORT_WAIT)[:MAX_TEXT]
+    origin, advice = _value(found.origin), (found.advice or "")[:MAX_TEXT]
     yield catalogue.VERDICT, (run, status, _value(cause), summary, origin, advice), 1
     for host in found.hosts[: catalogue.MAX_CULPRITS]:
         yield catalogue.FAULTY_HOST, (run, host, origin), 1
@@ -45,11 +44,12 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
     job = monitor.job
     yield from info(job)
     yield from of_leader(job.run, monitor.verdicts, job.clock())
+    yield from page_metrics.of_job(monitor, scrapers)
 
 
 def info(job: JobClient) -> Iterator[Sample]:
     hello, roster = job.workers[min(job.workers)].info.hello, job.roster
-    where = hello.host, str(roster.own_address), roster.own_pod_ip
+    where = hello.host, str(roster.own_address), roster.own_pod_ip, roster.own_pod_key
     yield catalogue.JOB_INFO, (job.run, *where, *astuple(hello.owner)), 1
 
 

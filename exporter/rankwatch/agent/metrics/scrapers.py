@@ -1,10 +1,14 @@
 """Who scrapes this agent, so that an ended job's last state can be held until they have seen it."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
+from rankwatch.agent.monitor.readers import LONGEST_INTERVAL
+
 _FORGET_AFTER = 300.0
 _MAX_SCRAPERS = 256
+_OVERDUE_AFTER = 1.5  # intervals
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Scraper:
 class Scrapers:
     def __init__(self) -> None:
         self._times: dict[Scraper, deque[float]] = {}
+        self._deliveries: deque[float] = deque(maxlen=2)
         self.invited_at: float | None = None
         """When the agent last listed itself for discovery, if it is listed."""
 
@@ -29,6 +34,27 @@ class Scrapers:
         self._times[scraper] = times
         if len(self._times) > _MAX_SCRAPERS:
             del self._times[next(iter(self._times))]
+
+    def record_delivery(self, collected_at: float) -> None:
+        """The metrics have reached a monitoring system another way, for which no job is held."""
+        self._deliveries.append(collected_at)
+
+    @property
+    def last_read(self) -> float:
+        return max((seen[-1] for seen in self._reads()), default=-math.inf)
+
+    @property
+    def interval(self) -> float:
+        latest = max(self._reads(), key=lambda seen: seen[-1], default=None)
+        return _interval(latest) if latest else LONGEST_INTERVAL
+
+    def are_overdue(self, now: float) -> bool:
+        late = [now - seen[-1] > _OVERDUE_AFTER * _interval(seen) + 1 for seen in self._reads()]
+        return bool(late) and all(late)
+
+    def _reads(self) -> list[deque[float]]:
+        periodic = (seen for scraper, seen in self._times.items() if scraper.is_periodic)
+        return [seen for seen in (*periodic, self._deliveries) if seen]
 
     def is_monitored(self, now: float) -> bool:
         recent = (s for s, seen in self._times.items() if now - seen[-1] < _FORGET_AFTER)
@@ -58,3 +84,7 @@ class Scrapers:
         if periodic or periodic_only or not following:
             return all(len(seen) >= times for seen in periodic)
         return sum(map(len, following.values())) >= times
+
+
+def _interval(seen: deque[float]) -> float:
+    return min(seen[-1] - seen[0], LONGEST_INTERVAL) or LONGEST_INTERVAL

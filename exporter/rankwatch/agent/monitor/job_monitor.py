@@ -10,6 +10,7 @@ from rankwatch.agent.cluster.stopping import Stops
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
+from rankwatch.agent.monitor.readers import Readers
 from rankwatch.agent.monitor.stragglers import StragglerLoop
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.scheduling import Tasks
@@ -22,14 +23,15 @@ _TICK = 0.25
 
 
 class JobMonitor:
-    def __init__(self, job: JobClient, act: Act) -> None:
+    def __init__(self, job: JobClient, act: Act, readers: Readers) -> None:
         self.job = job
-        self.verdicts = VerdictLoop(job, act)
+        self.verdicts = VerdictLoop(job, act, readers)
         self.incidents = self.verdicts.incidents
         self.stragglers = StragglerLoop(job)
         self.stops = Stops(job)
         self._tasks = Tasks(job.warn)
         self._tasks.repeat(self.verdicts.step, _TICK)
+        self._tasks.repeat(self.verdicts.keep_page, _TICK)
         self._tasks.repeat(self.incidents.step, _TICK)
         self._tasks.repeat(self.stops.step, _TICK)
         self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)

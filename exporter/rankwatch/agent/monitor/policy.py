@@ -35,11 +35,16 @@ def needs_stacks(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
     return any(suspect.cause.info.needs_stacks for suspect in verdict.suspects)
 
 
+def is_moving(snapshot: Snapshot) -> bool:
+    """Whether its recorder shows progress."""
+    is_seen = snapshot.joined and not (snapshot.end or snapshot.blind)
+    return is_seen and not snapshot.last_call and snapshot.waited < _MOVING
+
+
 def awaited_but_moving(verdict: Verdict, snapshots: Sequence[Snapshot]) -> set[int]:
     """Ranks that others have long waited for, although their recorders show progress."""
     named = {found.rank for found in (verdict.culprits or verdict.suspects)[:_MAX_READ_CLOSELY]}
-    living = (s for s in snapshots if s.rank in named and s.joined and not s.end)
-    moving = {s.rank for s in living if not s.last_call and s.waited < _MOVING and not s.blind}
+    moving = {s.rank for s in snapshots if s.rank in named and is_moving(s)}
     return moving if _is_long(verdict, snapshots) else set()
 
 
@@ -65,7 +70,7 @@ def sides_of_mismatch(verdict: Verdict) -> set[int]:
 
 
 def should_export(verdict: Verdict, snapshots: Sequence[Snapshot]) -> bool:
-    """The alert rules page on an exported culprit. They use a suspect only beside a symptom."""
+    """An exported culprit pages, unless it is excused. A suspect does only beside a symptom."""
     is_long = _is_long(verdict, snapshots)
     if verdict.status is Status.HEALTHY:
         is_paused = any(found.phase for found in verdict.suspects)

@@ -20,17 +20,20 @@ from rankwatch.agent.monitor.attempts import Attempts
 from rankwatch.agent.monitor.excuses import ExcusedRanks
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis, IncidentTrigger
 from rankwatch.agent.monitor.known_hang import KnownHang
+from rankwatch.agent.monitor.pager import Pager
+from rankwatch.agent.monitor.pages import Page
+from rankwatch.agent.monitor.readers import Readers
 from rankwatch.agent.workers.journal_reader import Stop
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import Reason, State
 from rankwatch.diagnosis import engine, stuck
-from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.diagnosis.verdict import Culprit, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
 # The leader goes on diagnosing for this long after another agent has turned to it.
 _LEASE = 3.0
 _REJUDGED_WITHIN = 0.5
-_EXPLAINED_WITHIN = 15.0
+_EXPLAINED_WITHIN = _STEADY_WITHIN = 15.0
 _HOSTS_PER_SECOND = 200
 _MIN_INTERVAL, _ROUNDS_TO_CONFIRM = 0.7, 4
 # Above this many ranks, even a request uses each agent's cached data and does not read the workers.
@@ -42,10 +45,12 @@ class LeaderReply(msgspec.Struct, frozen=True):
     is_cancelled: bool = False
     is_saving: bool = False
     has_incident: bool = False
+    page: Page | None = None
+    decides_pages: bool = False
 
 
 class VerdictLoop:
-    def __init__(self, job: JobClient, act: Act) -> None:
+    def __init__(self, job: JobClient, act: Act, readers: Readers) -> None:
         self.verdict: Verdict | None = None
         """The latest, our own or the leader's, for as long as there is a problem."""
         self.time_left: float | None = None
@@ -55,6 +60,8 @@ class VerdictLoop:
         """Of all ranks, as the latest round found them."""
         self.incidents = IncidentTrigger(job, self.diagnose, act)
         self.endings = EndingReports(job)
+        self._pager = Pager(job, readers)
+        self.pages, self.reachable = self._pager.pages, self._pager.reachable
         self._job = job
         self._exported: Verdict | None = None
         self._stalled: float | None = None
@@ -69,11 +76,12 @@ class VerdictLoop:
         self._under_way: dict[Question[Snapshot], asyncio.Task[Diagnosis]] = {}
         self._leads_until = self._failure_known_at = -math.inf
         self._next_round, self._quick_rounds = 0.0, 0
+        self._decided_at = job.clock()
         self._wants_stacks = self._leader_is_saving = self._has_told_of_incident = False
 
     @property
     def exported(self) -> Verdict | None:
-        """What ``/metrics`` shows, and so what the alert rules page on."""
+        """What ``/metrics`` shows."""
         return stop.verdict if (stop := self._shown_stop()) else self._exported
 
     @property
@@ -87,6 +95,8 @@ class VerdictLoop:
         """Whether the workers must be kept, even if they have all ended."""
         if self.incidents.is_busy or self._leader_is_saving or self.endings.unsent():
             return True
+        if self._pager.is_busy:
+            return True
         # A follower that has not heard of the incident would take over and save a second one.
         is_followed = self._job.clock() < self._leads_until
         return is_followed and self._has_incident() and not self._has_told_of_incident
@@ -99,11 +109,12 @@ class VerdictLoop:
     def note_restart(self) -> None:
         self.endings, self._hang = EndingReports(self._job), KnownHang()
         self.incidents.note_restart()
+        self.pages.note_restart(self._linger())
         if _is_failure(self.verdict) and self.verdict is not self._counted:
             self._attempts.note_restart(self.verdict)
             self._counted = self.verdict
 
-    def lead(self) -> LeaderReply:
+    def lead(self, page: Page | None) -> LeaderReply:
         """Another agent sees a problem, and has turned to this one."""
         self._leads_until = self._job.clock() + _LEASE + self._interval()
         self._has_told_of_incident = self._has_incident()
@@ -112,27 +123,38 @@ class VerdictLoop:
             self.endings.is_cancelled,
             self.incidents.is_busy,
             self._has_told_of_incident,
+            self.pages.answer(page),
+            self._pager.is_judged,
         )
+
+    async def keep_page(self) -> None:
+        """A loop of its own, so that a hang pages even if ``step`` fails or never returns."""
+        self._pager.step(self.verdict, is_cancelled=self.endings.is_cancelled)
+        if not (self._pager.is_judged or self._stop()):
+            snapshots = [worker.snapshot() for worker in self._job.workers.values()]
+            excused = [found.rank for found in _named(self.verdict) if found.phase]
+            self._pager.decide(self.verdict, snapshots, excused)
 
     async def step(self) -> None:
         await self.endings.send()
         job, began = self._job, self._job.clock()
         if stop := self._stop():
-            self._keep_stop(stop)
+            await self._keep_stop(stop)
             return
         failed = [worker for worker in job.workers.values() if worker.failure]
         if failed and all(worker.failure_is_settling for worker in failed):
             return
-        is_needed = bool(failed) or began < self._leads_until
+        is_needed = bool(failed) or began < self._leads_until or self._pager.needs_verdict
         if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
             self.verdict = self._exported = self._stalled = None
             self._traced, self._verified, self._hang = set(), set(), KnownHang()
             self.states, self._wants_stacks, self._leader_is_saving = {}, False, False
             self.incidents.all_clear()
+            self._note_decided()
             return
         if began < self._next_round:
             return
-        leader = await job.call_leader("lead", None, LeaderReply)
+        leader = await self._call_leader()
         self._leader_is_saving = leader is not None and leader.is_saving
         if leader is None:
             await self._make_verdict(has_failure=bool(failed))
@@ -172,10 +194,24 @@ class VerdictLoop:
         judged = self._debouncer.judge(found, snapshots, self._job.clock())
         return self._attempts.annotate(self._hang.keep(judged, snapshots)), snapshots
 
+    async def _call_leader(self) -> LeaderReply | None:
+        offered = self.pages.offer() if self._job.roster.predecessors else None
+        if leader := await self._job.call_leader("lead", offered, LeaderReply):
+            self.pages.merge(leader.page, is_leaders=True)
+            if leader.decides_pages:
+                self._note_decided()
+        return leader
+
+    def _note_decided(self) -> None:
+        self._decided_at = self._job.clock()
+        self._pager.note_judged(self._interval())
+
     async def _make_verdict(self, *, has_failure: bool) -> None:
-        known = self.verdict
+        known, page = self.verdict, self.pages.current
         is_over = has_failure and all(worker.has_ended for worker in self._job.workers.values())
+        is_over &= page is not None and page.has_failure
         if is_over and known and _is_failure(known) and known.culprits and not known.will_restart:
+            self._note_decided()
             return  # the other agents are leaving, so a new round would only see less
         self._wants_stacks |= has_failure
         if not self._wants_stacks:
@@ -185,7 +221,9 @@ class VerdictLoop:
             verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
             if await self._look_closer(verdict, snapshots):
                 verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
-        if any(s.has_failed for s in snapshots) or self._debouncer.is_steady(self._job.clock()):
+        now = self._job.clock()
+        is_steady = any(s.has_failed for s in snapshots) or self._debouncer.is_steady(now)
+        if is_steady:
             self.verdict = verdict
             self._hang.note(verdict)
             self.states = {one.rank: one.state for one in snapshots if one.state}
@@ -193,7 +231,12 @@ class VerdictLoop:
             self._exported = verdict if policy.should_export(verdict, snapshots) else None
             self._stalled = stuck.unrecorded_stall(verdict, snapshots) if self._exported else None
             self.time_left = stuck.time_left(snapshots)
-            self.excuses.update(verdict, snapshots, self._job.clock())
+            self.excuses.update(verdict, snapshots, now)
+            self._decided_at = now
+        # A verdict that keeps changing names nobody, but the ranks' own symptoms still page.
+        if (is_steady or now - self._decided_at > _STEADY_WITHIN) and not self._stop():
+            self._pager.decide(verdict if is_steady else None, snapshots, self.excuses.at(now))
+            self._pager.note_judged(self._interval())
 
     async def _look_closer(self, verdict: Verdict, snapshots: list[Snapshot]) -> bool:
         """Have a few ranks read for what their snapshots lack. Returns whether any was asked."""
@@ -230,8 +273,12 @@ class VerdictLoop:
         will_restart = any(found and found.reason is Reason.RESTARTING for found in outcomes)
         return msgspec.structs.replace(stop.verdict, will_restart=will_restart)
 
-    def _keep_stop(self, stop: Stop) -> None:
-        now, linger = self._job.clock(), max(w.info.linger for w in self._job.workers.values())
+    async def _keep_stop(self, stop: Stop) -> None:
+        if self.pages.current is None:  # a blocked rank's agent may not have heard of it yet
+            await self._call_leader()
+        self.pages.note_stop(stop)
+        self._note_decided()
+        now, linger = self._job.clock(), self._linger()
         self.verdict, self._last_stop = self._after(stop), stop
         self._failure_known_at, self._shows_stop_until = now, now + linger
         self._exported = self._stalled = self.time_left = None
@@ -246,6 +293,9 @@ class VerdictLoop:
         is_recent = self._job.clock() < self._shows_stop_until and not is_replaced
         return self._stop() or (self._last_stop if is_recent else None)
 
+    def _linger(self) -> float:
+        return max(worker.info.linger for worker in self._job.workers.values())
+
     def _has_incident(self) -> bool:
         return any(worker.has_incident for worker in self._job.workers.values())
 
@@ -255,6 +305,10 @@ class VerdictLoop:
 
 def _is_failure(verdict: Verdict | None) -> bool:
     return verdict is not None and verdict.status is Status.FAILED
+
+
+def _named(verdict: Verdict | None) -> tuple[Culprit, ...]:
+    return (verdict.culprits or verdict.suspects) if verdict else ()
 
 
 def brief(verdict: Verdict) -> Verdict:

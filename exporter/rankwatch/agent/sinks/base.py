@@ -19,6 +19,8 @@ class Scrapes(Protocol):
         self, run: str, rank: int, *, since: float, times: int, now: float, periodic_only: bool
     ) -> bool: ...
 
+    def record_delivery(self, collected_at: float) -> None: ...
+
 
 class Agent(Protocol):
     """What a sink may use of the agent."""

@@ -1,7 +1,7 @@
 """What a job's agents ask of each other. The key that they send also says which job is meant."""
 
 import hmac
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -12,11 +12,13 @@ from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.monitor.pages import Page
 from rankwatch.agent.performance.stragglers import Report
 from rankwatch.agent.web import access, queries
 from rankwatch.records.snapshot import Snapshot
 
 _T = TypeVar("_T")
+_MAYBE_PAGE: Any = Page | None
 
 
 class PeerRoutes:
@@ -35,7 +37,7 @@ class PeerRoutes:
             case "relay":
                 reply = await found.job.relay(await _body(request, Relay))
             case "lead":
-                reply = found.verdicts.lead()
+                reply = found.verdicts.lead(await _body(request, _MAYBE_PAGE))
             case "ended":
                 found.verdicts.endings.receive(await _body(request, list[Snapshot]))
                 reply = True

@@ -66,6 +66,7 @@ class _Series:
     def _reply(self, worker: Worker) -> bytes:
         run = worker.info.run
         runs = [run] if self._speaks_for_job(worker) else []
+        began = self._host.clock()
         families = [
             (family.name, family.documentation, family.type, [s[:3] for s in family.samples])
             for family in self._host.exposition([worker.view()], runs).collect()
@@ -73,6 +74,8 @@ class _Series:
             # because it would vanish with the worker, which the rules take for a lost agent.
             if not family.name.startswith("process_") and not family.name.endswith("_live_workers")
         ]
+        if runs:
+            self._host.scrapers.record_delivery(began)
         return msgspec.json.encode({"run": run, "families": families})
 
     def _speaks_for_job(self, worker: Worker) -> bool:

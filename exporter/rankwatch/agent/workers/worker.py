@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.agent.recorders.base import ReadPolicy, Recorder
@@ -20,7 +22,7 @@ from rankwatch.agent.sources.host import HostEvidence
 from rankwatch.agent.sources.poller import Poller
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
-from rankwatch.agent.workers import snapshot
+from rankwatch.agent.workers import snapshot, symptoms
 from rankwatch.agent.workers.deadlines import Deadlines
 from rankwatch.agent.workers.health import Health
 from rankwatch.agent.workers.info import WorkerInfo
@@ -202,7 +204,8 @@ class Worker:
         view = self.view()
         alive = self.outcome.last_view if self.outcome else view
         tracks, end = self._tracks(alive.progress), self.end()
-        return snapshot.build(view, alive, tracks, self._recorders, self._postmortem, end, history)
+        found = snapshot.build(view, alive, tracks, self._recorders, self._postmortem, end, history)
+        return replace(found, symptoms=symptoms.of(view, is_settling=self.failure_is_settling))
 
     def history(self) -> tuple[StatusSample, ...]:
         return tuple(self._history)

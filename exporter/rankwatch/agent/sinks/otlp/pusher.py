@@ -103,8 +103,9 @@ class OtlpPusher(Sink):
             await asyncio.sleep(left if 0 < left < _POLL_INTERVAL else _POLL_INTERVAL)
 
     def _collect_if_due(self) -> None:
-        """Waits for the push in progress, unless a worker has ended and will soon be gone."""
-        ends = (w.final_since for run in self.agent.runs.values() for w in run.values())
+        """Waits for the push in progress, unless a worker has ended or a page has changed."""
+        ends = [w.final_since for run in self.agent.runs.values() for w in run.values()]
+        ends += [found.verdicts.pages.changed_at for found in self.agent.jobs.values()]
         if any(since is not None and since > self._collected_at for since in ends):
             self._collect()
             self._trace_queue.retry_now()
@@ -132,7 +133,8 @@ class OtlpPusher(Sink):
         await sender.open()
         while not sender.is_closed:
             collected_at, export = await self._next_push.get()
-            await sender.send(export)
+            if not await sender.send(export):
+                self.agent.scrapers.record_delivery(collected_at)
             self._sent_up_to = max(self._sent_up_to, collected_at)
             self._warn()
 

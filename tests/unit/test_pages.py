@@ -1,0 +1,255 @@
+"""When the agents open and close a page, as scrapes show it. The threshold is 20 s."""
+
+import asyncio
+import contextlib
+import signal
+
+import pytest
+
+from rankwatch import catalogue
+from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.catalogue import PageAlert
+from rankwatch.diagnosis import engine
+from tests.harness.client import Metrics
+
+CULPRIT, STUCK, _, NEAR_TIMEOUT, UNHEALTHY = ORDER = [name.value for name in PageAlert]
+SCRAPE = (
+    b"GET /metrics HTTP/1.0\r\nHost: localhost\r\nX-Prometheus-Scrape-Timeout-Seconds: 9\r\n\r\n"
+)
+READ = (catalogue.PAGE.name + "{", catalogue.REACHABLE.name + "{")
+
+
+class Watcher:
+    """Scrapes each host in turn, and says what the paging rules and the routing make of that.
+
+    It is a model of them, so that minutes pass in a moment. The real ones have tests of their own.
+    """
+
+    def __init__(self, job, patch, interval):
+        self.job, self.interval, self.unscraped, self.isolated = job, interval, set(), set()
+        self.history = [frozenset()]
+        """The alerts that were not inhibited, at each change."""
+        self.firing, self._last = set(), {}
+        real_call = Caller.call
+
+        async def call(caller, to, *more):
+            ends = {
+                host for host in job.hosts if to == host.address or caller is host.agent._caller
+            }
+            if ends & self.isolated:
+                await asyncio.sleep(more[4])
+                raise Unavailable("gave no answer")
+            return await real_call(caller, to, *more)
+
+        patch.setattr(Caller, "call", call)
+        self._scraping = job.loop.create_task(self._keep_scraping())
+        job.run_for(2 * interval)
+
+    @property
+    def pages(self):
+        """What would be sent: each set of alerts that has one which was not there before."""
+        changes = zip(self.history, self.history[1:], strict=False)
+        return [sorted(now) for before, now in changes if now - before]
+
+    def lose(self, host):
+        self.unscraped.add(host)
+        self.isolated.add(host)
+
+    def until_paged(self, at_most=120):
+        return self.job.seconds_until(lambda: self.firing, at_most)
+
+    def until_resolved(self, at_most=120):
+        return self.job.seconds_until(lambda: not self.firing, at_most)
+
+    async def _keep_scraping(self):
+        while True:
+            for host in self.job.hosts:
+                if host not in self.unscraped:
+                    with contextlib.suppress(ConnectionError):
+                        await self._scrape(host)
+                await asyncio.sleep(self.interval / len(self.job.hosts))
+
+    async def _scrape(self, host):
+        reader, writer = await asyncio.open_connection(host.address.host, host.address.port)
+        with contextlib.closing(writer):
+            writer.write(SCRAPE)
+            lines = (await reader.read()).decode().splitlines(keepends=True)
+        metrics = Metrics("".join(line for line in lines if line.startswith(READ)))
+        for name in READ:
+            for one in metrics.select(name[:-1]):
+                self._last[host, tuple(one.labels.items())] = one.value
+        self._evaluate()
+
+    def _evaluate(self):
+        said = [(dict(labels), value) for (_, labels), value in self._last.items()]
+        reached = {one["rank"] for one, value in said if value and "page" not in one}
+        closed = [one for one, value in said if not value]
+        self.firing = {
+            (one["alert"], one["rank"], one["reason"] or one["cause"] * bool(one["rank"]))
+            for one, _ in said
+            if "page" in one and one not in closed
+            if not (one["cause"] == "unreachable" and one["rank"] in reached)
+        }
+        first = min((ORDER.index(name) for name, *_ in self.firing), default=None)
+        sent = frozenset(one for one in self.firing if ORDER.index(one[0]) == first)
+        if sent != self.history[-1]:
+            self.history.append(sent)
+
+
+@pytest.fixture
+def watch(start_job, monkeypatch):
+    def start(interval=5, **options):
+        job = start_job(**options)
+        return job, Watcher(job, monkeypatch, interval)
+
+    return start
+
+
+def absent(rank):
+    return [(CULPRIT, str(rank), "absent")]
+
+
+def unreachable(*ranks):
+    return [(CULPRIT, str(rank), "unreachable") for rank in ranks]
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_hang_is_one_page_with_its_companion_and_the_next_hang_is_another(watch, hosts):
+    job, watcher = watch(hosts=hosts)
+    for count in (1, 2):
+        job.ranks[2].trains = False
+        assert 20 <= watcher.until_paged() <= 28
+        job.run_for(10)
+        assert watcher.firing == {*absent(2), (STUCK, "", "")}
+        job.ranks[2].trains = True
+        assert watcher.until_resolved() <= 15
+        assert watcher.pages == [absent(2)] * count
+
+
+def test_a_page_keeps_its_labels_when_the_verdict_changes_and_its_text_follows(watch):
+    job, watcher = watch()
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    job.ranks[2].holds_gil = True
+    job.seconds_until(lambda: job.hosts[0].named() == {2: "gil"})
+    job.run_for(10)
+    assert watcher.pages == [absent(2)]
+    (text,) = job.hosts[0].metrics().select(catalogue.PAGE_TEXT.name)
+    assert "holds its GIL" in text.labels["summary"]
+
+
+@pytest.mark.parametrize("seconds", [19.5, 20.5, 21.5, 22.5])
+def test_a_hang_that_ends_at_the_threshold_pages_with_its_rank_or_not_at_all(watch, seconds):
+    job, watcher = watch(hosts=2, interval=0.5)
+    job.ranks[2].trains = False
+    job.run_for(seconds)
+    job.ranks[2].trains = True
+    job.run_for(6)
+    assert watcher.pages in ([], [absent(2)])
+    assert not watcher.firing
+
+
+@pytest.mark.parametrize("lost", [0, 1], ids=["the leader", "a follower"])
+@pytest.mark.parametrize("heals", [False, True], ids=["still hung", "healed"])
+def test_a_lost_host_that_comes_back_adds_no_page(watch, lost, heals):
+    job, watcher = watch(hosts=2, interval=2)
+    own = job.ranks[2 * lost : 2 * lost + 2]
+    watcher.lose(job.hosts[lost])
+    own[0].trains = False
+    watcher.until_paged()
+    job.run_for(15)
+    watcher.unscraped.clear()  # Prometheus gets through before the other agent does
+    job.run_for(3)
+    watcher.isolated.clear()
+    own[0].trains = heals
+    job.run_for(25)
+    assert bool(watcher.firing) != heals
+    own[0].trains = True
+    watcher.until_resolved()
+    job.run_for(5)
+    assert watcher.pages == [unreachable(*(rank.rank for rank in own))]
+
+
+def test_a_page_outlasts_its_leader_and_the_next_agent_closes_it(watch):
+    job, watcher = watch(hosts=2)
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    watcher.lose(job.hosts[0])
+    job.run_for(40)
+    assert watcher.firing
+    job.ranks[2].trains = True
+    watcher.until_resolved(at_most=30)
+    assert watcher.pages == [absent(2)]
+
+
+def test_agents_that_lose_only_each_other_blame_no_rank(watch):
+    job, watcher = watch(hosts=2)
+    watcher.isolated.add(job.hosts[1])
+    for rank in job.ranks[:2]:
+        rank.next_op = "broadcast"  # so that all ranks wait
+    watcher.until_paged()
+    job.run_for(20)
+    watcher.isolated.clear()
+    job.run_for(20)
+    assert watcher.pages == [[(STUCK, "", "")]]
+
+
+def test_an_agent_that_starts_again_goes_on_with_its_page_and_closes_it(watch):
+    job, watcher = watch()
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    job.hosts[0].stop_agent()
+    job.hosts[0].start_agent()
+    job.run_for(30)
+    job.ranks[2].trains = True
+    watcher.until_resolved(at_most=15)
+    assert watcher.pages == [absent(2)]
+
+
+def test_a_hang_pages_although_no_verdict_can_be_made(watch, monkeypatch, caplog):
+    job, watcher = watch()
+    monkeypatch.setattr(engine, "diagnose", lambda *_: 1 / 0)
+    job.ranks[2].trains = False
+    assert 20 <= watcher.until_paged() <= 35
+    job.ranks[2].trains = True
+    watcher.until_resolved(at_most=15)
+    assert watcher.pages == [[(STUCK, "", "")]]
+    caplog.clear()
+
+
+def test_a_pause_holds_the_page_back_until_its_deadline_but_a_victims_does_not(watch):
+    job, watcher = watch(hosts=2)
+    job.ranks[0].declare_phase("waiting")
+    job.ranks[2].declare_phase("save", timeout=50)
+    job.ranks[2].trains = False
+    assert 50 <= watcher.until_paged() <= 58
+    job.run_for(10)
+    assert watcher.firing == {*absent(2), (STUCK, "", ""), (UNHEALTHY, "2", "overdue")}
+    assert watcher.pages == [absent(2)]
+
+
+def test_a_death_stays_open_after_the_job_has_gone(watch):
+    job, watcher = watch(hosts=2, stuck_after=300)
+    job.ranks[3].raise_error("ValueError")
+    job.run_for(0.1)
+    for rank in job.ranks[:3]:
+        rank.raise_error("RuntimeError", lost_peer=True)
+    assert watcher.until_paged() <= 8
+    job.seconds_until(lambda: not any(host.agent.jobs for host in job.hosts))
+    assert watcher.pages == [[(CULPRIT, "3", "dead")]]
+    assert watcher.firing == {(CULPRIT, "3", "dead"), (UNHEALTHY, "3", "dead")}
+
+
+def test_cancelling_a_hung_job_closes_its_page_in_one_scrape_and_opens_no_other(watch):
+    job, watcher = watch(hosts=2)
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    job.run_for(10)
+    job.hosts[1].launcher.write("stop_requested", at=job.loop.now)
+    for rank in job.ranks[2:]:
+        rank.kill(signal.SIGTERM)
+    assert watcher.until_resolved() <= 6
+    job.run_for(25)  # the other host is slow to end
+    assert watcher.pages == [absent(2)]
+    assert not watcher.firing
