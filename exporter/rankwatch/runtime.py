@@ -102,6 +102,13 @@ class AgentDir:
         _make_directory(self.path.parent, private=self.path.parent in _default_roots())
         _make_directory(self.path, private=True)
 
+    def remove_if_unused(self) -> None:
+        """Only an empty directory goes, which no agent has ever had."""
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+            if self.path.parent in _default_roots():
+                self.path.parent.rmdir()
+
     def agent(self) -> AgentState:
         try:
             with open(self.path / AGENT_FILE, "rb") as file:

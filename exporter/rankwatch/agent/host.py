@@ -118,7 +118,8 @@ class Host:
     def _was_seen(self, worker: Worker) -> bool:
         """Whether scrapers and sinks have had their chance to see how the worker ended."""
         info, launcher, since, now = worker.info, worker.launcher, worker.final_since, self.clock()
-        if since is None or worker.journal.gone_at is None or self.jobs[info.run].verdicts.is_busy:
+        is_over = worker.journal.gone_at is not None or (info.shutdown and info.shutdown.may_stay)
+        if since is None or not is_over or self.jobs[info.run].verdicts.is_busy:
             return False
         since = max(since, self.jobs[info.run].verdicts.pages.changed_at)
         if any(sink.needs_time_for(since) for sink in self.sinks):

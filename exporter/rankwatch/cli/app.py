@@ -149,7 +149,7 @@ def diagnose(
 ) -> None:
     """Name the rank and the cause, from logs, dump files, an archive, an incident or an agent.
 
-    A path of - stands for standard input.
+    A path of - stands for standard input, and the address :0 for your agent on this host.
 
     Exits with 0 for a healthy job, 1 for any other verdict, and 2 for unusable input.
     """
@@ -159,7 +159,8 @@ def diagnose(
 
     try:
         if len(source) == 1 and remote.is_url(source[0]):
-            finding = command.from_agent(source[0], flags["run"], _trust(flags), with_tables=tables)
+            url, trust = _agent_at(source[0], flags)
+            finding = command.from_agent(url, flags["run"], trust, with_tables=tables)
         else:
             finding = command.from_files([Path(path) for path in source], is_one_run=one_run)
     except Unusable as error:
@@ -172,7 +173,7 @@ def diagnose(
 
 @_command("stacks")
 def stacks(
-    url: Annotated[str, typer.Argument(metavar="URL", show_default=False)],
+    url: Annotated[str, typer.Argument(metavar="[URL]", show_default=False)] = ":0",
     rank: Annotated[str | None, _option("RANKS", "Only these, such as 3 or 0-7,16.")] = None,
     native: Annotated[
         bool, typer.Option("--native", help="Add C++ frames. This pauses each worker briefly.")
@@ -183,7 +184,10 @@ def stacks(
     as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
     **flags: Any,
 ) -> None:
-    """Print a live job's stacks: identical ones merged, and the odd ones first."""
+    """Print a live job's stacks: identical ones merged, and the odd ones first.
+
+    Without a URL, it asks your agent on this host.
+    """
     from rankwatch.cli import remote
     from rankwatch.cli.diagnose import printable
     from rankwatch.dumps import Unusable
@@ -191,7 +195,8 @@ def stacks(
     query = {"run": flags["run"], "rank": rank, "format": "json" if as_json else "text"}
     query |= {"native": "1" if native else None, "subprocesses": "1" if subprocesses else None}
     try:
-        text = remote.get(url, "/stacks", query, _trust(flags)).decode(errors="replace")
+        url, trust = _agent_at(url, flags)
+        text = remote.get(url, "/stacks", query, trust).decode(errors="replace")
     except Unusable as error:
         _fail(printable(str(error)))
     typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
@@ -212,7 +217,8 @@ def timeline(
     try:
         if len(source) == 1 and remote.is_url(source[0]):
             query = {"run": flags["run"], "format": "perfetto"}
-            drawn = remote.get(source[0], "/trace", query, _trust(flags))
+            url, trust = _agent_at(source[0], flags)
+            drawn = remote.get(url, "/trace", query, trust)
         else:
             drawn = command.timeline_of([Path(path) for path in source], is_one_run=one_run)
         out.write_bytes(drawn)
@@ -236,8 +242,10 @@ def doctor(
     from rankwatch.cli.remote import Trust
 
     chosen = _resolve(flags, is_client=True)
-    run = flags["run"]
-    checks = command.of_agent(url, run, Trust.of(chosen)) if url else command.of_this_host(chosen)
+    if url in (None, ":0"):
+        checks = command.of_this_host(chosen)
+    else:
+        checks = command.of_agent(str(url), flags["run"], Trust.of(chosen))
     typer.echo(msgspec.json.encode(checks) if as_json else command.as_text(checks))
     raise typer.Exit(1 if any(check.result == "problem" for check in checks) else 0)
 
@@ -316,10 +324,10 @@ def _resolve(
     return chosen
 
 
-def _trust(flags: Mapping[str, object]) -> Trust:
-    from rankwatch.cli.remote import Trust
+def _agent_at(url: str, flags: Mapping[str, Any]) -> tuple[str, Trust]:
+    from rankwatch.cli import remote
 
-    return Trust.of(_resolve({**flags, "run": None}, is_client=True))
+    return remote.locate(url, flags["run"], _resolve({**flags, "run": None}, is_client=True))
 
 
 def _fail(message: str, status: int = 2, run: str | None = None) -> NoReturn:

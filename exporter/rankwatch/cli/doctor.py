@@ -31,22 +31,27 @@ def of_this_host(options: Options) -> list[Check]:
     if sys.platform != "linux":
         return [Check("system", "problem", f"this is {sys.platform}", "workers need Linux")]
     checks = [_torch(), _recorder(), _ptrace(), _incident_dir(options)]
+    if environment.SITE_PYTHON in os.environ or environment.is_disabled():
+        checks.append(_site())
     if options.targets_dir:
         checks.append(_targets_dir(options.targets_dir))
     try:
         agent_dir = runtime.open_agent_dir(options)
+        agent_dir.remove_if_unused()
     except runtime.SetupError as error:
         return [*checks, Check.failed("runtime", str(error)), _port(options.listen)]
     checks.append(Check("runtime", "ok", f"workers and agent meet in {agent_dir.path}"))
-    if not agent_dir.agent().alive:
+    # Outside its job, nobody knows which port an agent has taken, or which variables it had.
+    agents = [agent for agent in runtime.running_agents(options) if not agent.listen.port]
+    if agent_dir.agent().alive and (agent_dir.listen.port or agent_dir.slurm_job):
+        agents = [agent_dir]
+    if not agents:
         peers = Check("peers", "note", "checked only while a job runs")
         return [*checks, *_host_evidence(), _port(options.listen), peers]
-    host = "127.0.0.1" if agent_dir.listen.host in ("", "0.0.0.0", "::") else agent_dir.listen.host
-    url = f"{'https' if agent_dir.agent().tls else 'http'}://{Address(host, agent_dir.listen.port)}"
-    known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
-    # The name is not checked: the agent is on this host, and its certificate may omit loopback.
-    trust = remote.Trust(options.token_file, known, check_name=False)
-    return [*checks, *of_agent(url, options.run, trust)]
+    for agent in [agent for agent in agents if agent.slurm_job == options.run] or agents:
+        url, trust = remote.on_this_host(agent, options)
+        checks += of_agent(url, options.run, trust)
+    return checks
 
 
 def of_agent(url: str, run: str | None, trust: remote.Trust) -> list[Check]:
@@ -79,6 +84,20 @@ def _torch() -> Check:
         return check_torch(importlib.metadata.version("torch"))
     except importlib.metadata.PackageNotFoundError:
         return Check("torch", "note", "not in this environment; only the workers need it")
+
+
+def _site() -> Check:
+    """Whether the variables of ``rankwatch env`` would export a job that started here."""
+    python = os.environ.get(environment.SITE_PYTHON, "")
+    if environment.is_disabled():
+        return Check("site", "problem", "no job is exported", f"unset {environment.DISABLE}")
+    if not any(type(finder).__name__ == "_RankwatchFinder" for finder in sys.meta_path):
+        why = "PYTHONPATH lacks rankwatch's directory, or has another sitecustomize ahead of it"
+        return Check("site", "problem", why, 'put it first again: eval "$(rankwatch env)"')
+    if not os.access(python, os.X_OK):
+        why = f"{python} is not here, so an agent runs on the job's own Python"
+        return Check("site", "note", why, "install rankwatch there, or mount the site's")
+    return Check("site", "ok", f"every torch job is exported, by an agent on {python}")
 
 
 def _recorder() -> Check:
@@ -134,4 +153,5 @@ def _port(listen: Address) -> Check:
         runtime.bind(listen).close()
     except runtime.SetupError as error:
         return Check.failed("port", str(error))
-    return Check("port", "ok", f"{listen} is free, and no agent runs yet")
+    what = f"{listen} is free" if listen.port else "an agent takes any free port"
+    return Check("port", "ok", f"{what}, and no agent runs yet")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import os
 import re
 import ssl
 import urllib.error
@@ -12,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from rankwatch import tls
+from rankwatch import runtime, tls
 from rankwatch.dumps import Unusable
-from rankwatch.options import DEFAULT_PORT, Options, is_loopback, read_token
+from rankwatch.options import DEFAULT_PORT, Address, Options, is_loopback, read_token
 
 _REQUEST_TIMEOUT = 60.0
 _ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|incidents|store)?/*$")
@@ -38,8 +39,37 @@ class Trust:
 
 
 def is_url(text: str) -> bool:
-    looks_like_one = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d+(/.*)?", text)
+    looks_like_one = re.fullmatch(r"([\w.-]*|\[[0-9a-fA-F:]+\]):\d+(/.*)?", text)
     return "://" in text or (bool(looks_like_one) and not Path(text).exists())
+
+
+def on_this_host(agent_dir: runtime.AgentDir, options: Options) -> tuple[str, Trust]:
+    agent, host = agent_dir.agent(), agent_dir.listen.host
+    address = Address("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, agent.port)
+    known = tuple(filter(None, (options.tls_ca_file, options.tls_cert_file)))
+    # The name is not checked: the agent is on this host, and its certificate may omit loopback.
+    trust = Trust(options.token_file, known, check_name=False)
+    return f"{'https' if agent.tls else 'http'}://{address}", trust
+
+
+def locate(url: str, run: str | None, options: Options) -> tuple[str, Trust]:
+    """``:0`` stands for this user's agent on this host, whichever port it has."""
+    if not re.fullmatch(r"(localhost|127\.0\.0\.1)?:0", url):
+        return "localhost" * url.startswith(":") + url, Trust.of(options)
+    agents = runtime.running_agents(options)
+    job = run or os.environ.get("SLURM_JOB_ID")
+    agents = [agent for agent in agents if agent.slurm_job == job] or agents
+    found = [on_this_host(agent, options) for agent in agents]
+    if not found:
+        raise Unusable(
+            "none of your agents runs on this host; ask on the job's host as its user, "
+            "or give the address from the page"
+        )
+    if len(found) > 1:
+        jobs = (f" (Slurm job {agent.slurm_job})" * bool(agent.slurm_job) for agent in agents)
+        choices = ", ".join(where + job for (where, _), job in zip(found, jobs, strict=True))
+        raise Unusable(f"several of your agents run on this host; name one of {choices}")
+    return found[0]
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

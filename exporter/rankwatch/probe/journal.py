@@ -80,6 +80,7 @@ class Journal:
         # Built under a hidden name, so that the agent never finds a journal without its lock.
         draft = agent_dir.path / f".{self.name}"
         try:
+            agent_dir.make()  # see AgentDir.remove_if_unused
             draft.mkdir(mode=0o700)
             self._first = self._latest = _File(draft / runtime.JOURNAL, _ROTATE_SIZE)
             self._locked = [self._first]
@@ -141,6 +142,7 @@ class Journal:
         """Removing the directory is the agent's job, unless there is no agent."""
         if not self._agent_dir.agent().alive:
             shutil.rmtree(self.directory, ignore_errors=True)
+            self._agent_dir.remove_if_unused()
 
     def _rotate(self) -> None:
         """Continue in a new file. The first file stays, since it holds the lock."""
@@ -173,15 +175,21 @@ def _line(event: str, fields: dict[str, object]) -> bytes:
 
 
 def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
-    """The journals of this process's ancestors, by name: the latest event of each kind."""
+    """The journals of this process's ancestors, by name and nearest first."""
     found = {}
     for pid in proc.ancestors(os.getpid()):
         for directory in agent_dir.path.glob(f"[!.]*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
-                latest: dict[str, Any] = {}
-                with contextlib.suppress(OSError, ValueError):
-                    for line in (directory / runtime.JOURNAL).read_bytes().splitlines():
-                        event = json.loads(line)
-                        latest[event["event"]] = event
-                found[directory.name] = latest
+                found[directory.name] = latest_events(directory)
     return found
+
+
+def latest_events(directory: Path) -> dict[str, Any]:
+    """The latest event of each kind in another process's journal."""
+    latest: dict[str, Any] = {}
+    for name in (runtime.JOURNAL, runtime.NEXT_JOURNAL):
+        with contextlib.suppress(OSError, ValueError):
+            for line in (directory / name).read_bytes().splitlines():
+                event = json.loads(line)
+                latest[event["event"]] = event
+    return latest

@@ -22,6 +22,7 @@ from rankwatch.probe import (
     identity,
     imports,
     journal,
+    last_scrape,
     profiling,
     progress,
     ray_train,
@@ -84,12 +85,6 @@ class _Session:
         """From here on, it is too late to opt out."""
         return self._agent_dir is not None
 
-    @property
-    def _is_unasked(self) -> bool:
-        """Whether only the site's variables brought us here, as into every process with torch."""
-        is_asked = self._started or environment.LAUNCHER in os.environ
-        return environment.SITE_PYTHON in os.environ and not is_asked
-
     @_never_raises
     def start(self, keywords: Mapping[str, object]) -> None:
         if self._started:
@@ -98,7 +93,7 @@ class _Session:
             return
         self._started = True
         agent_dir = self._configure(keywords)
-        if self._options.tls_cert_file and environment.LAUNCHER in os.environ:
+        if self._options.tls_cert_file and (environment.LAUNCHER in os.environ or self._worker):
             agent = agent_dir.agent()  # the launcher may know nothing of the script's options
             if agent.alive and not agent.tls:
                 self._warn("tls", runtime.without_tls(agent_dir.listen))
@@ -141,10 +136,12 @@ class _Session:
             torch_api.on_group_created(self._on_group_created)
             torch_api.on_expired_timers(self.capture_expired_timers)
             torch_api.delay_teardown_after_abort()
+            if _is_unwrapped():
+                torch_api.on_launching(self._on_launching, self._on_stop_signal)
             torch_api.on_users_profiler(profiling.note_users_profiler, when_watched=profiling.allow)
         if self._worker:
             self._worker.attach()
-        elif identity.is_launched_worker(os.environ) and not self._is_unasked:
+        elif identity.is_launched_worker(os.environ) and (self._started or not _is_unwrapped()):
             launched = identity.launched_as(os.environ)
             assert launched
             self._export(launched, None, initialising=False)
@@ -173,21 +170,53 @@ class _Session:
     @_never_raises
     def end(self, *, is_killed_next: bool = False) -> None:
         self.off = True
-        if self._worker:
-            self._worker.end(is_killed_next=is_killed_next)
-        if self._parent_journal:
-            self._parent_journal.tidy()
-        elif self._attached and (launcher := os.environ.get(environment.LAUNCHER)):
+        worker, error = self._worker, getattr(sys, "last_value", None)
+        may_stay = _is_unwrapped() and not (is_killed_next or (worker and worker.launcher))
+        if worker:
+            worker.end(is_killed_next=is_killed_next, may_stay=may_stay)
+        if own := self._parent_journal:
+            if environment.SITE_PYTHON in os.environ:
+                self._report_as_torchrun(error, own.write)
+                own.write("finished", pid=os.getpid(), status=int(error is not None))
+                self._stay_for([own.directory], self._options)
+            own.tidy()
+        elif launcher := os.environ.get(environment.LAUNCHER):
+            self._report_as_torchrun(error, functools.partial(self._tell_launcher, launcher))
+        elif may_stay:
+            # A process that only started the ranks has read no options yet.
+            chosen = self._options if self._agent_dir else options.resolve({}, os.environ)[0]
+            own_run = {worker.journal.directory: worker.run} if worker else {}
+            self._stay_for(last_scrape.ended_ranks(chosen, own_run), chosen)
+
+    def _report_as_torchrun(self, error: BaseException | None, write: Callable[..., None]) -> None:
+        """Only torchrun, which this may be, can tell a stray SIGTERM from a cancellation."""
+        if self._attached:
             from rankwatch.probe import torch_api
 
-            # Only torchrun, which this may be, can tell a stray SIGTERM from a cancellation.
-            error = getattr(sys, "last_value", None)
             if statuses := torch_api.failed_children(error):
-                agent_dir = self._agent_dir or self._configure({})
-                journal.tell_launcher(agent_dir.path / launcher, "gave_up", statuses=statuses)
+                write("gave_up", statuses=statuses)
             elif torch_api.was_told_to_stop(error):
-                agent_dir = self._agent_dir or self._configure({})
-                journal.tell_launcher(agent_dir.path / launcher, "signalled", at=time.monotonic())
+                write("signalled", at=time.monotonic())
+
+    def _tell_launcher(self, launcher: str, event: str, **fields: object) -> None:
+        agent_dir = self._agent_dir or self._configure({})
+        journal.tell_launcher(agent_dir.path / launcher, event, **fields)
+
+    def _stay_for(self, directories: list[Path], chosen: options.Options) -> None:
+        if directories:
+            with contextlib.suppress(BaseException):  # from the script's handler of a signal
+                last_scrape.wait(directories, chosen, self._who())
+
+    @_never_raises
+    def _on_launching(self) -> None:
+        """As torchrun. The first rank to join a group starts the agent, so there may be none."""
+        if not (self._parent_journal or self._worker):
+            self._begin_parent_journal(self._agent_dir or self._configure({}))
+
+    @_never_raises
+    def _on_stop_signal(self) -> None:
+        if self._parent_journal:
+            self._parent_journal.write("stop_requested", at=time.monotonic())
 
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
@@ -259,10 +288,11 @@ class _Session:
         ancestors = journal.of_ancestors(agent_dir)
         if any(_is_helper_of(events, position, initialising) for events in ancestors.values()):
             return
+        above = (name for name in ancestors if name.startswith("launcher-") and _is_unwrapped())
         self._worker = Worker(
             agent_dir,
             self._options,
-            launcher=os.environ.get(environment.LAUNCHER),
+            launcher=next(above, os.environ.get(environment.LAUNCHER)),
             ancestors=list(ancestors),
             supervise_agent=self._supervise_agent,
             warn=self._warn,
@@ -272,6 +302,8 @@ class _Session:
         if self._attached:
             self._worker.attach()
         self._worker.serve()
+        if _is_unwrapped() and not self._started:
+            targets_dir.check(self._options, self._warn)
         # A multiprocessing child may leave through os._exit, and forgets its error before atexit.
         util = sys.modules.get("multiprocessing.util")
         if util and util.process.parent_process():
@@ -283,12 +315,15 @@ class _Session:
         if environment.LAUNCHER in os.environ:
             return
         if not self._worker and not journal.of_ancestors(self._agent_dir):
-            self._parent_journal = journal.Journal(self._agent_dir, "launcher", is_wrapper=False)
-            self._parent_journal.write_settings(self._options)
+            self._begin_parent_journal(self._agent_dir)
             service.start_thread(self._supervise_agent_for_children)
         name = self._parent_journal.name if self._parent_journal else None
         settled = dataclasses.replace(self._options, listen=self._agent_dir.listen)
         os.environ.update(environment.for_children(settled, name, os.environ))
+
+    def _begin_parent_journal(self, agent_dir: runtime.AgentDir) -> None:
+        self._parent_journal = journal.Journal(agent_dir, "launcher", is_wrapper=False)
+        self._parent_journal.write_settings(self._options)
 
     def _stop_being_parent(self) -> None:
         if self._parent_journal:
@@ -316,10 +351,17 @@ class _Session:
             self._supervisor = Supervisor(self._agent_dir, self._options, warn=self._warn)
         self._supervisor.check()
 
-    def _warn(self, topic: str, message: str) -> None:
+    def _who(self) -> tuple[str | None, int | None]:
         run, position = (worker.run, worker.position) if (worker := self._worker) else (None, None)
-        who = identity.for_log(self._options.run or run, position)
-        log.warn_once(topic, message, *who, self._options.listen.port)
+        return identity.for_log(self._options.run or run, position)
+
+    def _warn(self, topic: str, message: str) -> None:
+        log.warn_once(topic, message, *self._who(), self._options.listen.port)
+
+
+def _is_unwrapped() -> bool:
+    """Whether the variables of ``rankwatch env`` are set, and no ``rankwatch run`` is above us."""
+    return environment.SITE_PYTHON in os.environ and environment.LAUNCHER not in os.environ
 
 
 def _is_helper_of(events: dict[str, Any], position: identity.Position, initialising: bool) -> bool:

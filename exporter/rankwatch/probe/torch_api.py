@@ -121,6 +121,21 @@ def delay_teardown_after_abort() -> None:
     imports.after(_LAUNCHER_API, patch)
 
 
+def on_launching(starts: Callable[[], None], is_signalled: Callable[[], None]) -> None:
+    """Call back when this process, as torchrun, starts its workers and when it is told to stop.
+
+    These are patches because torchrun takes no callbacks. Its signal handler raises that error.
+    """
+
+    def patch() -> None:
+        api = sys.modules[_LAUNCHER_API]
+        with contextlib.suppress(AttributeError):
+            call_before(api.PContext, "start", lambda *_, **__: starts())
+            call_before(api.SignalException, "__init__", lambda *_, **__: is_signalled())
+
+    imports.after(_LAUNCHER_API, patch)
+
+
 def default_group() -> Any:
     return c10d._world.default_pg
 

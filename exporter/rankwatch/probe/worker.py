@@ -16,7 +16,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import rankwatch
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.options import Options
 from rankwatch.probe import (
     exit_report,
@@ -58,6 +58,7 @@ class Worker:
     ) -> None:
         self.run: str | None = None
         self.position: identity.Position | None = None
+        self.launcher = launcher
         self._agent_dir = agent_dir
         self._warn = warn
         self._supervise_agent = supervise_agent
@@ -80,6 +81,7 @@ class Worker:
             rankwatch=rankwatch.__version__,
             launcher=launcher,
             ancestors=ancestors,
+            parents=proc.ancestors(os.getpid()),
             fingerprint=identity.fingerprint(os.environ),
             attempt=identity.attempt(os.environ),
             restarts_left=identity.has_restarts_left(os.environ),
@@ -167,7 +169,7 @@ class Worker:
             self._gpu = gpu
             self.journal.write("gpu", uuid=gpu)
 
-    def end(self, *, is_killed_next: bool) -> None:
+    def end(self, *, is_killed_next: bool, may_stay: bool) -> None:
         """Record how the worker ends, and keep our threads out of torch while it is torn down."""
         error = exit_report.fatal_error()
         self._closing = True
@@ -179,7 +181,8 @@ class Worker:
             if is_ours and self._groups and error is not None:
                 self._groups.save_traces()
             status = ray_train.status(error) if is_killed_next else None
-            self.journal.write("farewell", at=at, status=status, **exit_report.describe(error))
+            report = exit_report.describe(error)
+            self.journal.write("farewell", at=at, status=status, may_stay=may_stay, **report)
             (self.journal.directory / runtime.TORCH_SOCKET).unlink(missing_ok=True)
             self._wait_for_server()
         self.journal.tidy()

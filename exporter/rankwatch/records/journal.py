@@ -183,6 +183,8 @@ class Shutdown(
     at: Instant
     status: Int64 | None = None
     """Replaces the exit status, where the launcher kills even a worker that has finished."""
+    may_stay: bool = False
+    """The process may live on until its end has been scraped, since the agent would die with it."""
 
 
 class StopRequested(_Event, frozen=True, tag="stop_requested"):

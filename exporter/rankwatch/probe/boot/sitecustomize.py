@@ -13,7 +13,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _BOOT = os.path.join("rankwatch", "probe", "boot")
 
 
-class _Finder:
+class _RankwatchFinder:
     def __init__(self):
         # type: () -> None
         self._is_watching = self._is_searching = False
@@ -99,5 +99,5 @@ def _run_the_users_own():
 # Another release's directory goes too, as when a job's own `rankwatch run` runs under the site's.
 sys.path[:] = [entry for entry in sys.path if not os.path.abspath(entry).endswith(_BOOT)]
 if sys.version_info >= (3, 10):  # noqa: UP036
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _RankwatchFinder())
 _run_the_users_own()
