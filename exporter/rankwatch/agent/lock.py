@@ -28,7 +28,7 @@ class AgentLock:
         ports = [wanted.port]
         if may_move or not wanted.port:
             # Peers, Prometheus and the links in a page all know the port of the agent before.
-            ports = [last.port] * (not last.finished) + [wanted.port, 0]
+            ports = [last.port] * bool(last.port and not last.finished) + [wanted.port, 0]
         self.agent_dir = runtime.AgentDir(agent_dir.path, Address(wanted.host, ports[0]))
         """Its address has the port that was taken."""
         self.standalone = standalone
