@@ -13,7 +13,7 @@ def run(site):
     def seconds_until(state, cause):
         began = time.monotonic()
         cause()
-        until(lambda: site.metrics().states().get(1) == state)
+        until(lambda: site.metrics().states().get(1) == state, every=0.01)
         return time.monotonic() - began
 
     gil, frozen = [], []

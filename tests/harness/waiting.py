@@ -5,12 +5,12 @@ import time
 TIMEOUT = 90.0
 
 
-def until(check, timeout=TIMEOUT):
+def until(check, timeout=TIMEOUT, every=0.1):
     """Repeat ``check`` until it gives a true value, and return that."""
     deadline = time.monotonic() + timeout
     while not (found := check()):
         assert time.monotonic() < deadline, f"still {found!r} after {timeout:g} s"
-        time.sleep(0.1)
+        time.sleep(every)
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import tarfile
 import time
 import zlib
 from collections.abc import Mapping
@@ -159,6 +158,8 @@ def to_pickle(packed: bytes) -> bytes:
 
 def to_tar(traces: Mapping[int, bytes]) -> bytes:
     """Files named ``rank_<n>`` and nothing else, which is what torchfrtrace expects of a folder."""
+    import tarfile  # most agents never make an archive
+
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for rank, trace in sorted(traces.items()):

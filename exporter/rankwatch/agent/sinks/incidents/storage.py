@@ -5,7 +5,6 @@ import errno
 import os
 import re
 import shutil
-import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +91,8 @@ def prune(newest: Path, max_count: int, max_bytes: int) -> None:
 
 
 def pack(stored: Stored, into: IO[bytes]) -> None:
+    import tarfile  # most agents never make an archive
+
     with tarfile.open(fileobj=into, mode="w|") as archive:
         for name in stored.files:
             with contextlib.suppress(FileNotFoundError):
