@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class Deadlines:
         for name in overdue - self._overdue:
             self._count("phase", name)
         self._overdue = overdue
-        if self.is_waiting:
+        if self.is_waiting or not os.access(self._request, os.F_OK):  # far cheaper than an open
             return
         try:
             expiry = msgspec.json.decode(self._request.read_bytes(), type=Expiry)

@@ -25,8 +25,10 @@ class WorkerInfo:
         self.groups: dict[str, journal.Group] = {}
         self.destroyed: dict[str, journal.Group] = {}
         self._names: dict[int, str] = {}
+        self._stuck_after: float | None = None
 
     def apply(self, event: journal.Event) -> None:
+        self._stuck_after = None
         match event:
             case journal.Settings():
                 self.settings = event.over(self._defaults)
@@ -100,5 +102,9 @@ class WorkerInfo:
 
     def stuck_after(self, group: journal.Group | None = None) -> float:
         """A group's threshold. Without a group it is the job's, which is the default group's."""
-        group = group or next((g for g in self.groups.values() if g.is_default), None)
-        return stuck.threshold(self.settings.stuck_after, group.timeout if group else None)
+        if group:
+            return stuck.threshold(self.settings.stuck_after, group.timeout)
+        if self._stuck_after is None:  # it is asked for many times in each poll
+            timeout = next((g.timeout for g in self.groups.values() if g.is_default), None)
+            self._stuck_after = stuck.threshold(self.settings.stuck_after, timeout)
+        return self._stuck_after

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from pathlib import Path
 
@@ -23,8 +24,9 @@ class Phases:
     def update(self, now: float, detected: str | None, threshold: float, *, is_over: bool) -> None:
         """``is_over`` says that the detected pause has lasted too long to be excused."""
         ended = self._declared.ended
-        with contextlib.suppress(OSError, RecordError):  # there is none yet, or it is half written
-            self._declared = read_phases(self._path.read_bytes())
+        if os.access(self._path, os.F_OK):  # most jobs have none, and this is cheaper than an open
+            with contextlib.suppress(OSError, RecordError):  # it may be half written
+                self._declared = read_phases(self._path.read_bytes())
         # Deadlines move to the agent's clock, so that time in suspension does not count.
         self._due = {
             phase.deadline: self._due.get(phase.deadline, now + phase.deadline - time.monotonic())

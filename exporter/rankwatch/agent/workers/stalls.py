@@ -54,6 +54,8 @@ class Stalls:
         return latest.held_in if latest else None, self.stacks.held_for
 
     def pause_is_over(self, now: float) -> bool:
+        if self.pause is None:
+            return False
         limits = self._info.stuck_after(), self._info.pause_limit
         return now - self._paused_since >= stuck.longest_pause(*limits, bool(self.is_working))
 
