@@ -34,6 +34,7 @@ def start(
     tls_key_file: str | os.PathLike[str] | None = None,
     tls_ca_file: str | os.PathLike[str] | None = None,
     incident_dir: str | os.PathLike[str] | None = None,
+    incident_group: str | int | None = None,
     incident_every: str | float | timedelta | None = None,
     incident_keep: int | None = None,
     incident_bytes: int | str | None = None,

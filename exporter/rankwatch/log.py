@@ -23,6 +23,11 @@ def line(level: str, message: str, run: str | None = None, rank: int | None = No
     return f"rankwatch: run={name} rank={'-' if rank is None else rank} {level}: {text}"
 
 
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from the job cannot control the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
 def write(level: str, message: str, run: str | None = None, rank: int | None = None) -> None:
     """Log with a single write, so that lines from different ranks do not interleave."""
     with contextlib.suppress(OSError):

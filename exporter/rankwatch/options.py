@@ -169,6 +169,22 @@ def _path(value: object) -> Path:
     return Path(os.path.expanduser(value)).absolute()
 
 
+def group_id(name: str) -> int:
+    import grp  # only for a job that names a group
+
+    if re.fullmatch(r"[0-9]{1,9}", name):
+        return int(name)
+    try:
+        return grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        raise ValueError("expected a group that `getent group` knows, or its number") from None
+
+
+def _group(value: object) -> str:
+    group_id(name := str(value).strip())
+    return name
+
+
 def _token_file(value: object) -> Path:
     path = _path(value)
     read_token(path)
@@ -306,6 +322,10 @@ class OptionTable(Generic[PathT]):
         _path, "DIR", "Where incidents go.", "~/.local/state/rankwatch/incidents",
         docs="`$XDG_STATE_HOME` replaces `~/.local/state`. See [incidents](incidents.md).",
         commands=_WITH_DOCTOR,
+    )
+    incident_group: str | None = _option(
+        _group, "GROUP", "A Unix group that may read them.", "only the job's user",
+        docs="See [letting operators read them](incidents.md#letting-operators-read-them).",
     )
     incident_every: float | None = _option(
         _threshold, "DURATION", "Also save an incident this often."

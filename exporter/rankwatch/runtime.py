@@ -29,7 +29,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.options import Address, Options, parse_address
+from rankwatch.options import Address, Options, group_id, parse_address
 
 AGENT_FILE = "agent.json"
 AGENT_LOG = "agent.log"
@@ -186,7 +186,7 @@ def incident_dir_problem(options: Options) -> str | None:
     if options.incident_dir is None:
         return None
     try:
-        _make_directory(options.incident_dir, private=False)
+        make_incident_dir(options.incident_dir, options.incident_group)
         tempfile.TemporaryFile(dir=options.incident_dir).close()
     except OSError as error:
         return (
@@ -194,6 +194,23 @@ def incident_dir_problem(options: Options) -> str | None:
             "set --incident-dir or RANKWATCH_INCIDENT_DIR to a writable directory"
         )
     return None
+
+
+def make_incident_dir(path: Path, group: str | None) -> None:
+    """One that exists is left as it is."""
+    if not path.is_dir():
+        _make_directory(path, private=False)
+        with contextlib.suppress(OSError, ValueError):  # the first incident warns of it
+            share_with_group(path, group)
+
+
+def share_with_group(path: Path, group: str | None) -> None:
+    """Let the group read a directory. One in a setgid directory may have that group already."""
+    if group is None:
+        return
+    if path.stat().st_gid != (number := group_id(group)):
+        os.chown(path, -1, number)
+    path.chmod(0o2750)
 
 
 def targets_dir_problem(directory: Path, *, for_all_users: bool = False) -> str | None:

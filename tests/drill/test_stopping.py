@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from rankwatch.agent.sinks.stopping import history
 from rankwatch.demo.processes import free_port
+from rankwatch.records.incident import STOPS
 from tests.harness import needs
 from tests.harness.monitoring import monitoring
 from tests.harness.site import PUPPET, PYTHON, RANKWATCH, rank_variables, together, torchrun
@@ -62,7 +62,7 @@ def test_a_job_that_is_restarted_and_finishes_has_paged_once_for_its_culprit(sit
         assert job.wait() == 0
         assert the_page(watched) == ["TorchRankCulprit", "1", "absent"]
     command = [*RANKWATCH, "diagnose", site.saved()[0]]
-    assert history.FILE not in subprocess.run(command, capture_output=True, text=True).stderr
+    assert STOPS not in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_a_job_that_is_gone_between_two_scrapes_fails_and_pages(site):

@@ -28,7 +28,7 @@ from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
 from rankwatch.options import Address
 from rankwatch.records.journal import Settings
-from tests.harness.client import Metrics
+from tests.harness.client import Metrics, Reply
 
 STEP = 0.5
 _EPOCH = 1.8e9
@@ -235,11 +235,17 @@ class VirtualHost:
         self._listener.close()
 
     def get(self, path, method="GET"):
+        return self.request(path, method).text
+
+    def request(self, path, method="GET", token=None):
+        head = "Host: localhost\r\n" + (f"Authorization: Bearer {token}\r\n" if token else "")
+
         async def ask():
             reader, writer = await asyncio.open_connection(self.address.host, self.address.port)
             with contextlib.closing(writer):
-                writer.write(f"{method} {path} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
-                return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
+                writer.write(f"{method} {path} HTTP/1.0\r\n{head}\r\n".encode())
+                status, _, body = (await reader.read()).partition(b"\r\n\r\n")
+                return Reply(int(status.split()[1]), {}, body)
 
         return self._job.loop.run_until_complete(ask())
 

@@ -17,6 +17,7 @@ from rankwatch.agent.sinks.stopping import decision, history
 from rankwatch.agent.workers.journal_reader import Stop
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Culprit, Status, Verdict
+from rankwatch.records.incident import STOPS, PastStop
 from rankwatch.records.snapshot import Snapshot, Stall
 from tests.harness.client import PROMETHEUS, blame
 from tests.harness.virtual import VirtualJob
@@ -301,7 +302,7 @@ def test_a_hang_that_ends_just_before_the_kill_is_neither_stopped_nor_counted(
     job.ranks[1].trains = False
     job.run_for(12)
     (incident,) = job.incidents()
-    assert (job.signals, json.loads((incident / history.FILE).read_text())) == ([], [])
+    assert (job.signals, json.loads((incident / STOPS).read_text())) == ([], [])
 
 
 def test_a_job_that_is_being_cancelled_is_left_to_its_launcher(stoppable):
@@ -413,12 +414,12 @@ def test_the_fourth_time_is_not_stopped_even_with_new_agents_and_one_kept_incide
 
 
 def test_only_this_runs_stops_of_the_last_day_count(tmp_path):
-    recent = history.PastStop("llm", "x", "a", time.time() - 3600)
-    old = history.PastStop("llm", "x", "b", time.time() - 25 * 3600)
+    recent = PastStop("llm", "x", "a", time.time() - 3600)
+    old = PastStop("llm", "x", "b", time.time() - 25 * 3600)
     for name in ("good", "damaged"):
         (tmp_path / name).mkdir()
     history.write(tmp_path / "good", [recent, old, msgspec.structs.replace(recent, run="other")])
-    (tmp_path / "damaged" / history.FILE).write_bytes(b'[{"run": \xff')
+    (tmp_path / "damaged" / STOPS).write_bytes(b'[{"run": \xff')
     assert history.read(tmp_path, "llm") == {recent}
 
 

@@ -13,10 +13,8 @@ from rankwatch.agent.sinks.incidents import storage
 from rankwatch.agent.sources.oom_kills import OomKills
 from rankwatch.cli.diagnose import from_files
 from rankwatch.dumps import Unusable
-from tests.harness.incidents import diagnose, read
-from tests.harness.site import ROOT
-
-RELEASED = sorted((ROOT / "tests/data/incidents").glob("*/*"))
+from rankwatch.incidents import index
+from tests.harness.incidents import RELEASED, diagnose, read
 
 
 @pytest.fixture
@@ -34,7 +32,7 @@ def test_a_released_incident_opens_with_nothing_missing():
         assert saved.items() <= shown.items()
         assert shown["warnings"] == []
         assert len(from_files([folder]).snapshots) == len(list(folder.glob("rank_*")))
-        assert storage.look_up(folder.parent, folder.name).manifest.summary == shown["summary"]
+        assert index.look_up(str(folder)).entry.summary == shown["summary"]
 
 
 def test_it_gives_its_culprit_from_whatever_is_left(copy):
@@ -81,14 +79,14 @@ def test_a_full_disk_leaves_the_earlier_file_intact(tmp_path, monkeypatch):
 def test_incidents_of_one_second_and_any_run_name_get_their_own_folders(tmp_path):
     for run in ["../../etc", "../../etc", "a/b\n", "ü" * 256]:
         storage.Folder(tmp_path, run, "stuck", 1000)
-    assert len(storage.listing(tmp_path)) == len(list(tmp_path.iterdir())) == 4
+    assert len(index.Index().listing([tmp_path]).found) == len(list(tmp_path.iterdir())) == 4
 
 
 def test_the_oldest_go_when_the_bytes_run_out(tmp_path):
     folders = []
-    for index in range(4):
+    for n in range(4):
         folders.append(storage.Folder(tmp_path, "llm", "stuck", 1000))
-        manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "stuck", "created": "{index}"}}'
+        manifest = f'{{"format": 1, "id": "", "run": "", "trigger": "stuck", "created": "{n}"}}'
         folders[-1].write("incident.json", manifest.encode().ljust(400))
     storage.prune(folders[-1].path, max_count=10, max_bytes=1000)
     assert set(tmp_path.iterdir()) == {folder.path for folder in folders[2:]}
@@ -107,9 +105,9 @@ def test_a_periodic_incident_never_evicts_one_about_a_fault(tmp_path):
 
 def test_incidents_that_are_asked_for_evict_each_other_before_one_about_a_fault(tmp_path):
     folders = []
-    for index, trigger in enumerate(["stuck", "request", "request", "request"]):
+    for n, trigger in enumerate(["stuck", "request", "request", "request"]):
         folders.append(storage.Folder(tmp_path, "llm", trigger, 1000))
-        manifest = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(index)}
+        manifest = {"format": 1, "id": "", "run": "", "trigger": trigger, "created": str(n)}
         folders[-1].write("incident.json", json.dumps(manifest).encode())
         storage.prune(folders[-1].path, max_count=2, max_bytes=1000)
     assert set(tmp_path.iterdir()) == {folders[0].path, folders[-1].path}

@@ -13,6 +13,7 @@ from rankwatch.agent.metrics import job_metrics
 from rankwatch.agent.metrics.exposition import Collect, Exposition
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.metrics.targets import Targets
+from rankwatch.agent.monitor.ended import EndedJob, EndedJobs
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.scheduling import next_tick
 from rankwatch.agent.sinks.base import Sink, dispatch
@@ -38,6 +39,7 @@ class Host:
         self.listen, self.defaults, self.clock = agent_dir.listen, defaults, clock
         self.discovery = Discovery(agent_dir.path, defaults, clock)
         self.jobs: dict[str, JobMonitor] = {}
+        self.ended = EndedJobs()
         self.scrapers = Scrapers()
         self.targets = Targets(agent_dir.listen, defaults, self.scrapers, clock)
         self.past_incident_dirs: dict[Path, None] = {}
@@ -47,6 +49,13 @@ class Host:
     @property
     def runs(self) -> dict[str, dict[int, Worker]]:
         return self.discovery.runs
+
+    def ended_job(self, run: str | None) -> EndedJob | None:
+        """Without ``run`` the last to end, unless another job is here or has started since."""
+        if (ended := self.ended.find(run)) is None or run is not None:
+            return ended
+        starts = (launcher.journal.hello.at for launcher in self.discovery.launchers.values())
+        return None if self.runs or any(at > ended.left_at for at in starts) else ended
 
     def views(
         self, run: str | None = None, ranks: Collection[int] | None = None
@@ -87,13 +96,16 @@ class Host:
                 self.jobs[run] = JobMonitor(job, act, self.scrapers)
             monitor = self.jobs[run]
             monitor.update(workers)
+            self.ended.follow(monitor)
             self.past_incident_dirs[monitor.job.incident_dir] = None
             discovery.judge_endings(run, monitor.verdicts.has_explained)
         for run, workers in list(self.runs.items()):
             if all(map(self._may_drop, workers.values())):
                 discovery.drop_run(run)
         for run in self.jobs.keys() - self.runs.keys():
-            self.jobs.pop(run).stop()
+            monitor = self.jobs.pop(run)
+            monitor.stop()
+            self.ended.add(monitor)
         self.targets.update(discovery.launchers.values(), discovery.workers.values())
         # A finished `rankwatch run` waits until its directory is gone.
         for name, launcher in list(discovery.launchers.items()):

@@ -164,9 +164,9 @@ def diagnose(
         else:
             finding = command.from_files([Path(path) for path in source], is_one_run=one_run)
     except Unusable as error:
-        _fail(command.printable(str(error)))
+        _fail(log.printable(str(error)))
     for warning in finding.warnings:
-        log.write("warning", command.printable(warning))
+        log.write("warning", log.printable(warning))
     typer.echo((command.as_json if as_json else command.as_text)(finding, with_tables=tables))
     raise typer.Exit(0 if finding.verdict.status == "healthy" else 1)
 
@@ -189,7 +189,6 @@ def stacks(
     Without a URL, it asks your agent on this host.
     """
     from rankwatch.cli import remote
-    from rankwatch.cli.diagnose import printable
     from rankwatch.dumps import Unusable
 
     query = {"run": flags["run"], "rank": rank, "format": "json" if as_json else "text"}
@@ -198,8 +197,8 @@ def stacks(
         url, trust = _agent_at(url, flags)
         text = remote.get(url, "/stacks", query, trust).decode(errors="replace")
     except Unusable as error:
-        _fail(printable(str(error)))
-    typer.echo("\n".join(map(printable, text.rstrip("\n").split("\n"))))
+        _fail(log.printable(str(error)))
+    typer.echo("\n".join(map(log.printable, text.rstrip("\n").split("\n"))))
 
 
 @_command("timeline")
@@ -223,10 +222,65 @@ def timeline(
             drawn = command.timeline_of([Path(path) for path in source], is_one_run=one_run)
         out.write_bytes(drawn)
     except Unusable as error:
-        _fail(command.printable(str(error)))
+        _fail(log.printable(str(error)))
     except OSError as error:
         _fail(f"--out: cannot write {out} ({error.strerror}); name a file in a writable directory")
     typer.echo(f"Open {out} at https://ui.perfetto.dev")
+
+
+@app.command()
+def incidents(
+    directory: Annotated[str | None, typer.Argument(metavar="[DIR]", show_default=False)] = None,
+    run: Annotated[str | None, _option("NAME", "Only this job's.")] = None,
+    host: Annotated[str | None, _option("NAME", "Only those that name this host.")] = None,
+    origin: Annotated[
+        str | None, _option("NAME", "Only code, machine, network, storage or unknown.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="Print the report of the incident DIR, as HTML.")
+    ] = False,
+    serve: Annotated[str | None, _option("HOST:PORT", "Show them as web pages.")] = None,
+    token_file: Annotated[
+        str | None, _option("PATH", "For --serve: a file with a token that opens every incident.")
+    ] = None,
+    tls_cert_file: Annotated[
+        str | None, _option("PATH", "For --serve: a PEM certificate, which turns TLS on.")
+    ] = None,
+    tls_key_file: Annotated[str | None, _option("PATH", "Its key.")] = None,
+) -> None:
+    """List saved incidents, or serve them as web pages with no job running.
+
+    DIR is what jobs were given as --incident-dir, and has the same default.
+    """
+    from rankwatch.cli import incidents as command
+    from rankwatch.incidents.index import Filter
+
+    of_server = {"token_file": token_file, "tls_cert_file": tls_cert_file}
+    of_server["tls_key_file"] = tls_key_file
+    of_list = {"run": run, "host": host, "origin": origin, "json": as_json or None}
+    mode = "--serve" if serve is not None else "--report" if report else "the list"
+    allowed = {"--serve": [*of_server], "--report": ["report"], "the list": [*of_list]}[mode]
+    for name, value in (of_server | of_list | {"report": report or None}).items():
+        if value is not None and name not in allowed:
+            _fail(f"{options.flag(name)} does not go with {mode}; see rankwatch incidents --help")
+    read = map(options.variable, ["incident_dir", *(of_server if serve else ())])
+    environ = {name: os.environ[name] for name in read if name in os.environ}
+    chosen = _resolve({"incident_dir": directory, **of_server}, environ)
+    path = chosen.incident_dir or options.default_incident_dir()
+    try:
+        if serve is not None:
+            command.serve(path, serve, chosen)
+        elif directory and not path.exists():
+            _fail(f"{path} does not exist; name the directory given as --incident-dir")
+        elif report:
+            command.print_report(path)
+        else:
+            command.print_list(path, Filter(run, host, origin), as_json=as_json)
+    except ValueError as error:
+        _fail(str(error))
+    except PermissionError:
+        _fail(f"this user may not read {path}; a job's --incident-group lets a group read it")
 
 
 @_command("doctor")

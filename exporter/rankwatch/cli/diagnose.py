@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +20,7 @@ from rankwatch.diagnosis.tables import Table, tables
 from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
+from rankwatch.log import printable
 from rankwatch.logs import files, reading, with_dumps
 from rankwatch.logs import verdict as log_verdict
 from rankwatch.probe import secrets
@@ -177,6 +177,8 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
     if verdict.origin and verdict.status is not Status.HEALTHY:
         rest += [f"origin: {verdict.origin.value}"]
     rest += [f"hosts: {', '.join(verdict.hosts)}"] * bool(verdict.hosts)
+    rest += [f"incident: {verdict.incident}"] * bool(verdict.incident)
+    rest += [f"job ended: {verdict.ended}"] * bool(verdict.ended)
     rest += [f"victims: {in_words(verdict.victims)}"] * bool(verdict.victims)
     rest += [f"no data: {in_words(verdict.no_data)}"] * bool(verdict.no_data)
     blocks = [
@@ -202,11 +204,6 @@ def _tracebacks(verdict: Verdict) -> list[list[str]]:
         [f"The exception of rank {rank}:", *(f"  {line}" for line in text.rstrip().split("\n"))]
         for text, rank in list(reversed(first.items()))[:MAX_TRACEBACKS]
     ]
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a name from the job cannot control the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:

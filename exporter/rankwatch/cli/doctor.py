@@ -13,8 +13,8 @@ import msgspec
 
 from rankwatch import runtime
 from rankwatch.cli import remote
-from rankwatch.cli.diagnose import printable
 from rankwatch.dumps import Unusable
+from rankwatch.log import printable
 from rankwatch.options import DEFAULT_INCIDENT_BYTES, Address, Options, default_incident_dir
 from rankwatch.probe import environment
 from rankwatch.probe.service import PR_SET_PTRACER

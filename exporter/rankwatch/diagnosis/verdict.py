@@ -111,6 +111,10 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     advice: str | None = None
     evidence: tuple[str, ...] = ()
     """What the origin and the hosts rest on."""
+    incident: str | None = None
+    """The folder in which the evidence is saved, once it is."""
+    ended: str | None = None
+    """When the job's last rank on this host ended, if this is the last verdict of such a job."""
 
     def with_tracebacks(self, by_rank: Mapping[int, str | None]) -> "Verdict":
         culprits = [

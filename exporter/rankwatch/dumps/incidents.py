@@ -14,10 +14,9 @@ from rankwatch.records.bounds import count_members
 from rankwatch.records.snapshot import Snapshot, Track
 
 _T = TypeVar("_T")
-_WORKERS = "workers.json"
 _VERDICTS = (incident.VERDICT, incident.FINAL_VERDICT)
-_OWN_FILES = (incident.MANIFEST, *_VERDICTS, incident.SNAPSHOTS, _WORKERS)
-_OTHER_FILES = ("stacks.json", "wait-counters.json", "endings.json", "hosts.json")
+_OWN_FILES = (incident.MANIFEST, *_VERDICTS, incident.SNAPSHOTS, incident.WORKERS)
+_OTHER_FILES = ("stacks.json", "wait-counters.json", incident.ENDINGS, "hosts.json")
 _MAX_MEMORY = 4 << 30
 
 
@@ -30,7 +29,7 @@ class Incident:
         self._files: dict[str, Source] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._files.keys() - {_WORKERS})
+        return bool(self._files.keys() - {incident.WORKERS})
 
     def take_own_files(self, sources: Iterable[Source]) -> Iterator[Source]:
         """Keep an incident's own files, and pass on what may be dumps."""
@@ -58,7 +57,7 @@ class Incident:
         return self.read(incident.SNAPSHOTS, list[Snapshot], _check)
 
     def tracebacks(self) -> dict[int, str | None]:
-        workers = self.read(_WORKERS, dict[int, _Worker]) or {}
+        workers = self.read(incident.WORKERS, dict[int, _Worker]) or {}
         return {rank: worker.exception for rank, worker in workers.items()}
 
     def read(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rankwatch.dumps import Unusable, unpacking
 from rankwatch.dumps.unpacking import Member, SizeBudget
-from rankwatch.records import RecordError
+from rankwatch.records import RecordError, as_text
 from rankwatch.records.bounds import MAX_NAME_LENGTH
 
 MAX_BYTES = 256 << 20
@@ -141,8 +141,3 @@ def _read_file(path: Path) -> bytes | RecordError:
             return budget.read(file)
     except Exception as error:
         return unpacking.why(error)
-
-
-def as_text(name: Path | str) -> str:
-    """A file's name may be any bytes, which JSON cannot hold."""
-    return str(name).encode(errors="backslashreplace").decode()

@@ -13,6 +13,7 @@ from typing import IO, cast
 from rankwatch.dumps import limits, sources, unpacking
 from rankwatch.dumps.sources import Source
 from rankwatch.dumps.unpacking import SizeBudget
+from rankwatch.records import as_text
 
 STANDARD_INPUT = Path("-")
 
@@ -69,7 +70,7 @@ def _may_be_log(name: str) -> bool:
 
 
 def _file(path: Path, *, is_named: bool) -> Iterator[LogFile]:
-    name = sources.as_text(path)
+    name = as_text(path)
     with contextlib.suppress(Exception), path.open("rb") as file:
         budget = SizeBudget(os.fstat(file.fileno()).st_size, sources.MAX_BYTES)
         if members := sources.members_of(path):
@@ -78,7 +79,7 @@ def _file(path: Path, *, is_named: bool) -> Iterator[LogFile]:
                     break
                 if open_member and _LOG_NAME.search(member) and not _HIDDEN.search(member):
                     stream = _unpacked(open_member() or io.BytesIO())
-                    yield LogFile(sources.as_text(f"{path}/{member}"), stream, budget, False, False)
+                    yield LogFile(as_text(f"{path}/{member}"), stream, budget, False, False)
             return
         stream, has_log_name = _unpacked(file), bool(_LOG_NAME.search(name))
         if _is_log(stream.peek(_START), has_log_name=has_log_name):
@@ -86,7 +87,7 @@ def _file(path: Path, *, is_named: bool) -> Iterator[LogFile]:
 
 
 def _pipe(path: Path) -> Iterator[LogFile | Source]:
-    name = "stdin" if path == STANDARD_INPUT else sources.as_text(path)
+    name = "stdin" if path == STANDARD_INPUT else as_text(path)
     try:
         with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
             stream = _unpacked(file)

@@ -3,6 +3,7 @@
 ::
 
     incident.json      the manifest, written first and again after each step
+    report.html        the story in one page, made from the other files
     verdict.json       as /diagnosis gives it
     snapshots.json     what the verdict was made from
     workers.json       each rank's versions, ending, exception and status history
@@ -11,6 +12,8 @@
     stacks.json, stacks.txt, native-stacks.json, native-stacks.txt
     wait-counters.json, source-<name>.json
     endings.json, final-verdict.json, final-hosts.json       if ranks ended later in the same hang
+    forced-endings.json      the run's stops, if this hang was stopped
+    .guard             salted digests of the job's tokens, if it has any
 
 Any file may be missing. Within a format, fields and files are only ever added.
 """
@@ -27,6 +30,11 @@ MANIFEST = "incident.json"
 VERDICT = "verdict.json"
 FINAL_VERDICT = "final-verdict.json"
 SNAPSHOTS = "snapshots.json"
+WORKERS = "workers.json"
+ENDINGS = "endings.json"
+# Every release of `rankwatch diagnose` knows by this ending that the file is not a dump.
+STOPS = "forced-endings.json"
+REPORT = "report.html"
 NAME = re.compile(r"\d{8}T\d{6}Z-[A-Za-z0-9_.-]{1,80}-[0-9a-f]{6}")
 
 
@@ -52,6 +60,14 @@ class Manifest(msgspec.Struct):
     expired: dict[int, Expiry] = {}
     missing: dict[str, dict[str, str]] = {}
     """For each step of the capture, the ranges of ranks that it lacks, with the reason."""
+
+
+class PastStop(msgspec.Struct, frozen=True):
+    run: str
+    failure: str
+    """Equal for hangs that count as the same."""
+    incident: str
+    at: float
 
 
 class StatusSample(msgspec.Struct, frozen=True, gc=False):

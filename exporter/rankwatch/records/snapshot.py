@@ -259,6 +259,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What its host or its log reports of it, in words that the table of known failures reads."""
     connections: Connections | None = None
     symptoms: Symptoms | None = None
+    incident: str | None = None
+    """The folder of that incident. One rank on each host gives it."""
 
     @property
     def uses_device(self) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
@@ -15,6 +17,7 @@ from rankwatch.agent.monitor import policy
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.records import as_text
 from rankwatch.records.snapshot import Snapshot
 
 Diagnosis = tuple[Verdict, list[Snapshot]]
@@ -67,7 +70,8 @@ class IncidentTrigger:
         self._job, self._diagnose, self._act = job, diagnose, act
         self._began = self._last_periodic = job.clock()
         self._open: Incident | None = None
-        self._has_endings = self._has_saved_pause = False
+        self._pause: Incident | None = None
+        self._has_endings = False
         self._requested: asyncio.Task[Incident] | None = None
         self._tasks = Tasks(job.warn)
 
@@ -89,9 +93,9 @@ class IncidentTrigger:
         known = asyncio.get_running_loop().create_future()
         known.set_result((verdict, snapshots))
         if trigger == "pause":  # it only warns, and leaves the way open for the hang's own incident
-            if not (self._has_saved_pause or self._open):
-                self._has_saved_pause = True
-                self._tasks.start(self._act(Incident(self._job, trigger, known)))
+            if not (self._pause or self._open):
+                self._pause = Incident(self._job, trigger, known)
+                self._tasks.start(self._act(self._pause))
             return
         if self._open is None and not any(snapshot.has_incident for snapshot in snapshots):
             self._open, self._has_endings = Incident(self._job, trigger, known), trigger == "death"
@@ -99,18 +103,29 @@ class IncidentTrigger:
         elif trigger == "death" and self._open and self._open.path and not self._has_endings:
             self._has_endings = True
             self._tasks.start(self._act(Incident(self._job, trigger, known, follows=self._open)))
-        self.mark_workers()
+        self.mark_workers(_folder(self._open) or _named_in(snapshots))
 
-    def mark_workers(self, *, has_incident: bool = True) -> None:
+    def mark_workers(self, folder: str | None = None) -> None:
         """The mark travels in their snapshots, so that a new leader opens no second incident."""
-        for worker in self._job.workers.values():
-            worker.set_has_incident(has_incident)
+        for rank, worker in self._job.workers.items():
+            is_first = rank == min(self._job.workers)
+            worker.set_incident((is_first and folder) or worker.incident or "")
+
+    def locate(self, verdict: Verdict, snapshots: Sequence[Snapshot] = ()) -> Verdict:
+        """The verdict with the folder of its problem's incident, once there is one."""
+        if verdict.status is Status.HEALTHY and not (verdict.cause or verdict.suspects):
+            return verdict
+        folder = _folder(self._open) or _named_in([*self._job.workers.values(), *snapshots])
+        if not (self._open or any(worker.has_incident for worker in self._job.workers.values())):
+            folder = folder or _folder(self._pause)
+        return msgspec.structs.replace(verdict, incident=folder) if folder else verdict
 
     def all_clear(self) -> None:
         is_sure = self._open or self._job.clock() - self._began > _WARM_UP
         if is_sure and not self.is_busy and not any(map(_is_doomed, self._job.workers.values())):
-            self._open, self._has_saved_pause = None, False
-            self.mark_workers(has_incident=False)
+            self._open = self._pause = None
+            for worker in self._job.workers.values():
+                worker.set_incident(None)
 
     def note_restart(self) -> None:
         self._open = None
@@ -159,6 +174,14 @@ class IncidentTrigger:
 
     def _new(self, trigger: str, question: Question[Snapshot]) -> Incident:
         return Incident(self._job, trigger, self._tasks.start(self._diagnose(question)))
+
+
+def _folder(incident: Incident | None) -> str | None:
+    return as_text(incident.path) if incident and incident.path else None
+
+
+def _named_in(ranks: Sequence[Worker | Snapshot]) -> str | None:
+    return next((rank.incident for rank in ranks if rank.incident), None)
 
 
 def _is_doomed(worker: Worker) -> bool:

@@ -66,7 +66,7 @@ class JobMonitor:
     def cached_verdict(self) -> Verdict:
         """The loop's latest verdict. While it has none, this speaks only for this host's ranks."""
         if self.verdicts.verdict:
-            return self.verdicts.verdict
+            return self.incidents.locate(self.verdicts.verdict)
         living = [worker.snapshot() for worker in self.job.workers.values() if not worker.has_ended]
         if any(snapshot.blind for snapshot in living):
             summary = "what a rank on this host does cannot be seen"

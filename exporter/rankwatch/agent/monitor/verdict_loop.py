@@ -119,7 +119,7 @@ class VerdictLoop:
         self._leads_until = self._job.clock() + _LEASE + self._interval()
         self._has_told_of_incident = self._has_incident()
         return LeaderReply(
-            self.verdict and brief(self.verdict),
+            self.verdict and brief(self.incidents.locate(self.verdict)),
             self.endings.is_cancelled,
             self.incidents.is_busy,
             self._has_told_of_incident,
@@ -192,7 +192,8 @@ class VerdictLoop:
         hosts, reach = self._job.roster.hosts, self._job.silences.reach()
         found = await asyncio.to_thread(engine.diagnose, snapshots, hosts, reach)
         judged = self._debouncer.judge(found, snapshots, self._job.clock())
-        return self._attempts.annotate(self._hang.keep(judged, snapshots)), snapshots
+        verdict = self._attempts.annotate(self._hang.keep(judged, snapshots))
+        return self.incidents.locate(verdict, snapshots), snapshots
 
     async def _call_leader(self) -> LeaderReply | None:
         offered = self.pages.offer() if self._job.roster.predecessors else None
@@ -260,7 +261,7 @@ class VerdictLoop:
         # After a failure any agent may be the last one that is scraped, so each exports it.
         self._exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
         if leader.has_incident:
-            self.incidents.mark_workers()
+            self.incidents.mark_workers(leader.verdict.incident if leader.verdict else None)
         if leader.is_cancelled:
             self.endings.note_cancellation()
 

@@ -21,6 +21,8 @@ from rankwatch.agent.web.connections import Connection
 # A route that is not named here needs access.
 _NEVER_REFUSED = {"/metrics", "/-/healthy", "/runbooks/{alert}", "/peer/{verb}", ""}
 _OPEN = {*_NEVER_REFUSED, "/", "/health", "/diagnosis"}
+# Each incident may have a token of its own, so these routes refuse for themselves.
+_INCIDENTS = {"/incidents", "/incidents/{id}", "/incidents/{id}/{file}"}
 _READ_WORKERS = {"/", "/diagnosis", "/trace", "/stacks", "/doctor", "/sources/{name}", "/store"}
 
 AT_ONCE = 4
@@ -104,7 +106,8 @@ class Admission:
                 connection.is_admitted = True
                 return await _deliver(request, connection, await handler(request))
             await queue.take_turn()
-            if not has_access and route not in _OPEN:
+            decides_itself = route in _INCIDENTS and request.method != "POST"
+            if not (has_access or route in _OPEN or decides_itself):
                 raise access.refusal(request, self._host, run)
             if route in _NEVER_REFUSED:
                 connection.has_access = False  # so its reply counts against the open routes' memory

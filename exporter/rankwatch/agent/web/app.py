@@ -28,17 +28,16 @@ def make_app(host: Host) -> web.Application:
         "/profile": evidence.profile,
         "/store": evidence.store,
         "/sources": evidence.sources,
-        "/incidents": incidents.listing,
         "/doctor": evidence.doctor,
         "/-/healthy": state.liveness,
-        "/": StatusPage(host).show,
+        "/": StatusPage(host, incidents).show,
     }
 
     @web.middleware
     async def explain_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
         error = request.match_info.http_exception
         if isinstance(error, web.HTTPNotFound):
-            known = " ".join(routes)
+            known = " ".join([*routes, "/incidents"])
             raise queries.not_found(f"there is no route {request.path!r}; routes: {known}")
         if isinstance(error, web.HTTPMethodNotAllowed):
             allowed = " or ".join(sorted(error.allowed_methods - {"HEAD"}))
@@ -51,8 +50,7 @@ def make_app(host: Host) -> web.Application:
     for path, handler in routes.items():
         app.router.add_get(path, handler)
     app.router.add_post("/incidents", incidents.capture)
-    app.router.add_get("/incidents/{id}", incidents.download)
-    app.router.add_get("/incidents/{id}/{file}", incidents.download)
+    incidents.add_to(app.router)
     app.router.add_get("/sources/{name}", evidence.sources)
     app.router.add_get("/runbooks/{alert}", _runbook)
     app.router.add_post("/peer/{verb}", PeerRoutes(host).answer)

@@ -70,14 +70,18 @@ class OpenRoutes:
 
     async def diagnosis(self, request: web.Request) -> web.Response:
         query = queries.parse(request)
-        found = queries.select(self._host, query)
-        if access.is_allowed(request, self._host, found.job.run):
-            verdict, _ = await found.diagnose(questions.FRESH_SNAPSHOT)
-        else:
-            verdict = found.cached_verdict()
-        if query.ranks:
-            verdict = _narrowed(verdict, query.ranks)
-        return as_json(verdict)
+        verdict = await self._verdict(request, query)
+        return as_json(_narrowed(verdict, query.ranks) if query.ranks else verdict)
+
+    async def _verdict(self, request: web.Request, query: queries.Query) -> Verdict:
+        host = self._host
+        if ended := host.ended_job(query.run):
+            has_access = access.is_allowed(request, host, ended.run)
+            return ended.verdict.with_tracebacks(ended.tracebacks if has_access else {})
+        found = queries.select(host, query)
+        if access.is_allowed(request, host, found.job.run):
+            return (await found.diagnose(questions.FRESH_SNAPSHOT))[0]
+        return found.cached_verdict()
 
 
 def _has_given_up(request: web.Request) -> bool:

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import ranks
+from rankwatch.access import bearer
 from rankwatch.agent.cluster.asking import Ask, Relay
 from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
@@ -14,7 +15,7 @@ from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.pages import Page
 from rankwatch.agent.performance.stragglers import Report
-from rankwatch.agent.web import access, queries
+from rankwatch.agent.web import queries
 from rankwatch.records.snapshot import Snapshot
 
 _T = TypeVar("_T")
@@ -53,7 +54,7 @@ class PeerRoutes:
 
 
 def job_of(request: web.Request, host: Host) -> JobMonitor | None:
-    offered = access.bearer(request).encode(errors="replace")
+    offered = bearer(request).encode(errors="replace")
     for found in host.jobs.values():
         if (key := found.job.key()) and hmac.compare_digest(key.encode(), offered):
             return found

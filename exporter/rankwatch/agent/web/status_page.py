@@ -66,8 +66,8 @@ class Content:
 
 
 class StatusPage:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, saved: incidents.IncidentRoutes) -> None:
+        self._host, self._saved = host, saved
 
     async def show(self, request: web.Request) -> web.Response:
         host, query = self._host, queries.parse(request, more=("login",))
@@ -83,7 +83,9 @@ class StatusPage:
         if len(runs) == 1:
             await _fill(content, host.jobs[runs[0]])
         if content.has_access:
-            content.evidence["incidents"] = (await incidents.described(host, content.run))[:20]
+            content.evidence["incidents"] = (
+                await self._saved.newest(request, content.run, 20)
+            ).entries
         page = await asyncio.to_thread(render, content)
         return web.Response(text=page, content_type="text/html", headers=_HEADERS)
 

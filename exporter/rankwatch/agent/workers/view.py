@@ -177,7 +177,7 @@ class WorkerView:
     is_working: bool | None
     timer: str | None
     """The scopes of the expired timers for which it is being killed."""
-    has_incident: bool
+    incident: str | None
     sources: Sequence[WorkerSource]
     reads: Mapping[str, ReadStatus]
     signs: tuple[str, ...] = ()

@@ -77,8 +77,10 @@ class Worker:
         """Set as soon as the script exits, although torch can take a while longer to shut down."""
         self.user_sources: tuple[str, ...] = ()
         """The names that its script has given to ``register_source``."""
-        self.has_incident = (reader.directory / runtime.HAS_INCIDENT).exists()
-        """Whether its present problem has an incident already, on any host."""
+        self.incident: str | None = None
+        """The incident of its present problem, on any host: its folder, or else empty."""
+        with contextlib.suppress(OSError):
+            self.incident = (reader.directory / runtime.HAS_INCIDENT).read_text(errors="replace")
         self.polled_at = 0.0
         self._tasks = Tasks(self._warn)
         self._host_sources = host_sources
@@ -194,7 +196,7 @@ class Worker:
             stack=self._stalls.stacks.recent,
             is_working=self._stalls.is_working,
             timer=self._deadlines.fatal_scopes,
-            has_incident=self.has_incident,
+            incident=self.incident,
             sources=self._sampler.poller.sources,
             reads={} if outcome else self._host_sources.statuses() | self._sampler.statuses(),
             signs=self.witness.signs,
@@ -240,12 +242,16 @@ class Worker:
 
     # What it is told
 
-    def set_has_incident(self, has_incident: bool) -> None:
+    @property
+    def has_incident(self) -> bool:
+        return self.incident is not None
+
+    def set_incident(self, incident: str | None) -> None:
         """It is kept in a file too, so that an agent which starts again saves no second one."""
-        if has_incident != self.has_incident:
-            self.has_incident, marker = has_incident, self.client.directory / runtime.HAS_INCIDENT
+        if incident != self.incident:
+            self.incident, marker = incident, self.client.directory / runtime.HAS_INCIDENT
             with contextlib.suppress(OSError):
-                marker.touch() if has_incident else marker.unlink()
+                marker.unlink() if incident is None else marker.write_bytes(incident.encode())
 
     def release_kill(self) -> None:
         self._deadlines.release()

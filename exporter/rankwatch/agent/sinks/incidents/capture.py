@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import datetime
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +25,7 @@ from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.options import DEFAULT_INCIDENT_BYTES, DEFAULT_INCIDENT_KEEP, read_token
 from rankwatch.ranks import to_ranges
-from rankwatch.records import incident, trace
+from rankwatch.records import as_text, incident, trace
 from rankwatch.records.snapshot import Snapshot
 
 _BATCH = 256
@@ -44,7 +46,8 @@ class Capture:
         self._has_verdict = False
         self._settings = job.settings
         self._max_bytes = job.settings.incident_bytes or DEFAULT_INCIDENT_BYTES
-        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+        began = datetime.datetime.fromtimestamp(time.time(), datetime.timezone.utc)
+        now = began.isoformat(timespec="milliseconds")
         self._manifest = incident.Manifest(
             incident.FORMAT, "", job.run, trigger, now, socket.gethostname(), rankwatch.__version__
         )
@@ -69,6 +72,7 @@ class Capture:
             await self._save_stacks_of_children(*await event.diagnosis())
             await self._save_native_stacks(*await event.diagnosis())
             self._manifest.complete = self.problem is None
+            await self._save_report()
             await self._save_manifest()
             if self._has_verdict:  # an incident that could not be written must not cost an old one
                 keep = self._settings.incident_keep or DEFAULT_INCIDENT_KEEP
@@ -81,26 +85,31 @@ class Capture:
         everyone = {*range(self._job.world_size or 0), *self._workers}
         answers = await self._job.ask(questions.DETAILS, _nearest(everyone, verdict))
         ended = {rank: found for rank, found in answers.found.items() if found.end}
-        await self._write("endings.json", self._json(ended))
+        await self._write(incident.ENDINGS, self._json(ended))
         await self._step("final-hosts", questions.HOST, sorted(answers.found), self._write_hosts)
+        await self._save_report()
 
     async def add_timers(self, saved: asyncio.Event) -> None:
         self._note_expired()
         await self._save_ranks(sorted(self._workers), saved)
         await self._save_manifest()
+        await self._save_report()
 
     def _note_expired(self) -> None:
         self._manifest.expired = {n: w.expiry for n, w in self._workers.items() if w.expiry}
 
     async def _open(self) -> Path:
         arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, self._max_bytes
-        folder = await asyncio.to_thread(storage.Folder, *arguments)
+        folder = await asyncio.to_thread(storage.Folder, *arguments, self._settings.incident_group)
+        if folder.warning:
+            self._job.warn(folder.warning)
+            self._job.notify("warning", folder.warning)
         self._manifest.id = folder.path.name
         self._note_expired()
         try:
-            await asyncio.to_thread(folder.write, incident.MANIFEST, self._json(self._manifest))
+            await asyncio.to_thread(folder.begin, self._json(self._manifest), self._job.token_files)
         except OSError:
-            await asyncio.to_thread(folder.remove_if_empty)
+            await asyncio.to_thread(folder.remove)
             raise
         self._folder = folder
         return folder.path
@@ -108,6 +117,7 @@ class Capture:
     async def _save_verdict(self, event: Incident) -> None:
         verdict, snapshots = await event.diagnosis()
         self._manifest.summary = verdict.summary
+        verdict = msgspec.structs.replace(verdict, incident=as_text(event.path or ""))
         self._has_verdict = await self._write(incident.VERDICT, self._json(verdict))
         if len(snapshots) > _MAX_RANKS:
             kept = self._choose("snapshots", {snapshot.rank for snapshot in snapshots}, verdict)
@@ -115,6 +125,8 @@ class Capture:
             snapshots = [by_rank[rank] for rank in sorted(kept)]
         await self._write(incident.SNAPSHOTS, self._json(snapshots))
         await self._save_manifest()
+        await event.local_part_saved.wait()
+        await self._save_report()  # a first one, since the agent may not live to the capture's end
 
     async def _save_other_hosts(self, ranks: Collection[int], event: Incident) -> None:
         order = sorted(ranks)
@@ -234,6 +246,12 @@ class Capture:
 
     async def _save_manifest(self) -> None:
         await self._write(incident.MANIFEST, self._json(self._manifest))
+
+    async def _save_report(self) -> None:
+        if self._folder:
+            async with self._writing:
+                manifest = copy.deepcopy(self._manifest)  # other steps may change it meanwhile
+                await asyncio.to_thread(self._folder.write_report, manifest)
 
     async def _write(self, name: str, data: bytes) -> bool:
         if self._folder is None:

@@ -5,95 +5,110 @@ import errno
 import os
 import re
 import shutil
+import stat
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
 from pathlib import Path
-from typing import IO
-
-import msgspec
 
 from rankwatch import runtime
-from rankwatch.records.incident import MANIFEST, NAME, Manifest
-
-
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    size: int
-    files: list[str]
-    manifest: Manifest | None
+from rankwatch.agent import logs
+from rankwatch.incidents import folder, guard, index, report
+from rankwatch.records.incident import MANIFEST, REPORT, Manifest
 
 
 class Folder:
     """A new incident. It never takes more than ``budget`` bytes."""
 
-    def __init__(self, directory: Path, run: str, trigger: str, budget: int) -> None:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def __init__(
+        self, directory: Path, run: str, trigger: str, budget: int, group: str | None = None
+    ) -> None:
+        runtime.make_incident_dir(directory, group)
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", run).strip("-.")[:60] or "run"
         self.path = directory / f"{stamp}-{slug}-{trigger}-{os.urandom(3).hex()}"
         self.path.mkdir(mode=0o700)
+        self.warning = _share(self.path, group) if group else None
+        """Why the group cannot read it."""
         self._budget = budget
         self._sizes: dict[str, int] = {}
 
+    def begin(self, manifest: bytes, token_files: Collection[str]) -> None:
+        if token_files:
+            folder.write(self.path, guard.FILE, guard.make(token_files))
+        self.write(MANIFEST, manifest)
+
     def write(self, name: str, data: bytes) -> None:
         """Atomically. An older file of that name stays until the new one is complete."""
-        others = sum(size for other, size in list(self._sizes.items()) if other != name)
-        if others + len(data) > self._budget and name != MANIFEST:
+        if len(data) > self._room_for(name) and self._sizes.pop(REPORT, 0):
+            (self.path / REPORT).unlink(missing_ok=True)  # it can be made again from the rest
+        if len(data) > self._room_for(name) and name != MANIFEST:
             raise OSError(errno.EDQUOT, "over --incident-bytes")
-        runtime.write_atomically(self.path / name, data, sync=True)
+        folder.write(self.path, name, data)
         self._sizes[name] = len(data)
 
-    def remove_if_empty(self) -> None:
-        with contextlib.suppress(OSError):
-            self.path.rmdir()
+    def write_report(self, manifest: Manifest) -> None:
+        """No evidence is lost without it, so a failure is only logged."""
+        if data := _report(self.path, manifest):
+            with contextlib.suppress(OSError):
+                self.write(REPORT, data)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _room_for(self, name: str) -> int:
+        return self._budget - sum(n for other, n in list(self._sizes.items()) if other != name)
 
 
-def listing(directory: Path) -> list[Stored]:
-    """Newest first. Whatever is not named like an incident is not ours, and is left alone."""
-    found: list[Stored] = []
+def renew_report(path: Path) -> None:
     with contextlib.suppress(OSError):
-        found += filter(None, (look_up(directory, name) for name in os.listdir(directory)))
-    return sorted(found, key=lambda s: (s.manifest.created if s.manifest else "", s.path))[::-1]
-
-
-def look_up(directory: Path, name: str) -> Stored | None:
-    path = directory / name
-    if not NAME.fullmatch(name) or path.is_symlink():
-        return None
-    try:
-        sizes = {
-            e.name: e.stat().st_size for e in os.scandir(path) if e.is_file(follow_symlinks=False)
-        }
-    except OSError:
-        return None
-    manifest = None
-    with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeError):
-        manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
-    files = sorted(name for name in sizes if not name.startswith("."))
-    return Stored(path, sum(sizes.values()), files, manifest)
+        if (path / REPORT).exists() and (data := _report(path)):
+            folder.write(path, REPORT, data)
 
 
 def prune(newest: Path, max_count: int, max_bytes: int) -> None:
-    """Periodic incidents and pauses go first, even the newest, then requests, then the rest."""
-    stored = listing(newest.parent)
-    count, size = len(stored), sum(found.size for found in stored)
+    """Periodic incidents and pauses go first, even the newest, then requests, then the rest.
 
-    def worth(found: Stored) -> int:
-        trigger = getattr(found.manifest, "trigger", "")
-        return {"periodic": 0, "pause": 0, "request": 1}.get(trigger, 2)
+    Only those of the newest one's owner count, since users may share the directory.
+    """
+    try:
+        owner, sizes = newest.stat().st_uid, {}
+    except FileNotFoundError:  # another agent has just pruned
+        return
+    for found in reversed(index.Index().listing([newest.parent]).found):
+        with contextlib.suppress(OSError), folder.Folder(newest.parent / found.entry.id) as opened:
+            if opened.owner() == owner:
+                sizes[found.entry] = sum(opened.sizes().values())
+    count, size = len(sizes), sum(sizes.values())
 
-    oldest_first = [found for found in reversed(stored) if found.path != newest or not worth(found)]
-    for found in sorted(oldest_first, key=worth):
+    def worth(entry: index.Entry) -> int:
+        return {"periodic": 0, "pause": 0, "request": 1}.get(entry.trigger or "", 2)
+
+    for entry in sorted((e for e in sizes if e.id != newest.name or not worth(e)), key=worth):
         if count > max_count or size > max_bytes:
-            shutil.rmtree(found.path, ignore_errors=True)
-            count, size = count - 1, size - found.size
+            shutil.rmtree(newest.parent / entry.id, ignore_errors=True)
+            count, size = count - 1, size - sizes[entry]
 
 
-def pack(stored: Stored, into: IO[bytes]) -> None:
-    import tarfile  # most agents never make an archive
+def _report(path: Path, manifest: Manifest | None = None) -> bytes | None:
+    try:
+        return report.render(path, manifest)
+    except Exception as error:
+        logs.warn_once(f"cannot make {REPORT} for an incident in {path.parent}: {error!r}")
+        return None
 
-    with tarfile.open(fileobj=into, mode="w|") as archive:
-        for name in stored.files:
-            with contextlib.suppress(FileNotFoundError):
-                archive.add(stored.path / name, f"{stored.path.name}/{name}")
+
+def _share(path: Path, group: str) -> str | None:
+    try:
+        runtime.share_with_group(path, group)
+        directory = path.parent.stat()
+        is_theirs = directory.st_gid == path.stat().st_gid
+        needed = stat.S_IRGRP | stat.S_IXGRP if is_theirs else stat.S_IROTH | stat.S_IXOTH
+        if directory.st_mode & needed == needed:
+            return None
+        why = "it may not list the directory"
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or str(error)
+    return (
+        f"--incident-group: {group} cannot read the incidents in {path.parent} ({why}); have root "
+        f"prepare that directory with: install -d -m 3777 -g {group} DIR"
+    )

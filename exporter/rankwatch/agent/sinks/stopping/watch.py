@@ -20,6 +20,7 @@ from rankwatch.agent.sinks.stopping import decision, history
 from rankwatch.agent.workers.journal_reader import Stop
 from rankwatch.diagnosis import stuck
 from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.records.incident import STOPS, PastStop
 from rankwatch.records.snapshot import Snapshot
 
 MAX_STOPS = 3
@@ -31,7 +32,7 @@ class Watch:
     def __init__(self, agent: Agent, monitor: JobMonitor, incident: Incident) -> None:
         self._agent, self._monitor, self._incident = agent, monitor, incident
         self._job = monitor.job
-        self._earlier: set[history.PastStop] = set()
+        self._earlier: set[PastStop] = set()
         self._paging_since: float | None = self._job.clock()
         self._paused_until = -math.inf
         self._told: set[str] = set()
@@ -80,9 +81,9 @@ class Watch:
         if not self._page_is_safe():
             return False
         # The count is on disk before the kill, since the job's end may be this agent's too.
-        this = history.PastStop(job.run, failure, path.name, time.time())
+        this = PastStop(job.run, failure, path.name, time.time())
         if not await self._record(path, {*self._earlier, this}):
-            await self._decline(f"{path / history.FILE} cannot be written")
+            await self._decline(f"{path / STOPS} cannot be written")
             return True
         verdict, snapshots = await self._monitor.verdicts.diagnose(questions.SNAPSHOT)
         holds = await self._is_certain(verdict, snapshots) and self._is_open()
@@ -131,7 +132,7 @@ class Watch:
         # It is rounded up, since the rules page only above the threshold.
         return Stop(verdict, math.floor(stuck.longest_wait(hang, snapshots) * threshold) + 1)
 
-    async def _record(self, incident: Path, stops: set[history.PastStop]) -> bool:
+    async def _record(self, incident: Path, stops: set[PastStop]) -> bool:
         try:
             await asyncio.to_thread(history.write, incident, stops)
         except OSError:

@@ -1,0 +1,61 @@
+"""What an incident lacks. The files decide, since older releases called any capture complete."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+
+from rankwatch.incidents.folder import Folder
+from rankwatch.ranks import from_ranges, in_words
+from rankwatch.records.incident import FORMAT, Manifest
+
+_STEPS_OF_TRACES = ("ranks", "trace", "trace-with-frames")
+
+
+def lacks(
+    folder: Folder,
+    manifest: Manifest | None,
+    culprits: Collection[int] | None,
+    others: Collection[int] = (),
+) -> tuple[str, ...]:
+    """``culprits`` is None without a verdict. ``others`` are more ranks that are known to exist."""
+    if manifest is None:
+        return ("no readable manifest",)
+    if manifest.format > FORMAT:
+        return (f"it has format {manifest.format}; upgrade rankwatch to read all of it",)
+    found = ["no verdict"] if culprits is None else []
+    blamed = set(culprits or ())
+    if manifest.trigger != "pause":  # which never has traces
+        doubtful = _missing(manifest, _STEPS_OF_TRACES).union(others)
+        if doubtful or len(blamed) > 4:
+            untraced = (doubtful | blamed) - folder.traced_ranks()
+        else:  # a large job's folder is slow to list
+            untraced = {rank for rank in blamed if not folder.has(f"rank_{rank}")}
+        found += _none_of("trace", untraced, blamed)
+    found += _none_of("stacks", _missing(manifest, ["stacks"]), blamed)
+    if not (found or manifest.complete):
+        found.append("its capture has not finished")
+    return tuple(found)
+
+
+def ranks_in(ranges: str) -> frozenset[int]:
+    """Of ranges that cannot be read, those that can."""
+    found: set[int] = set()
+    for part in ranges.split(","):
+        with contextlib.suppress(ValueError):
+            found |= from_ranges(part)
+    return frozenset(found)
+
+
+def _missing(manifest: Manifest, steps: Iterable[str]) -> set[int]:
+    if not manifest.missing:
+        return set()
+    listed = (ranges for step in steps for ranges in manifest.missing.get(step, ()))
+    return set[int]().union(*map(ranks_in, listed))
+
+
+def _none_of(what: str, ranks: set[int], blamed: set[int]) -> list[str]:
+    found = []
+    if culprits := ranks & blamed:
+        found.append(f"no {what} of the culprit{'s' * (len(culprits) > 1)}, {in_words(culprits)}")
+    if rest := ranks - blamed:
+        found.append(f"no {what} of {in_words(rest)}")
+    return found
