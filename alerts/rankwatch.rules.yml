@@ -32,7 +32,9 @@ groups:
         }}.{{ end }}{{ end }}{{ else }}the culprit is rank {{ $labels.rank }}: {{ $labels.cause }}.{{
         end }}{{ with printf `min(torch_host_collective_time_left_seconds{%[1]s} or torch_job_time_left_seconds{%[1]s})
         > 0` $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
-        }}.{{ end }}{{ end }}'
+        }}.{{ end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{
+        end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
         "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
@@ -109,7 +111,9 @@ groups:
         > 0` $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])` $job
         $place | query }}{{ with first . }} Rank {{ $labels.rank }} is in the pod {{ .Labels.pod }}{{
-        with label "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}'
+        with label "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{
+        end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
         "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
@@ -186,7 +190,9 @@ groups:
         $job | query }} In no collective: {{ range $i, $s := sortByLabel "rank" . }}{{ if $i }}, {{ end
         }}rank {{ $s.Labels.rank }}{{ end }}.{{ end }}{{ with printf `min(torch_host_collective_time_left_seconds{%[1]s}
         or torch_job_time_left_seconds{%[1]s}) > 0` $job | query }}{{ with first . }} torch times out
-        in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}'
+        in {{ printf "%.0f" .Value | humanizeDuration }}.{{ end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{
+        end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
         unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
@@ -240,7 +246,9 @@ groups:
         $job | query }}{{ with first . }}{{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{ else
         }}too long{{ end }}.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
         $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
-        end }}{{ end }}'
+        end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))` $job
+        | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
+        }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
         unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
@@ -292,7 +300,9 @@ groups:
         > 0` $job | query }}{{ with first . }}in {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{
         else }}soon, or has timed out{{ end }}.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
         $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
-        end }}{{ end }}'
+        end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))` $job
+        | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
+        }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
         unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
@@ -354,7 +364,9 @@ groups:
         $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
         end }}{{ end }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])` $job $place
         | query }}{{ with first . }} Rank {{ $labels.rank }} is in the pod {{ .Labels.pod }}{{ with label
-        "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}'
+        "node" . }} on {{ . }}{{ end }}.{{ end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{
+        end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
         "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
@@ -417,7 +429,9 @@ groups:
         $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }} ended
         on a timeout or a lost connection.{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
         $job | query }}{{ with first . }}{{ with label "summary" . }} The verdict: {{ . }}.{{ end }}{{
-        end }}{{ end }}'
+        end }}{{ end }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))` $job
+        | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
+        }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
         unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=

@@ -273,8 +273,9 @@ PAGE = _metric(
 MAX_TEXT = 1000
 PAGE_TEXT = _metric(
     "torch_job_page_text",
-    "run agent summary advice",
-    "The open page's verdict. The greatest value has the newest text: the leader's is the time.",
+    "run agent summary advice incident",
+    "The open page's verdict, and its incident as HOST:FOLDER. "
+    "The greatest value has the newest text: the leader's is the time.",
 )
 REACHABLE = _metric(
     "torch_worker_reachable",

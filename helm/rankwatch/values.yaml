@@ -41,6 +41,7 @@ severities: {} # {critical: page, TorchStraggler: info}
 runbookBase: "" # where you publish alerts/runbooks
 dashboardBase: "" # Grafana's address
 agentBase: http://{instance} # how a browser reaches a pod's IP and port
+incidentsBase: "" # how it reaches the incidents' server: https://incidents.example.com/{namespace}
 
 # The grouping and inhibition under which one hang is one notification.
 alertmanagerConfig:
@@ -59,6 +60,21 @@ token:
   # Empty: made at random for each namespace, and kept on upgrades. Set it if you deploy with
   # `helm template` or Argo CD, which cannot read the old one.
   value: ""
+
+# `rankwatch incidents --serve` and its Service, in each of `namespaces`, for links that outlive a job.
+incidents:
+  enabled: false
+  image: "" # built from rankwatch's Dockerfile: registry.example.com/rankwatch:0.1.0
+  imagePullSecrets: []
+  # The volume claim on which jobs save their incidents, and their directory within it.
+  claim: rankwatch-incidents
+  directory: incidents
+  # A Secret whose key `token` opens every incident. Empty: the chart's own, if `token` is enabled.
+  tokenSecret: ""
+  # The jobs' user, or one whose supplementalGroups has their --incident-group.
+  securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
 
 # Closes the agents' port to all but the namespace's training pods and `from`.
 networkPolicy:

@@ -21,6 +21,7 @@ from tests.harness.site import ROOT
 
 ALL_VALUES = yaml.safe_load(EVERYTHING.read_text())
 SETTINGS = ["selector", "labels", "severities", "runbookBase", "dashboardBase", "agentBase"]
+SETTINGS += ["incidentsBase"]
 
 
 def as_flags(values):
@@ -53,7 +54,13 @@ def test_lint(values):
 
 @pytest.mark.parametrize(
     "given",
-    [[], SETTINGS, ["selector", "runbookBase"], ["labels", "dashboardBase", "agentBase"]],
+    [
+        [],
+        SETTINGS,
+        ["selector", "runbookBase"],
+        ["labels", "dashboardBase", "agentBase"],
+        ["selector", "incidentsBase"],
+    ],
     ids="+".join,
 )
 def test_rules_and_dashboards_are_the_generators(given, tmp_path):
@@ -88,6 +95,27 @@ def test_what_works_only_beside_the_pods_goes_to_each_of_their_namespaces():
         **{kind: {"monitoring"} for kind in ("PodMonitor", "PrometheusRule")},
         "ConfigMap": {"grafana"},
     }
+
+
+def test_the_incidents_server_reads_the_examples_volume_and_is_no_training_pod():
+    objects = rendered(yaml.safe_load((CHART / "ci/incidents-values.yaml").read_text()))
+    claim = yaml.safe_load((ROOT / "examples/kubernetes/incidents.yaml").read_text())
+    parts = zip(objects["Deployment"], objects["Service"], objects["Secret"], strict=True)
+    for deployment, service, secret in parts:
+        assert len({found["metadata"]["namespace"] for found in (deployment, service, secret)}) == 1
+        pod = deployment["spec"]["template"]
+        assert service["spec"]["selector"] == pod["metadata"]["labels"]
+        assert "rankwatch/scrape" not in pod["metadata"]["labels"]
+        volume, _, token = pod["spec"]["volumes"]
+        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+        assert token["secret"]["secretName"] == secret["metadata"]["name"]
+        directory = pod["spec"]["containers"][0]["command"][2]
+        assert f"RANKWATCH_INCIDENT_DIR={directory}\n" in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_incidents_server_asks_for_its_image():
+    with pytest.raises(Refused, match=r"incidents\.image: give the image"):
+        rendered({"incidents": {"enabled": True}})
 
 
 def spelled(matchers):
@@ -168,6 +196,7 @@ def test_a_network_policy_without_scrapers_is_not_open_to_all():
         ({"labels": {"team": "{{ .x }}"}}, "cannot hold a backtick, {{"),
         ({"labels": {"my-team": "a"}}, "my-team"),
         ({"severities": {"TorchStragler": "info"}}, "expected one of critical, warning, Rankwatch"),
+        ({"incidentsBase": "https://incidents.example.com/{cluster}"}, "incidentsBase"),
         ({"dashboardBase": "grafana.example.com"}, "dashboardBase"),
         ({"agentBase": "https://proxy"}, "expected {instance}"),
     ],

@@ -3,10 +3,12 @@
 import html
 import json
 import signal
+import socket
 import time
 
 import pytest
 
+from rankwatch import catalogue
 from rankwatch.agent.monitor import ended
 from rankwatch.incidents import report
 from tests.harness.incidents import read
@@ -62,6 +64,8 @@ def test_every_agent_says_where_the_incident_is_until_the_job_recovers(start_job
     for host in job.hosts:
         assert verdict(host)["incident"] == str(folder)
         assert host.agent.jobs["llm"].cached_verdict().incident == str(folder)
+        (text,) = host.metrics().select(catalogue.PAGE_TEXT.name)
+        assert text.labels["incident"] == f"{socket.gethostname()}:{folder}"
     job.hosts[0].stop_agent()
     job.hosts[0].start_agent()
     job.run_for(12)

@@ -170,6 +170,36 @@ def test_two_rule_sets_with_different_labels_stay_apart(promtool, tmp_path):
     play(promtool, tmp_path, tmp_path / "rules.yml", scenario)
 
 
+def test_with_the_incidents_server_a_pages_links_outlive_the_job(promtool, tmp_path):
+    settings = flags.parse(incidents_base="https://saved.example/{namespace}/")
+    (tmp_path / "rules.yml").write_text(to_yaml(rules.rule_file(settings)))
+    scenario, name = Scenario("page", 60), "20270115T080000Z-l-m-stuck-0a1b2c"
+    job = ScrapedJob(scenario, run="l & m", namespace="ml", stop=181).introduced()
+    job.pages("TorchInitStuck", 60, until=181)
+    job.put(catalogue.PAGE_TEXT, 60, 60, 120, summary="it waits")
+    job.put(catalogue.PAGE_TEXT, 120, 120, 181, summary="it waits", incident=f"n7:/a <b>/{name}")
+
+    def check(at, saved, path):
+        where = "?run=l+%26+m'  # on node, through ssh or kubectl exec"
+        annotations = {
+            "summary": "The rendezvous does not finish.",
+            "description": "Ranks of l & m have been in init_process_group for too long. "
+            f"The verdict: it waits.{saved}",
+            "runbook_url": "https://saved.example/ml/runbooks/TorchInitStuck",
+            "incident_url": f"https://saved.example/ml/incidents{path}",
+            "status_url": "http://node:29310/?run=l+%26+m",
+            "stacks": f"curl 'http://localhost:29310/stacks{where}",
+            "trace": f"curl 'http://localhost:29310/trace{where}",
+        }
+        labels = {"severity": "critical", "origin": "unknown", "run": "l & m", "namespace": "ml"}
+        alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
+        return {"alertname": "TorchInitStuck", "eval_time": f"{at}s", "exp_alerts": alerts}
+
+    saved = f" The incident is saved in n7:/a <b>/{name}", f"/{name}/report.html"
+    checks = [check(60, "", "?run=l+%26+m"), check(120, *saved), check(660, *saved)]
+    play(promtool, tmp_path, tmp_path / "rules.yml", scenario, alert_rule_test=checks)
+
+
 def test_a_customised_page_has_its_text_and_links(promtool, customised, tmp_path):
     scenario = Scenario("page", 60)
     job = ScrapedJob(scenario, run="l & m", namespace="ml", **OURS).introduced()

@@ -326,13 +326,17 @@ def generate(
     agent_base: Annotated[
         str | None, _option("URL", "How a browser reaches an agent. Default: http://{instance}.")
     ] = None,
+    incidents_base: Annotated[
+        str | None,
+        _option("URL", "Your `rankwatch incidents --serve`, for links that outlive the job."),
+    ] = None,
 ) -> None:
     """Write the Grafana dashboards, the Prometheus rules, their promtool tests and runbooks."""
     from rankwatch.mixin import flags
     from rankwatch.mixin.files import write_files
 
     try:
-        bases = runbook_base, dashboard_base, agent_base
+        bases = runbook_base, dashboard_base, agent_base, incidents_base
         settings = flags.parse(selector or (), label or (), severity or (), *bases)
     except ValueError as error:
         _fail(str(error))

@@ -177,7 +177,7 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
     if verdict.origin and verdict.status is not Status.HEALTHY:
         rest += [f"origin: {verdict.origin.value}"]
     rest += [f"hosts: {', '.join(verdict.hosts)}"] * bool(verdict.hosts)
-    rest += [f"incident: {verdict.incident}"] * bool(verdict.incident)
+    rest += [f"incident: {verdict.incident_place}"] * bool(verdict.incident)
     rest += [f"job ended: {verdict.ended}"] * bool(verdict.ended)
     rest += [f"victims: {in_words(verdict.victims)}"] * bool(verdict.victims)
     rest += [f"no data: {in_words(verdict.no_data)}"] * bool(verdict.no_data)

@@ -113,8 +113,19 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     """What the origin and the hosts rest on."""
     incident: str | None = None
     """The folder in which the evidence is saved, once it is."""
+    incident_host: str | None = None
+    """The host that saved it, which matters where that folder is not shared."""
     ended: str | None = None
     """When the job's last rank on this host ended, if this is the last verdict of such a job."""
+
+    @property
+    def incident_place(self) -> str | None:
+        """``HOST:FOLDER``"""
+        return self.incident and f"{self.incident_host or ''}:{self.incident}"
+
+    def with_incident(self, place: str) -> "Verdict":
+        host, _, folder = place.partition(":")
+        return msgspec.structs.replace(self, incident=folder, incident_host=host)
 
     def with_tracebacks(self, by_rank: Mapping[int, str | None]) -> "Verdict":
         culprits = [

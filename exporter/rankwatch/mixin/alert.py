@@ -45,6 +45,8 @@ _AGENT = (
 _PORT = '{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "' + str(DEFAULT_PORT) + '" }}'
 _WHERE = '  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec'
 _OF_RUN = "?run={{ urlquery $labels.run }}"
+RUNS_INCIDENTS = f"/incidents{_OF_RUN}"
+_NAMESPACE = '{{ with index $labels "namespace" }}{{ urlquery . }}{{ end }}'
 _DASHBOARD = (
     "/d/rankwatch-job?var-run={{ urlquery $labels.run }}"
     '{{ with index $labels "cluster" }}&var-cluster={{ urlquery . }}{{ end }}'
@@ -63,6 +65,8 @@ class Alert:
     """A query for series of the agent to ask."""
     runbook_agent: str | None = None
     """The same for the agent that serves the runbook, if that must be another."""
+    incident: str = RUNS_INCIDENTS
+    """A template for the path of its incident on the incidents' server."""
     hold: str | None = None
     is_lesser: bool = False
     """It shares its name with a critical alert, and a severity for that name applies only there."""
@@ -87,6 +91,8 @@ class Alert:
         }
         if settings.dashboard_base:
             annotations["dashboard_url"] = settings.dashboard_base.rstrip("/") + _DASHBOARD
+        if settings.incidents_base and self.agent:
+            annotations["incident_url"] = settings.incidents_url(_NAMESPACE) + self.incident
         if self.agent:
             # The commands are for the agent's own host, which is let in unless the job has a token.
             local = f"{settings.curl()}://localhost:{_PORT}"
@@ -105,9 +111,11 @@ class Alert:
         }
 
     def _runbook(self, settings: Settings) -> str:
-        """Without a base URL, link to the agent's copy, or name the file if the agent is gone."""
+        """The last resorts are the agent's copy, and the file's name if the agent is gone."""
         if settings.runbook_base:
             return f"{settings.runbook_base.rstrip('/')}/{self.name}.md"
+        if settings.incidents_base:
+            return f"{settings.incidents_url(_NAMESPACE)}/runbooks/{self.name}"
         file = f"alerts/runbooks/{self.name}.md"
         served = f"{settings.agent_url('{{ $agent }}')}/runbooks/{self.name}"
         query = self.runbook_agent or self.agent

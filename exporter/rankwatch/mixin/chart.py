@@ -28,6 +28,7 @@ _OPTIONAL: dict[str, Mapping[str, Any]] = {
     "labels": {"labels": {"<label>": "<value%>"}},
     "runbookBase": {"runbook_base": "<runbookBase>"},
     "dashboardBase": {"dashboard_base": "<dashboardBase>"},
+    "incidentsBase": {"incidents_base": "<incidentsBase>"},
 }
 _MATCHER = re.compile(r'(?P<name>\w+)(?P<matchType>=~|!~|!=|=)"(?P<value>.*)"')
 
@@ -40,6 +41,9 @@ class _Placeholders(Settings):
 
     def agent_url(self, instance: str) -> str:
         return f"<agentBase:{instance}>"
+
+    def incidents_url(self, namespace: str) -> str:
+        return f"<incidentsBase:{namespace}>"
 
 
 def contents() -> dict[str, str]:

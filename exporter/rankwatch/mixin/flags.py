@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rankwatch import catalogue
 from rankwatch.mixin.rules import ALERTS
-from rankwatch.mixin.settings import DEFAULTS, INSTANCE, Settings
+from rankwatch.mixin.settings import DEFAULTS, INSTANCE, NAMESPACE, Settings
 
 _T = TypeVar("_T")
 
@@ -21,7 +21,7 @@ _MATCHER = re.compile(
 )
 # The first release had none of these, so a user's own label may have such a name.
 _ADDED_LATER = {"advice", "agent", "alert", "event", "members", "origin", "page"}
-_ADDED_LATER |= {"pod_ip", "pod_key", *catalogue.OWNER.split()}
+_ADDED_LATER |= {"incident", "pod_ip", "pod_key", *catalogue.OWNER.split()}
 EXPORTED_LABELS = {"le", *(name for m in catalogue.METRICS for name in m.labels)} - _ADDED_LATER
 _JOINED_ON = {"cluster", "namespace", "instance", "run"}
 
@@ -33,6 +33,7 @@ def parse(
     runbook_base: str | None = None,
     dashboard_base: str | None = None,
     agent_base: str | None = None,
+    incidents_base: str | None = None,
 ) -> Settings:
     """Raises a ValueError that names the flag and the fix."""
     return Settings(
@@ -42,6 +43,7 @@ def parse(
         runbook_base and _read("--runbook-base", _url, runbook_base),
         dashboard_base and _read("--dashboard-base", _url, dashboard_base),
         _read("--agent-base", _agent_url, agent_base or DEFAULTS.agent_base),
+        incidents_base and _read("--incidents-base", _incidents_url, incidents_base),
     )
 
 
@@ -132,6 +134,11 @@ def _agent_url(text: str) -> str:
     if INSTANCE not in text:
         raise ValueError(f"expected {INSTANCE} where an agent's host and port go")
     _url(text.replace(INSTANCE, "host"))
+    return text
+
+
+def _incidents_url(text: str) -> str:
+    _url(text.replace(NAMESPACE, "namespace"))
     return text
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from rankwatch import catalogue
 from rankwatch.catalogue import JOB_INFO, PAGE, PAGE_LIMIT, PAGE_TEXT, PageAlert
-from rankwatch.mixin.alert import RUN, Alert, duration, each, first, label_of
+from rankwatch.mixin.alert import RUN, RUNS_INCIDENTS, Alert, duration, each, first, label_of
 from rankwatch.mixin.records import JOB, OWNER, SAMPLE, WAITING
 
 _LIMIT = f"{PAGE_LIMIT // 60}m"
@@ -60,6 +60,11 @@ def _text(label: str, text: str, otherwise: str = "") -> str:
 
 
 _VERDICT = _text("summary", " The verdict: {{ . }}.")
+_SAVED = _text("incident", " The incident is saved in {{ . }}")
+# Until the incident has a name, the link leads to the run's list, where it will come.
+_REPORT = _text(
+    "incident", '/incidents/{{ reReplaceAll "(?s)^.*/" "" . }}/report.html', RUNS_INCIDENTS
+)
 
 
 def _page(
@@ -85,8 +90,9 @@ def _page(
         "critical",
         "\n  ".join(filter(None, lines)) + "\n)",
         _text("advice", "{{ . }}.", summary),
-        _text("advice", "{{ . }}. ") + description + _IN_POD * in_pod,
+        _text("advice", "{{ . }}. ") + description + _IN_POD * in_pod + _SAVED,
         agent=f"{_ITS_AGENT_IF_UP} or on () {_TEXT}" if "host" in keeps else _TEXT,
+        incident=_REPORT,
         labels=labels or {},
         annotations={"logs": _LOGS} if in_pod else {},
     )

@@ -215,6 +215,7 @@ def dashboard(
     variables: Sequence[Json],
     rows: Sequence[tuple[int, Sequence[Json]]],
     since: str = "1h",
+    links: Sequence[Link] = (),
 ) -> Json:
     """Each row is a height and the panels that share its width."""
     panels: list[Json] = []
@@ -242,6 +243,8 @@ def dashboard(
         "icon": "dashboard",
         "tooltip": "",
     }
+    outward = {"type": "link", "tags": [], "includeVars": False, "keepTime": False, "icon": "doc"}
+    others = [siblings | outward | {"title": link.title, "url": link.url} for link in links]
     board = core.Dashboard(
         uid=uid,
         title=title,
@@ -256,7 +259,8 @@ def dashboard(
     )
     obsolete = {"__inputs", "hideControls", "rows", "sharedCrosshair", "style", "timepicker"}
     found = {key: value for key, value in _plain(board).items() if key not in obsolete}
-    ours = {"links": [siblings], "templating": {"list": [source, *variables]}, "panels": panels}
+    templating = {"list": [source, *variables]}
+    ours = {"links": [siblings, *others], "templating": templating, "panels": panels}
     return found | ours
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from rankwatch import catalogue
 
 INSTANCE = "{instance}"
+NAMESPACE = "{namespace}"
 # A selector may name runs. The agent's own series have none, and are only joined to the others.
 _SCRAPED = "|".join(metric.name for metric in catalogue.METRICS if "run" in metric.labels)
 # Text in double quotes is matched only to be skipped. A recorded name is level:metric:operation.
@@ -31,6 +32,8 @@ class Settings:
     runbook_base: str | None = None
     dashboard_base: str | None = None
     agent_base: str = f"http://{INSTANCE}"
+    incidents_base: str | None = None
+    """The address of ``rankwatch incidents --serve``."""
 
     def severity(self, default: str, alert: str = "") -> str:
         level = self.severities.get(alert, default)
@@ -39,6 +42,10 @@ class Settings:
     def agent_url(self, instance: str) -> str:
         """``instance`` is whatever stands for the target's address where the link is filled in."""
         return self.agent_base.rstrip("/").replace(INSTANCE, instance)
+
+    def incidents_url(self, namespace: str) -> str:
+        """Each Kubernetes namespace may have a server of its own."""
+        return (self.incidents_base or "").rstrip("/").replace(NAMESPACE, namespace)
 
     def curl(self) -> str:
         """The start of a curl command for the agent's own host, up to the URL's scheme.

@@ -260,7 +260,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     connections: Connections | None = None
     symptoms: Symptoms | None = None
     incident: str | None = None
-    """The folder of that incident. One rank on each host gives it."""
+    """That incident's ``HOST:FOLDER``. One rank on each host gives it."""
 
     @property
     def uses_device(self) -> bool:

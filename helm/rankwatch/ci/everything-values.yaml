@@ -24,6 +24,7 @@ severities: {critical: page, warning: ticket, TorchStraggler: info, TorchJobIdle
 runbookBase: https://wiki.example.com/ml%20ops/runbooks/
 dashboardBase: https://grafana.example.com/
 agentBase: https://proxy.example.com/{instance}/
+incidentsBase: https://incidents.example.com/{namespace}/
 alertmanagerConfig:
   enabled: true
   pages:

@@ -8,7 +8,7 @@ Takes (list $ PATH). exporter/rankwatch/mixin/chart.py writes those files and de
 {{- include "rankwatch.check" $root -}}
 {{- $text := $root.Files.Get (last .) -}}
 
-{{- range $setting := list "selector" "labels" "runbookBase" "dashboardBase" -}}
+{{- range $setting := list "selector" "labels" "runbookBase" "dashboardBase" "incidentsBase" -}}
   {{- $given := not (empty (get $values $setting)) -}}
   {{- $text = regexReplaceAll (printf `(?m)^[%s]%s .*\n` (ternary "-" "+" $given) $setting) $text "" -}}
   {{- $text = regexReplaceAll (printf `(?m)^[-+]%s ` $setting) $text "" -}}
@@ -24,6 +24,10 @@ Takes (list $ PATH). exporter/rankwatch/mixin/chart.py writes those files and de
 {{- range regexFindAll `<agentBase:[^>]*>` $text -1 | uniq -}}
   {{- $instance := trimPrefix "<agentBase:" . | trimSuffix ">" -}}
   {{- $text = replace . (include "rankwatch.url" $values.agentBase | replace "{instance}" $instance) $text -}}
+{{- end -}}
+{{- range regexFindAll `<incidentsBase:[^>]*>` $text -1 | uniq -}}
+  {{- $namespace := trimPrefix "<incidentsBase:" . | trimSuffix ">" -}}
+  {{- $text = replace . (include "rankwatch.url" $values.incidentsBase | replace "{namespace}" $namespace) $text -}}
 {{- end -}}
 {{- if hasPrefix "https://{instance}" $values.agentBase -}}
   {{- $text = replace "curl 'http://" "curl -k 'https://" $text -}}

@@ -31,7 +31,7 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
         return  # a few dozen copies are enough, however large the job is
     if (page := pages.current) and pages.shown_since is not None:
         yield from _alerts(job.run, page, 1, 1 if was_scraped(pages.shown_since) else None)
-        text = page.summary[:MAX_TEXT], page.advice[:MAX_TEXT]
+        text = page.summary[:MAX_TEXT], page.advice[:MAX_TEXT], page.incident
         newest = round(time.time()) if pages.leads else 1
         yield catalogue.PAGE_TEXT, (job.run, str(job.roster.own_address), *text), newest
     # Once its workers have ended, the agent may get only one more scrape.

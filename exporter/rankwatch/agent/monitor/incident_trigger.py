@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
@@ -51,6 +50,11 @@ class Incident:
     """Set once this host's traces and Python stacks are saved, or cannot be."""
     handled: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once every sink is done with it."""
+
+    @property
+    def place(self) -> str | None:
+        """``HOST:FOLDER``"""
+        return f"{socket.gethostname()}:{as_text(self.path)}" if self.path else None
 
     async def diagnosis(self) -> Diagnosis:
         """The verdict and its snapshots. For some triggers they are still being gathered."""
@@ -103,22 +107,22 @@ class IncidentTrigger:
         elif trigger == "death" and self._open and self._open.path and not self._has_endings:
             self._has_endings = True
             self._tasks.start(self._act(Incident(self._job, trigger, known, follows=self._open)))
-        self.mark_workers(_folder(self._open) or _named_in(snapshots))
+        self.mark_workers(_place(self._open) or _named_in(snapshots))
 
-    def mark_workers(self, folder: str | None = None) -> None:
+    def mark_workers(self, place: str | None = None) -> None:
         """The mark travels in their snapshots, so that a new leader opens no second incident."""
         for rank, worker in self._job.workers.items():
             is_first = rank == min(self._job.workers)
-            worker.set_incident((is_first and folder) or worker.incident or "")
+            worker.set_incident((is_first and place) or worker.incident or "")
 
     def locate(self, verdict: Verdict, snapshots: Sequence[Snapshot] = ()) -> Verdict:
-        """The verdict with the folder of its problem's incident, once there is one."""
+        """The verdict with the place of its problem's incident, once there is one."""
         if verdict.status is Status.HEALTHY and not (verdict.cause or verdict.suspects):
             return verdict
-        folder = _folder(self._open) or _named_in([*self._job.workers.values(), *snapshots])
+        place = _place(self._open) or _named_in([*self._job.workers.values(), *snapshots])
         if not (self._open or any(worker.has_incident for worker in self._job.workers.values())):
-            folder = folder or _folder(self._pause)
-        return msgspec.structs.replace(verdict, incident=folder) if folder else verdict
+            place = place or _place(self._pause)
+        return verdict.with_incident(place) if place else verdict
 
     def all_clear(self) -> None:
         is_sure = self._open or self._job.clock() - self._began > _WARM_UP
@@ -176,8 +180,8 @@ class IncidentTrigger:
         return Incident(self._job, trigger, self._tasks.start(self._diagnose(question)))
 
 
-def _folder(incident: Incident | None) -> str | None:
-    return as_text(incident.path) if incident and incident.path else None
+def _place(incident: Incident | None) -> str | None:
+    return incident.place if incident else None
 
 
 def _named_in(ranks: Sequence[Worker | Snapshot]) -> str | None:

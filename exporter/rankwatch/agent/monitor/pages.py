@@ -54,6 +54,8 @@ class Page(msgspec.Struct, frozen=True):
     """For how many more seconds it is not shown."""
     is_read: bool = False
     is_open: bool = True
+    incident: str = ""
+    """``HOST:FOLDER``. It stays when the job restarts, and so has a verdict no longer."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,10 @@ class Pages:
             self.has_led = True
         assert self.current
         self.current = replace(self.current, has_failure=True)
+
+    def note_incident(self, place: str) -> None:
+        if self.current and self.current.incident != place:
+            self.current = replace(self.current, incident=place)
 
     def note_restart(self, linger: float) -> None:
         """A restart can be over between two evaluations of the rules, so its page stays a while."""

@@ -130,6 +130,8 @@ class VerdictLoop:
     async def keep_page(self) -> None:
         """A loop of its own, so that a hang pages even if ``step`` fails or never returns."""
         self._pager.step(self.verdict, is_cancelled=self.endings.is_cancelled)
+        if self.verdict and (place := self.incidents.locate(self.verdict).incident_place):
+            self.pages.note_incident(place)
         if not (self._pager.is_judged or self._stop()):
             snapshots = [worker.snapshot() for worker in self._job.workers.values()]
             excused = [found.rank for found in _named(self.verdict) if found.phase]
@@ -261,7 +263,7 @@ class VerdictLoop:
         # After a failure any agent may be the last one that is scraped, so each exports it.
         self._exported = leader.verdict if has_failure and _is_failure(leader.verdict) else None
         if leader.has_incident:
-            self.incidents.mark_workers(leader.verdict.incident if leader.verdict else None)
+            self.incidents.mark_workers(leader.verdict.incident_place if leader.verdict else None)
         if leader.is_cancelled:
             self.endings.note_cancellation()
 

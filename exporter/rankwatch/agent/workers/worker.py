@@ -78,7 +78,7 @@ class Worker:
         self.user_sources: tuple[str, ...] = ()
         """The names that its script has given to ``register_source``."""
         self.incident: str | None = None
-        """The incident of its present problem, on any host: its folder, or else empty."""
+        """The incident of its present problem, on any host: ``HOST:FOLDER``, or else empty."""
         with contextlib.suppress(OSError):
             self.incident = (reader.directory / runtime.HAS_INCIDENT).read_text(errors="replace")
         self.polled_at = 0.0

@@ -34,6 +34,7 @@ def dashboard(settings: Settings) -> Json:
             (8, _throughput()),
             (7, [_verdicts()]),
         ],
+        links=links.to_incidents(settings),
     )
 
 

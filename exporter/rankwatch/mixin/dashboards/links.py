@@ -34,3 +34,9 @@ def to_agent(settings: Settings, title: str, route: str = "") -> Link:
     agent = settings.agent_url(f"${{{_ROW}.instance:raw}}")
     rank = f"&rank=${{{_ROW}.rank}}" if route else ""
     return Link(title, f"{agent}/{route}?run={_RUN}{rank}")
+
+
+def to_incidents(settings: Settings) -> list[Link]:
+    """To the job's incidents on their server, if there is one."""
+    url = f"{settings.incidents_url('${namespace:percentencode}')}/incidents?run={_RUN}"
+    return [Link("Incidents", url)] if settings.incidents_base else []

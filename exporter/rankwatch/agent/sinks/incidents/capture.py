@@ -25,7 +25,7 @@ from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.options import DEFAULT_INCIDENT_BYTES, DEFAULT_INCIDENT_KEEP, read_token
 from rankwatch.ranks import to_ranges
-from rankwatch.records import as_text, incident, trace
+from rankwatch.records import incident, trace
 from rankwatch.records.snapshot import Snapshot
 
 _BATCH = 256
@@ -117,7 +117,7 @@ class Capture:
     async def _save_verdict(self, event: Incident) -> None:
         verdict, snapshots = await event.diagnosis()
         self._manifest.summary = verdict.summary
-        verdict = msgspec.structs.replace(verdict, incident=as_text(event.path or ""))
+        verdict = verdict.with_incident(event.place or "")
         self._has_verdict = await self._write(incident.VERDICT, self._json(verdict))
         if len(snapshots) > _MAX_RANKS:
             kept = self._choose("snapshots", {snapshot.rank for snapshot in snapshots}, verdict)
