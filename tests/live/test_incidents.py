@@ -79,6 +79,28 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
     assert "Timed out" in read(folder, "endings.json")["0"]["exception"]
     assert "when the job then failed: rank 1 on" in diagnose(folder)["notes"][0]
     assert f"rankwatch diagnose {folder}" in site.job.output
+    assert live["incident"] == str(folder)
+    assert "Timed out" in (folder / "report.html").read_text()
+
+
+def test_an_hour_later_the_holder_of_a_crashed_jobs_token_gets_the_whole_story(site):
+    site.agent()
+    token, holder = site.script("sesame", "token"), {"Authorization": "Bearer sesame"}
+    ranks = site.puppets(2, "--run=llm", "--linger=1s", f"--token-file={token}")
+    together(ranks, "dist.barrier()")
+    ranks[0].begin("dist.barrier()")
+    ranks[1].begin("def load_batch():\n  raise KeyError('label')\nload_batch()")
+    assert site.job.wait() == 1
+    last = until(lambda: (found := site.verdict(holder))["ended"] and found)
+    (folder,) = site.saved(complete=False)
+    assert (blame(last), last["incident"]) == ({1: "dead"}, str(folder))
+    assert "in load_batch" in last["culprits"][0]["traceback"]
+    os.unlink(token)
+    path = f"/incidents/{folder.name}/report.html"
+    assert site.get(path).status == 401
+    for text in (site.get(path, holder).text, (folder / "report.html").read_text()):
+        assert last["culprits"][0]["site"] in text
+        assert "in load_batch" in text
 
 
 @pytest.mark.slow

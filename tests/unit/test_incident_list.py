@@ -289,7 +289,7 @@ def save(directory, group=None, keep=50):
 
 
 def readable(directory):
-    listing = index.Index().listing([directory])
+    listing = index.listing(directory)
     return sum(found.entry.run == "llm-7b" for found in listing.found), listing.unreadable
 
 

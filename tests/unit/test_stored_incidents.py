@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_earlier_file_intact(tmp_path, monkeypatch):
 def test_incidents_of_one_second_and_any_run_name_get_their_own_folders(tmp_path):
     for run in ["../../etc", "../../etc", "a/b\n", "ü" * 256]:
         storage.Folder(tmp_path, run, "stuck", 1000)
-    assert len(index.Index().listing([tmp_path]).found) == len(list(tmp_path.iterdir())) == 4
+    assert len(index.listing(tmp_path).found) == len(list(tmp_path.iterdir())) == 4
 
 
 def test_the_oldest_go_when_the_bytes_run_out(tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rankwatch.access.socket_owner import owner
 from rankwatch.options import is_loopback, read_token
@@ -76,6 +77,16 @@ def matches(token_file: str, offered: str) -> bool:
         _warn_once(f"refusing requests: --token-file {token_file}: {error}")
         return False
     return hmac.compare_digest(token.encode(), offered.encode(errors="replace"))
+
+
+def log_no_bad_requests() -> None:
+    """Or any client could fill the disk with them."""
+
+    def is_our_fault(record: logging.LogRecord) -> bool:
+        error = record.exc_info and record.exc_info[1]
+        return not isinstance(error, HttpProcessingError | ConnectionError)
+
+    logging.getLogger("aiohttp.server").addFilter(is_our_fault)
 
 
 @functools.lru_cache(maxsize=64)

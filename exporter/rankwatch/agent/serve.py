@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 import rankwatch
+from rankwatch import access
 from rankwatch.agent import logs, memory
 from rankwatch.agent.host import Host
 from rankwatch.agent.lock import AgentLock
@@ -29,17 +28,11 @@ _RESTORE_INTERVAL = 1.0
 def serve(lock: AgentLock, options: Options) -> None:
     """Serve until a signal or, for an agent that a job started, until the last job has gone."""
     logs.configure()
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    access.log_no_bad_requests()
     memory.configure()
     cert, key, authority = options.tls_cert_file, options.tls_key_file, options.tls_ca_file
     certificates = Certificates(cert, key, authority) if cert else None
     asyncio.run(_serve(lock, Settings(**options.of_job()), certificates))
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Bad requests are not logged, or any client could fill the disk with them."""
-    error = record.exc_info and record.exc_info[1]
-    return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
 async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates | None) -> None:

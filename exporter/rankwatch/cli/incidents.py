@@ -25,7 +25,7 @@ def print_list(directory: Path, wanted: index.Filter, *, as_json: bool) -> None:
     if is_incident(directory):
         listing = index.Listing([index.look_up(str(directory.resolve()))])
     else:
-        listing = index.Index().listing([directory])
+        listing = index.listing(directory)
     if listing.problems:
         raise ValueError(f"{listing.problems[0]}; name a directory of incidents that you may read")
     entries = [found.entry for found in listing.found if wanted.matches(found.entry)]
@@ -63,7 +63,8 @@ def print_report(folder: Path) -> None:
             f"--report: {folder} is not an incident; name the folder of one, as listed by "
             "`rankwatch incidents`, and unpack a tar file first"
         )
-    sys.stdout.buffer.write(report.render(folder.resolve()))
+    path = folder.resolve()
+    sys.stdout.buffer.write(report.render(path, files_at=path.as_uri()))
 
 
 def serve(directory: Path, where: str, chosen: Options) -> None:

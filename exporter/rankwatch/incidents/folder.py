@@ -16,7 +16,9 @@ from rankwatch import runtime
 from rankwatch.records import JSON_ERRORS
 
 _T = TypeVar("_T")
-_MAX_BYTES = 256 << 20
+_SMALL, _MAX_BYTES = 16 << 10, 256 << 20
+# Without O_NONBLOCK, a named pipe would hold the thread for ever.
+_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Folder:
@@ -54,18 +56,20 @@ class Folder:
         return os.fstat(self._fd).st_uid
 
     def open(self, name: str) -> IO[bytes]:
-        return open(self._open(name)[0], "rb")
+        return open(os.open(name, _READING, dir_fd=self._fd), "rb")
 
     def read(self, name: str, shape: type[_T], max_bytes: int = _MAX_BYTES) -> _T | None:
         try:
-            fd, size = self._open(name)
+            fd = os.open(name, _READING, dir_fd=self._fd)
             try:
-                if size > max_bytes:
-                    raise OSError(errno.EFBIG, f"it is larger than {max_bytes >> 20} MB")
-                found: _T = _decoder(shape).decode(os.read(fd, size))  # type: ignore[arg-type]
-                return found
+                if len(data := os.read(fd, _SMALL)) == _SMALL:
+                    if (size := os.fstat(fd).st_size) > max_bytes:
+                        raise OSError(errno.EFBIG, f"it is larger than {max_bytes >> 20} MB")
+                    data = os.pread(fd, size, 0)
             finally:
                 os.close(fd)
+            found: _T = _decoder(shape).decode(data)  # type: ignore[arg-type]
+            return found
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -81,15 +85,6 @@ class Folder:
             for name in self.sizes():
                 with contextlib.suppress(FileNotFoundError), self.open(name) as file:
                     archive.addfile(archive.gettarinfo(name, f"{prefix}/{name}", file), file)
-
-    def _open(self, name: str) -> tuple[int, int]:
-        """Without O_NONBLOCK, a named pipe would hold the thread for ever."""
-        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._fd)
-        info = os.fstat(fd)
-        if not stat.S_ISREG(info.st_mode):
-            os.close(fd)
-            raise OSError(errno.EINVAL, "it is not a plain file")
-        return fd, info.st_size
 
 
 def write(folder: Path, name: str, data: bytes) -> None:

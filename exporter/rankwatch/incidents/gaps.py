@@ -21,15 +21,14 @@ def lacks(
         return ("no readable manifest",)
     if manifest.format > FORMAT:
         return (f"it has format {manifest.format}; upgrade rankwatch to read all of it",)
+    is_whole = manifest.complete and not (manifest.missing or others) and culprits is not None
+    if is_whole and all(folder.has(f"rank_{rank}") for rank in culprits or ()):
+        return ()  # as most are, and a large job's folder is slow to list
     found = ["no verdict"] if culprits is None else []
     blamed = set(culprits or ())
     if manifest.trigger != "pause":  # which never has traces
-        doubtful = _missing(manifest, _STEPS_OF_TRACES).union(others)
-        if doubtful or len(blamed) > 4:
-            untraced = (doubtful | blamed) - folder.traced_ranks()
-        else:  # a large job's folder is slow to list
-            untraced = {rank for rank in blamed if not folder.has(f"rank_{rank}")}
-        found += _none_of("trace", untraced, blamed)
+        expected = _missing(manifest, _STEPS_OF_TRACES).union(others, blamed)
+        found += _none_of("trace", expected - folder.traced_ranks(), blamed)
     found += _none_of("stacks", _missing(manifest, ["stacks"]), blamed)
     if not (found or manifest.complete):
         found.append("its capture has not finished")
@@ -46,8 +45,6 @@ def ranks_in(ranges: str) -> frozenset[int]:
 
 
 def _missing(manifest: Manifest, steps: Iterable[str]) -> set[int]:
-    if not manifest.missing:
-        return set()
     listed = (ranges for step in steps for ranges in manifest.missing.get(step, ()))
     return set[int]().union(*map(ranks_in, listed))
 

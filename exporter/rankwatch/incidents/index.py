@@ -2,10 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -19,7 +18,7 @@ ORIGINS = tuple(origin.value for origin in Origin)
 _MAX_BYTES = 32 << 20
 
 
-class Entry(msgspec.Struct, frozen=True, gc=False):
+class Entry(msgspec.Struct, gc=False):
     """Its JSON is a public format: fields are only ever added."""
 
     id: str
@@ -79,44 +78,35 @@ class Listing:
 
 
 class Index:
-    """It reads a finished incident again only once its folder has changed."""
+    """For a server. It reads a complete incident again only once its folder has changed."""
 
     def __init__(self) -> None:
         self._known: dict[Path, dict[str, tuple[int, Found]]] = {}
         self._lock = threading.Lock()
 
     def listing(self, directories: Iterable[Path]) -> Listing:
-        listing = Listing()
+        whole = Listing()
         with self._lock:  # requests that overlap would only read the same files twice
             for directory in directories:
-                try:
-                    self._add(directory, listing)
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    listing.problems.append(f"cannot list {as_text(directory)} ({error.strerror})")
-        listing.found.sort(key=_age, reverse=True)
-        return listing
+                part = self._listing(directory)
+                whole.found += part.found
+                whole.unreadable += part.unreadable
+                whole.problems += part.problems
+        whole.found.sort(key=_age, reverse=True)
+        return whole
 
-    def _add(self, directory: Path, listing: Listing) -> None:
-        """Whatever is not named like an incident is not ours, and is left alone."""
+    def _listing(self, directory: Path) -> Listing:
         before, known = self._known.get(directory, {}), {}
-        with os.scandir(directory) as items:
-            for item in items:
-                if not (NAME.fullmatch(item.name) and item.is_dir(follow_symlinks=False)):
-                    continue
-                try:
-                    changed, earlier = item.stat().st_ctime_ns, before.get(item.name)
-                    found = earlier[1] if earlier and earlier[0] == changed else look_up(item.path)
-                except FileNotFoundError:  # it has just made way for a newer one
-                    continue
-                except OSError:
-                    listing.unreadable += 1
-                    continue
-                listing.found.append(found)
-                if found.entry.complete:
-                    known[item.name] = changed, found
-        self._known[directory] = known
+
+        def remembered(path: str) -> Found:
+            changed, earlier = os.lstat(path).st_ctime_ns, before.get(path)
+            found = earlier[1] if earlier and earlier[0] == changed else look_up(path)
+            if found.entry.complete:
+                known[path] = changed, found
+            return found
+
+        found, self._known[directory] = listing(directory, remembered), known
+        return found
 
 
 def look_up(path: str) -> Found:
@@ -129,16 +119,38 @@ def look_up(path: str) -> Found:
         # The guard is written first and read last, so no evidence is ever seen without it.
         its_guard = guard.read(folder)
         culprits = tuple([found.rank for found in verdict.culprits]) if verdict else None
-        lacks = gaps.lacks(folder, manifest, culprits)
-    fields = _of_verdicts(verdict, final) if verdict else {}
+        entry = Entry(path.rpartition("/")[2], as_text(path))
+        entry.lacks = gaps.lacks(folder, manifest, culprits)
+    if verdict:
+        entry.status, entry.cause, entry.culprits = verdict.status, verdict.cause, culprits or ()
+        entry.origin, entry.hosts = _blame(verdict, final)
     if manifest:
-        fields["hosts"] = fields.get("hosts") or (manifest.host,) * bool(manifest.host)
-        fields |= {"run": manifest.run, "trigger": manifest.trigger, "created": manifest.created}
-        fields |= {"summary": manifest.summary, "complete": manifest.complete}
-    name = path.rpartition("/")[2]
-    return Found(
-        Entry(name, as_text(path), culprits=culprits or (), lacks=lacks, **fields), its_guard
-    )
+        entry.run, entry.trigger, entry.created = manifest.run, manifest.trigger, manifest.created
+        entry.summary, entry.complete = manifest.summary, manifest.complete
+        entry.hosts = entry.hosts or (manifest.host,) * bool(manifest.host)
+    return Found(entry, its_guard)
+
+
+def listing(directory: Path, read: Callable[[str], Found] = look_up) -> Listing:
+    """Whatever is not named like an incident is not ours, and is left alone."""
+    result, paths = Listing(), []
+    try:
+        with os.scandir(directory) as items:
+            folders = (item for item in items if item.is_dir(follow_symlinks=False))
+            paths = [item.path for item in folders if NAME.fullmatch(item.name)]
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        result.problems.append(f"cannot list {as_text(directory)} ({error.strerror})")
+    for path in sorted(paths, reverse=True):
+        try:
+            result.found.append(read(path))
+        except FileNotFoundError:  # it has just made way for a newer one
+            pass
+        except OSError:
+            result.unreadable += 1
+    result.found.sort(key=_age, reverse=True)
+    return result
 
 
 class _Culprit(msgspec.Struct, gc=False):
@@ -156,14 +168,13 @@ class _Verdict(msgspec.Struct, gc=False):
     hosts: tuple[str, ...] = ()
 
 
-def _of_verdicts(first: _Verdict, final: _Verdict | None) -> dict[str, Any]:
+def _blame(first: _Verdict, final: _Verdict | None) -> tuple[str | None, tuple[str, ...]]:
     """How the job then failed may tell an origin and a host that the hang did not."""
     origin = first.origin or (None if first.status == "healthy" else "unknown")
     if final and origin == "unknown":
         origin = final.origin or origin
     hosts = [*first.hosts, *(final.hosts if final else ()), *[c.host for c in first.culprits]]
-    named = tuple(dict.fromkeys(filter(None, hosts)))
-    return {"status": first.status, "cause": first.cause, "origin": origin, "hosts": named}
+    return origin, tuple(dict.fromkeys(filter(None, hosts)))
 
 
 def _age(found: Found) -> tuple[str, str, str]:

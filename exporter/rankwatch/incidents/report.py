@@ -28,7 +28,11 @@ _STEPS = {
 
 
 def render(
-    path: Path, manifest: incident.Manifest | None = None, *, is_served: bool = False
+    path: Path,
+    manifest: incident.Manifest | None = None,
+    *,
+    is_served: bool = False,
+    files_at: str = ".",
 ) -> bytes:
     """It blocks, and raises OSError if the folder cannot be opened.
 
@@ -61,7 +65,7 @@ def render(
         "report.html",
         __package__,
         name=path.name,
-        path=str(path),
+        files_at=files_at,
         command=f"rankwatch diagnose {shlex.quote(str(path))}",
         is_served=is_served,
         manifest=manifest,

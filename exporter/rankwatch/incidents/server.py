@@ -6,9 +6,8 @@ import ssl
 from pathlib import Path
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from rankwatch import log, pages, runbooks
+from rankwatch import access, log, pages, runbooks
 from rankwatch.incidents.reader import Scope
 from rankwatch.incidents.routes import IncidentRoutes
 from rankwatch.pages import runbook
@@ -27,16 +26,10 @@ def make_app(directory: Path, token_file: Path | None) -> web.Application:
 def serve(app: web.Application, listener: socket.socket, context: ssl.SSLContext | None) -> None:
     """Until SIGINT or SIGTERM."""
     logging.basicConfig(format=log.line("warning", "%(message)s"))
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    access.log_no_bad_requests()
     web.run_app(
         app, sock=listener, ssl_context=context, shutdown_timeout=2, print=None, access_log=None
     )
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Bad requests are not logged, or any client could fill the disk with them."""
-    error = record.exc_info and record.exc_info[1]
-    return not isinstance(error, HttpProcessingError | ConnectionError)
 
 
 async def _liveness(request: web.Request) -> web.Response:

@@ -15,6 +15,8 @@ from rankwatch.agent import logs
 from rankwatch.incidents import folder, guard, index, report
 from rankwatch.records.incident import MANIFEST, REPORT, Manifest
 
+_WORTH = {"periodic": 0, "pause": 0, "request": 1}
+
 
 class Folder:
     """A new incident. It never takes more than ``budget`` bytes."""
@@ -74,19 +76,18 @@ def prune(newest: Path, max_count: int, max_bytes: int) -> None:
         owner, sizes = newest.stat().st_uid, {}
     except FileNotFoundError:  # another agent has just pruned
         return
-    for found in reversed(index.Index().listing([newest.parent]).found):
-        with contextlib.suppress(OSError), folder.Folder(newest.parent / found.entry.id) as opened:
+    worth = {}
+    for found in reversed(index.listing(newest.parent).found):
+        path = newest.parent / found.entry.id
+        with contextlib.suppress(OSError), folder.Folder(path) as opened:
             if opened.owner() == owner:
-                sizes[found.entry] = sum(opened.sizes().values())
+                sizes[path] = sum(opened.sizes().values())
+                worth[path] = _WORTH.get(found.entry.trigger or "", 2)
     count, size = len(sizes), sum(sizes.values())
-
-    def worth(entry: index.Entry) -> int:
-        return {"periodic": 0, "pause": 0, "request": 1}.get(entry.trigger or "", 2)
-
-    for entry in sorted((e for e in sizes if e.id != newest.name or not worth(e)), key=worth):
-        if count > max_count or size > max_bytes:
-            shutil.rmtree(newest.parent / entry.id, ignore_errors=True)
-            count, size = count - 1, size - sizes[entry]
+    for path in sorted(worth, key=worth.__getitem__):
+        if (count > max_count or size > max_bytes) and (path != newest or not worth[path]):
+            shutil.rmtree(path, ignore_errors=True)
+            count, size = count - 1, size - sizes[path]
 
 
 def _report(path: Path, manifest: Manifest | None = None) -> bytes | None:
