@@ -17,7 +17,7 @@ from rankwatch.records.journal import Settings
 from rankwatch.runtime import AgentDir
 from tests.harness import needs
 
-OPEN = ["/", "/metrics", "/-/healthy", "/health"]
+OPEN = ["/", "/live", "/metrics", "/-/healthy", "/health"]
 GUARDED = ["/trace", "/stacks", "/wait-counters", "/store", "/sources", "/incidents", "/doctor"]
 
 

@@ -20,11 +20,11 @@ RUN, GROUP, PHASE, COUNTER = (f"{kind}{ODD}" for kind in ("run", "group", "phase
 class StatusPage(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.text = set(), ""
+        self.tags, self.text = [], ""
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        self.tags.append(tag)
 
     def handle_data(self, data):
         self.text += data
@@ -68,7 +68,7 @@ def test_in_metrics_alerts_the_status_page_and_commands(site):
     # The status page and the commands leave out a rank that is slow to answer.
     def not_on_the_status_page():
         page = StatusPage(site.get(alert["annotations"]["status_url"].removeprefix(site.url)).text)
-        assert "script" not in page.tags
+        assert page.tags.count("script") == 1  # its own
         return [name for name in names if name not in page.text]
 
     becomes(not_on_the_status_page, [])

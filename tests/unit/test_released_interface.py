@@ -169,7 +169,8 @@ def test_query_parameters(agent):
 
     today = {}
     for route, queries in INTERFACE["queries"].items():
-        assert not is_accepted(route, "nonsense=1"), f"{route} is gone or checks nothing"
+        bad = "run=a&run=b" if route == "/" else "nonsense=1"  # the page ignores unknown names
+        assert not is_accepted(route, bad), f"{route} is gone or checks nothing"
         today[route] = [query for query in queries if is_accepted(route, query)]
     assert_compatible("queries", today)
 

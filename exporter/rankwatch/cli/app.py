@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import rankwatch
 from rankwatch import log, options, runtime
@@ -347,12 +349,27 @@ def generate(
     typer.echo("\n".join(map(str, written)))
 
 
-@app.command()
+class _Demo(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer has no option whose value may be left out."""
+        pairs = zip(args, [*args[1:], "--"], strict=False)
+        args = ["--hold=forever" if a == "--hold" and b.startswith("--") else a for a, b in pairs]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_Demo)
 def demo(
     fault: Annotated[str, typer.Option(metavar="NAME", help="What goes wrong.")] = "sleep",
     hold: Annotated[
         str | None,
-        _option("DURATION", "How long to stay up afterwards. Default: until Enter, at a terminal."),
+        _option(
+            "[DURATION]",
+            "Stay up afterwards for this long, or until Ctrl-C. A healthy job keeps training. "
+            "Default: until Enter, at a terminal.",
+        ),
+    ] = None,
+    listen: Annotated[
+        str | None, _option("HOST:PORT", "Where the agent listens. Default: a port on 127.0.0.1.")
     ] = None,
 ) -> None:
     """Run a real four-rank CPU job that goes wrong, through to the page."""
@@ -362,11 +379,17 @@ def demo(
     if fault not in runner.FAULTS:
         _fail(f"--fault: cannot use {fault!r}: expected one of {', '.join(runner.FAULTS)}")
     try:
-        seconds = None if hold is None else options.parse_duration(hold)
+        seconds = math.inf if hold == "forever" else None
+        if hold is not None and seconds is None:
+            seconds = options.parse_duration(hold)
     except ValueError as error:
         _fail(f"--hold: cannot use {hold!r}: {error}")
     try:
-        runner.run(fault, seconds)
+        address = None if listen is None else options.parse_address(listen)
+    except ValueError as error:
+        _fail(f"--listen: cannot use {listen!r}: {error}")
+    try:
+        runner.run(fault, seconds, address)
     except DemoError as error:
         _fail(str(error), status=1)
 

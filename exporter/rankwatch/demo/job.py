@@ -202,6 +202,10 @@ def train(context: FaultContext) -> None:
 
         if dist.get_rank() == 0 and step % 10 == 0:
             say(f"step={step} loss={loss_sum.item() / context.dp.size():.4f}")
+        if args.count_steps:
+            import rankwatch  # the job also runs where rankwatch is not installed
+
+            rankwatch.step()
         time.sleep(args.step_time)
 
 
@@ -211,6 +215,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--rank", type=int, default=0, help="the rank that misbehaves")
     parser.add_argument("--at-step", type=int, default=5)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--count-steps", action="store_true", help="call rankwatch.step()")
     parser.add_argument("--step-time", type=float, default=0.1, help="idle seconds per step")
     parser.add_argument("--slow-by", type=float, default=0.5, help="straggler delay, seconds")
     parser.add_argument("--pause", type=float, default=5.0, help="checkpoint length, seconds")

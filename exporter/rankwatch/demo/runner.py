@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import math
 import os
 import signal
 import sys
@@ -11,9 +12,10 @@ import textwrap
 import time
 from pathlib import Path
 
+from rankwatch import runtime
 from rankwatch.demo import stack
 from rankwatch.demo.processes import DemoError, Program, fetch, free_port, running
-from rankwatch.options import DEFAULT_PORT
+from rankwatch.options import DEFAULT_PORT, Address, is_loopback
 
 _CULPRIT = 2
 _THRESHOLD = 10
@@ -39,6 +41,7 @@ FAULTS = {
     "checkpoint-pause": "rank 2 keeps the others waiting for less than the threshold",
     "none": "nothing goes wrong",
 }
+_LOOPBACK_FOR = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _HARMLESS = {"none", "checkpoint-pause"}
 
 _HOW_TO_GET = """\
@@ -48,15 +51,19 @@ Prometheus or Alertmanager is not on PATH, so this run stops short of the page. 
 """
 
 
-def run(fault: str, hold: float | None) -> None:
+def run(fault: str, hold: float | None, listen: Address | None = None) -> None:
     """``hold`` is how long everything stays up afterwards; None asks, if there is a terminal."""
     _require_torch()
+    listen = _checked(listen) if listen else Address("127.0.0.1", free_port(DEFAULT_PORT))
+    local = Address(_LOOPBACK_FOR.get(listen.host, listen.host), listen.port)
+    if fault == "dtype-mismatch" and not is_loopback(local.host):
+        raise DemoError(f"only a client on loopback sees this fault; use --listen :{listen.port}")
+    address, goes_on = str(local), fault not in _HARMLESS or bool(hold)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as cleanup:
         directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rankwatch-")))
-        address = f"127.0.0.1:{free_port(DEFAULT_PORT)}"
-        agent = cleanup.enter_context(_rankwatch(directory, address, "agent"))
+        agent = cleanup.enter_context(_rankwatch(directory, listen, "agent"))
         agent.wait_for("the agent", lambda: fetch(f"http://{address}/-/healthy"), _START_TIMEOUT)
         monitoring = None
         if programs := stack.programs():
@@ -66,15 +73,34 @@ def run(fault: str, hold: float | None) -> None:
             _say(_HOW_TO_GET)
 
         _say(f"Starting a four-rank Gloo job in which {FAULTS[fault]}.")
-        job = cleanup.enter_context(_rankwatch(directory, address, *_job_arguments(fault)))
-        if fault in _HARMLESS:
+        arguments = _job_arguments(fault, steps=10**9 if goes_on else 60)
+        job = cleanup.enter_context(_rankwatch(directory, listen, *arguments))
+        if fault in _HARMLESS and goes_on:
+            job.wait_for("the first step", lambda: "step=" in job.log.read_text(), _START_TIMEOUT)
+            _say("The job is training, and goes on until the demo ends.")
+        elif fault in _HARMLESS:
             _report_quiet_end(job, monitoring)
         elif fault == "dtype-mismatch":
             _report_silent_fault(job, f"http://{address}")
         else:
             _report_fault(job, agent, f"http://{address}", monitoring)
         _suggest(f"http://{address}", monitoring)
+        if not is_loopback(listen.host):
+            _say(
+                f"Other machines can open port {listen.port} too. Stacks, traces and incidents "
+                "are only for clients on loopback.\n"
+            )
         _hold(hold)
+
+
+def _checked(listen: Address) -> Address:
+    """Otherwise the demo would take another agent on that port for its own."""
+    listen = Address(listen.host, listen.port or free_port())
+    try:
+        runtime.bind(listen).close()
+    except runtime.SetupError as error:
+        raise DemoError(str(error)) from None
+    return listen
 
 
 def _require_torch() -> None:
@@ -90,11 +116,11 @@ def _require_torch() -> None:
 
 
 def _rankwatch(
-    directory: Path, address: str, *arguments: str
+    directory: Path, listen: Address, *arguments: str
 ) -> contextlib.AbstractContextManager[Program]:
     env = {k: v for k, v in os.environ.items() if not k.startswith(("RANKWATCH_", "SLURM_"))}
     env |= {
-        "RANKWATCH_LISTEN": address,
+        "RANKWATCH_LISTEN": str(listen),
         "RANKWATCH_RUNTIME_DIR": str(directory / "runtime"),
         "RANKWATCH_INCIDENT_DIR": str(directory / "incidents"),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -104,13 +130,13 @@ def _rankwatch(
     return running(command, directory / f"{arguments[0]}.log", env)
 
 
-def _job_arguments(fault: str) -> list[str]:
+def _job_arguments(fault: str, steps: int) -> list[str]:
     ours = ["run", "--run=demo", f"--stuck-after={_THRESHOLD}s", "--no-spawn-agent", "--"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     script = [str(Path(__file__).with_name("job.py")), f"--fault={fault}", f"--rank={_CULPRIT}"]
-    steps = 60 if fault in _HARMLESS else 100_000
-    return [*ours, *torchrun, *script, "--at-step=20", f"--steps={steps}", "--timeout=1800"]
+    script += ["--count-steps", "--at-step=20", f"--steps={steps}", "--timeout=1800"]
+    return [*ours, *torchrun, *script]
 
 
 def _report_quiet_end(job: Program, monitoring: stack.Stack | None) -> None:
@@ -182,13 +208,17 @@ def _suggest(url: str, monitoring: stack.Stack | None) -> None:
 
 def _hold(seconds: float | None) -> None:
     with contextlib.suppress(KeyboardInterrupt, EOFError):
-        if seconds is not None:
+        if seconds == math.inf:
+            _say("Everything stays up until you press Ctrl-C.")
+            while True:
+                signal.pause()
+        elif seconds is not None:
             _say(f"Everything stays up for {seconds:g} s.")
             time.sleep(seconds)
         elif sys.stdin and sys.stdin.isatty():
             input("Everything stays up until you press Enter. ")
         else:
-            _say("Stopping. To keep everything up, run this at a terminal or add --hold 10m.")
+            _say("Stopping. To keep everything up, run this at a terminal or add --hold.")
 
 
 def _say(text: str) -> None:

@@ -6,6 +6,7 @@ import itertools
 from rankwatch import pages, runbooks
 
 
+@functools.cache
 def page(name: str, home: str | None = "../") -> str:
     """A whole page. ``home`` is the address that its header leads back to."""
     return pages.render("runbook.html", name=name, body=body(name), home=home)

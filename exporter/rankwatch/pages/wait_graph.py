@@ -170,7 +170,8 @@ def _places(named: Sequence[Culprit]) -> list[str]:
     sites = sorted({found.site for found in named if found.site})
     hosts = sorted({found.host for found in named if found.host})
     listed = [(word, found) for word, found in (("at", sites), ("on", hosts)) if found]
-    return [f"{word} {', '.join(all_[:3])}{', ...' * (len(all_) > 3)}" for word, all_ in listed]
+    parts = [f"{word} {', '.join(all_[:3])}{', ...' * (len(all_) > 3)}" for word, all_ in listed]
+    return [" ".join(parts)] if parts else []
 
 
 def _ranks(ranges: str) -> frozenset[int]:

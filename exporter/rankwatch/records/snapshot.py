@@ -249,6 +249,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Its wait or its idleness, as a share of the threshold."""
     waited_seconds: float | None = None
     """Its longest wait, by its own host's clock."""
+    time_left: float | None = None
+    """Until torch times out the first of its recorded waits."""
     end: End | None = None
     has_incident: bool = False
     """Whether an incident has already been saved for its current problem."""

@@ -12,6 +12,11 @@ from rankwatch.records.dump import Dump
 
 Event = dict[str, Any]
 
+EMPTY_PROFILE = (
+    "the profile is empty, since no torch operation began while it ran; "
+    "the stacks show where a rank that hangs or waits is"
+)
+
 # A rank's devices and helper rows follow it, as processes of their own. Perfetto also takes a
 # row whose number is its process's for a main thread, and moves that process to the top.
 _PIDS_PER_RANK = 100
@@ -92,15 +97,25 @@ class _Profile(msgspec.Struct, rename="camel"):
     base_time_nanoseconds: int = 0
 
 
-def of_profiles(profiles: Mapping[int, bytes], errors: Mapping[int, str]) -> bytes:
-    """Each is as torch's profiler saved it. ``errors`` says why other ranks have none."""
+def of_profiles(profiles: Mapping[int, bytes], errors: Mapping[int, str]) -> tuple[bytes, set[int]]:
+    """Each is as torch's profiler saved it. ``errors`` says why other ranks have none.
+
+    Also returns the ranks whose profile holds no operation.
+    """
     try:
         read = {rank: msgspec.json.decode(data, type=_Profile) for rank, data in profiles.items()}
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise RecordError(f"torch wrote a profile that cannot be read: {error}") from None
     origin = min(profile.base_time_nanoseconds for profile in read.values())
     events = [event for rank, one in sorted(read.items()) for event in _moved(rank, one, origin)]
-    return _document(events, origin, otherData={f"rank {n}": why for n, why in errors.items()})
+    empty = {n for n, one in read.items() if not any(map(_is_operation, one.trace_events))}
+    lacking = {**errors, **dict.fromkeys(empty if len(empty) == len(read) else (), EMPTY_PROFILE)}
+    other = {f"rank {n}": why for n, why in lacking.items()}
+    return _document(events, origin, otherData=other), empty
+
+
+def _is_operation(event: Event) -> bool:
+    return event.get("ph") == "X" and event.get("cat") not in ("Trace", "overhead")
 
 
 def _moved(rank: int, profile: _Profile, origin: int) -> Iterator[Event]:

@@ -53,7 +53,7 @@ class JobMonitor:
         (verdict, snapshots), slow = await asyncio.gather(
             self.verdicts.diagnose(question), self.stragglers.explained()
         )
-        return await self._with_tracebacks(_with_stragglers(verdict, slow)), snapshots
+        return await self._with_tracebacks(with_stragglers(verdict, slow)), snapshots
 
     async def _with_tracebacks(self, verdict: Verdict) -> Verdict:
         """They are long, and only for a client with access, so snapshots do not carry them."""
@@ -75,7 +75,7 @@ class JobMonitor:
         if not all(map(calm.has_seen_no_wait, living)):
             summary = "no wait on this host is known to have lasted long"
         healthy = Verdict(status=Status.HEALTHY, summary=summary)
-        return _with_stragglers(healthy, self.stragglers.named)
+        return with_stragglers(healthy, self.stragglers.named)
 
     def stop(self) -> None:
         self.incidents.stop()
@@ -83,7 +83,7 @@ class JobMonitor:
         memory.release_soon()
 
 
-def _with_stragglers(verdict: Verdict, slow: tuple[Straggler, ...]) -> Verdict:
+def with_stragglers(verdict: Verdict, slow: tuple[Straggler, ...]) -> Verdict:
     if verdict.status is not Status.HEALTHY or not slow:
         return verdict
     summary = f"nothing is stuck, but {slow[0].describe()}"

@@ -20,7 +20,7 @@ from rankwatch.agent.web.connections import Connection
 
 # A route that is not named here needs access.
 _NEVER_REFUSED = {"/metrics", "/-/healthy", "/runbooks/{alert}", "/peer/{verb}", ""}
-_OPEN = {*_NEVER_REFUSED, "/", "/health", "/diagnosis"}
+_OPEN = {*_NEVER_REFUSED, "/", "/live", "/health", "/diagnosis"}
 # Each incident may have a token of its own, so these routes refuse for themselves.
 _INCIDENTS = {"/incidents", "/incidents/{id}", "/incidents/{id}/{file}"}
 _READ_WORKERS = {"/", "/diagnosis", "/trace", "/stacks", "/doctor", "/sources/{name}", "/store"}

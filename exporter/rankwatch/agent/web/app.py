@@ -1,9 +1,11 @@
 """The table of routes."""
 
+import asyncio
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rankwatch import runbooks
+from rankwatch import pages, runbooks
 from rankwatch.agent.host import Host
 from rankwatch.agent.web import queries
 from rankwatch.agent.web.admission import Admission
@@ -12,12 +14,14 @@ from rankwatch.agent.web.incidents import IncidentRoutes
 from rankwatch.agent.web.open_routes import OpenRoutes
 from rankwatch.agent.web.peers import PeerRoutes
 from rankwatch.agent.web.status_page import StatusPage
+from rankwatch.pages import runbook
 
 _MAX_REQUEST = 16 << 20
 
 
 def make_app(host: Host) -> web.Application:
     state, evidence, incidents = OpenRoutes(host), EvidenceRoutes(host), IncidentRoutes(host)
+    status = StatusPage(host, incidents)
     routes: dict[str, Handler] = {
         "/metrics": state.metrics,
         "/health": state.health,
@@ -30,7 +34,7 @@ def make_app(host: Host) -> web.Application:
         "/sources": evidence.sources,
         "/doctor": evidence.doctor,
         "/-/healthy": state.liveness,
-        "/": StatusPage(host, incidents).show,
+        "/": status.show,
     }
 
     @web.middleware
@@ -49,6 +53,7 @@ def make_app(host: Host) -> web.Application:
     app.middlewares.extend([Admission(host).admit, explain_refusals])
     for path, handler in routes.items():
         app.router.add_get(path, handler)
+    app.router.add_get("/live", status.live)
     app.router.add_post("/incidents", incidents.capture)
     incidents.add_to(app.router)
     app.router.add_get("/sources/{name}", evidence.sources)
@@ -58,7 +63,10 @@ def make_app(host: Host) -> web.Application:
 
 
 async def _runbook(request: web.Request) -> web.Response:
-    known = runbooks.every()
-    if (text := known.get(request.match_info["alert"].removesuffix(".md"))) is None:
+    known, name = runbooks.every(), request.match_info["alert"].removesuffix(".md")
+    if name not in known:
         raise queries.not_found(f"there is no such runbook; there are: {', '.join(known)}")
-    return web.Response(text=text)
+    if not queries.is_from_browser(request):
+        return web.Response(text=known[name], headers={"Vary": "Accept"})
+    page = await asyncio.to_thread(runbook.page, name)
+    return web.Response(text=page, content_type="text/html", headers=pages.HEADERS)

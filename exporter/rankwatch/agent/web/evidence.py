@@ -14,13 +14,14 @@ from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.cluster.asking import DEADLINE
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import profiles, questions, stacks
-from rankwatch.agent.evidence.gather import Answers, Question
+from rankwatch.agent.evidence.gather import Answers, Question, by_reason
 from rankwatch.agent.host import Host
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.web import doctor, queries
 from rankwatch.agent.web.replies import as_json, download, too_many
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.options import SOURCE_NAME
+from rankwatch.ranks import in_words, to_ranges
 from rankwatch.records import RecordError, timeline, trace
 from rankwatch.records.dump import read_dump
 
@@ -86,12 +87,18 @@ class EvidenceRoutes:
             if not answers.found:
                 lines = [f"rank {n}: no profile: {why}\n" for n, why in answers.errors.items()]
                 raise web.HTTPConflict(text="".join(lines))
-            merged = await asyncio.to_thread(_merged_profiles, answers)
+            merged, empty = await asyncio.to_thread(_merged_profiles, answers)
         except RecordError as error:
             raise web.HTTPBadGateway(text=f"{error}\n") from None
         finally:
             self._profiling.remove(job.run)
-        return download(merged, "profile.json", answers.errors)
+        if len(empty) == len(answers.found) and queries.is_from_browser(request):
+            lacking = by_reason(dict.fromkeys(empty, timeline.EMPTY_PROFILE) | answers.errors)
+            lines = [f"{in_words(ranks)}: {why}\n" for why, ranks in lacking.items()]
+            raise web.HTTPConflict(text="".join(lines))
+        reply = download(merged, "profile.json", answers.errors)
+        reply.headers.update({"X-Rankwatch-Empty": to_ranges(empty)} if empty else {})
+        return reply
 
     async def store(self, request: web.Request) -> web.Response:
         job, _ = self._select(request, ["json"], ["prefix", "offset", "limit"])
@@ -156,6 +163,6 @@ def _timeline(traces: Mapping[int, bytes]) -> bytes:
     return timeline.of_collectives(spans, is_live=True)
 
 
-def _merged_profiles(answers: Answers[bytes]) -> bytes:
+def _merged_profiles(answers: Answers[bytes]) -> tuple[bytes, set[int]]:
     unpacked = {rank: zlib.decompress(packed) for rank, packed in answers.found.items()}
     return timeline.of_profiles(unpacked, answers.errors)

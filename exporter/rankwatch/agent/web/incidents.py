@@ -19,13 +19,13 @@ class IncidentRoutes(routes.IncidentRoutes):
         self._host = host
 
     async def capture(self, request: web.Request) -> web.Response:
-        if request.headers.get("Origin", f"//{request.host}").partition("//")[2] != request.host:
+        if _is_from_another_site(request):
             raise web.HTTPForbidden(text="another site's page may not ask for an incident\n")
         found = queries.select(self._host, queries.parse(request, more=()))
         incident = await found.incidents.on_request()
         if (path := incident.path) is None:
             raise web.HTTPInsufficientStorage(text=f"{incident.problem}\n")
-        if "text/html" in request.headers.get("Accept", ""):  # the status page's button
+        if queries.is_from_browser(request):  # the status page's button, without JavaScript
             query = f"?{request.rel_url.raw_query_string}".rstrip("?")
             raise web.HTTPSeeOther(f"./{query}#incidents")
         return as_json(await asyncio.to_thread(_described, path), 201)
@@ -39,6 +39,14 @@ class IncidentRoutes(routes.IncidentRoutes):
         runs = (None, *host.runs, *host.ended.jobs)
         tokens = {name: access.token_files(host, name) for name in runs}
         return Scope(list(dict.fromkeys(directories)), host.defaults.token_file, tokens)
+
+
+def _is_from_another_site(request: web.Request) -> bool:
+    """A proxy may replace ``Host``. Another site's page can set neither of the other headers."""
+    headers = request.headers
+    if "X-Requested-With" in headers or headers.get("Sec-Fetch-Site") == "same-origin":
+        return False
+    return headers.get("Origin", f"//{request.host}").partition("//")[2] != request.host
 
 
 def _described(path: Path) -> object:

@@ -24,15 +24,25 @@ class Query:
 
 
 def parse(
-    request: web.Request, formats: Sequence[str] = (), more: Sequence[str] = ("rank",)
+    request: web.Request,
+    formats: Sequence[str] = (),
+    more: Sequence[str] = ("rank",),
+    *,
+    is_page: bool = False,
 ) -> Query:
-    """The first of ``formats`` is the default. ``more`` are the route's other parameters."""
+    """The first of ``formats`` is the default. ``more`` are the route's other parameters.
+
+    Chat tools add parameters to the links that people open, so only a program is refused for an
+    unknown one.
+    """
     accepted = ["run", *more, *(["format"] if formats else [])]
+    is_strict = not (is_page or is_from_browser(request))
     for name in request.query:
-        if name not in accepted:
+        if name in accepted:
+            if len(request.query.getall(name)) > 1:
+                raise bad(f"{name} is given more than once; give one value")
+        elif is_strict and not name.startswith("utm_"):
             raise bad(f"unknown parameter {name!r}: {request.path} takes {', '.join(accepted)}")
-        if len(request.query.getall(name)) > 1:
-            raise bad(f"{name} is given more than once; give one value")
     text = request.query.get("rank")
     try:
         wanted = None if text is None else ranks.from_ranges(text)
@@ -44,6 +54,10 @@ def parse(
     if formats and chosen not in formats:
         raise bad(f"format must be one of {', '.join(formats)}, not {chosen!r}")
     return Query(request.query.get("run"), wanted, chosen)
+
+
+def is_from_browser(request: web.Request) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
 
 
 def switch(request: web.Request, name: str) -> bool:

@@ -67,6 +67,7 @@ def build(
         incident=view.incident or None,
         waited=progress.waited,
         waited_seconds=max((wait.seconds for wait in progress.waits), default=None),
+        time_left=progress.time_left,
         end=end,
         stall=None if end else _stall(view),
         unseen=progress.unseen and progress.unseen.value,

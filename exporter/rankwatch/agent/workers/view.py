@@ -140,6 +140,11 @@ class Progress:
         return is_due or any(stuck.is_stuck(wait.share) for wait in self.waits)
 
     @property
+    def time_left(self) -> float | None:
+        waiting = (wait.group for wait in self.group_waits if wait.group)
+        return min((one.timeout - one.oldest for one in waiting if one.timeout), default=None)
+
+    @property
     def waited(self) -> float:
         """Its longest wait, or else its idleness, as a share of the threshold."""
         idle = self.quiet / self.stuck_after if self.groups else 0.0
