@@ -217,6 +217,18 @@ def test_a_page_that_cannot_refresh_is_not_green_until_it_can(page, answer):
     assert page.is_hidden("#stale")
 
 
+def test_without_javascript_the_page_gives_its_time_and_loses_its_colour(browser):
+    page = new_page(browser, java_script_enabled=False)
+    show(page, Verdict(status=Status.HEALTHY, summary="all is well"), [State.RUNNING])
+    assert page.inner_text("#age").endswith(" UTC")
+    after_its_animations = """banner => {
+      banner.getAnimations().forEach(one => one.finish());
+      return getComputedStyle(banner).filter;
+    }"""
+    assert page.eval_on_selector("#verdict", after_its_animations) == "grayscale(1)"
+    page.context.close()
+
+
 def recorded(case):
     return msgspec.json.decode(json.dumps(verdict(GLOO / case)), type=Verdict)
 
