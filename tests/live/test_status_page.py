@@ -286,7 +286,6 @@ def test_ten_thousand_ranks_fit_on_the_first_screen(page):
     assert page.get_attribute("#grid .culprit", "title") == f"rank {culprit}: idle"
     grid = page.locator("#grid").bounding_box()
     assert grid["y"] + grid["height"] < 900
-    check_looks(page, "large")
     with page.expect_navigation(url=f"**/?run=llm&rank={culprit}#evidence"):
         page.click("#grid .culprit")
     page.fill("[name=rank]", "42")

@@ -75,11 +75,11 @@ def test_even_the_culprits_host_knows_the_wait_and_the_time_left(start_job):
     job = start_job(hosts=4)
     assert facts(job.hosts[2])["last progress"] == "just now"
     job.ranks[2].trains = False
-    job.run_for(90)
+    job.run_for(30)
     for host in job.hosts:
         found = facts(host)
-        assert re.fullmatch("1 min (2[7-9]|3[01]) s", found["stuck for"])
-        assert re.fullmatch("8 min (29|3[0-3]) s", found["torch times out in"])
+        assert re.fullmatch("(2[7-9]|3[01]) s", found["stuck for"])
+        assert re.fullmatch("9 min (29|3[0-3]) s", found["torch times out in"])
         assert "./runbooks/TorchRankCulprit" in host.get("/live")
 
 
@@ -100,6 +100,23 @@ def test_a_death_is_never_green_also_before_it_is_judged(start_job, has_access):
     for _ in range(10):
         job.run_for(0.5)
         assert banner(job.hosts[0])[0] != "good"
+
+
+def test_a_wait_shows_in_the_cells_before_the_threshold(start_job, has_access):
+    job = start_job(hosts=2, stuck_after=300)
+    job.ranks[1].trains = False
+    job.run_for(10)
+    assert banner(job.hosts[0]) == ("warning", "waiting")
+    cells = re.findall('<i class="(.*?)"', job.hosts[0].get("/live"))
+    assert cells == ["waiting", "running culprit", "waiting", "waiting"]
+
+
+def test_a_traceback_is_shown_as_text_and_only_with_access(start_job, has_access):
+    job = start_job()
+    job.ranks[3].raise_error("ValueError", traceback="Traceback <b>")
+    job.run_for(3)
+    for path in ("/", "/?rank=3"):
+        assert ("<pre>Traceback &lt;b&gt;</pre>" in job.hosts[0].get(path)) == has_access
 
 
 def test_a_straggler_is_not_green(start_job, has_access, monkeypatch):

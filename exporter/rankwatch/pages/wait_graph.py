@@ -59,7 +59,7 @@ class _Wait:
 
 def draw(verdict: Verdict) -> Picture | None:
     named = verdict.culprits or verdict.suspects
-    waits = [_Wait(_ranks(w.waiters), _ranks(w.awaited), w) for w in verdict.waits[:_MAX_WAITS]]
+    waits = [_Wait(ranks_of(w.waiters), ranks_of(w.awaited), w) for w in verdict.waits[:_MAX_WAITS]]
     by_cause = defaultdict(list)
     for found in named:
         by_cause[found.cause].append(found)
@@ -174,6 +174,6 @@ def _places(named: Sequence[Culprit]) -> list[str]:
     return [" ".join(parts)] if parts else []
 
 
-def _ranks(ranges: str) -> frozenset[int]:
+def ranks_of(ranges: str) -> frozenset[int]:
     """A group with a stride has more ranges than ``from_ranges`` takes in one text."""
     return frozenset[int]().union(*(from_ranges(part) for part in ranges.split(",") if part))

@@ -36,6 +36,8 @@ class Evidence:
     """Those whose stacks were read, unless it was all."""
     verdict: Verdict | None = None
     store: store_keys.Keys | str | None = None
+    traceback: str | None = None
+    """Of the one rank that was read."""
 
 
 async def of_job(monitor: JobMonitor) -> tuple[Evidence, Diagnosis]:
@@ -55,13 +57,15 @@ async def of_job(monitor: JobMonitor) -> tuple[Evidence, Diagnosis]:
 
 
 async def of_rank(monitor: JobMonitor, rank: int) -> Evidence:
-    snapshots, stacks, counters = await asyncio.gather(
+    details, snapshots, stacks, counters = await asyncio.gather(
+        monitor.job.ask(questions.DETAILS, [rank]),
         monitor.job.ask(questions.FRESH_SNAPSHOT, [rank]),
         monitor.job.ask(questions.STACKS, [rank]),
         monitor.job.ask(questions.WAIT_COUNTERS, [rank]),
     )
     found = _tables_of_rank(snapshots.found[rank]) if snapshots.found else []
-    return Evidence(*_merged(stacks), found, _counter_table(counters), {rank})
+    raised = details.found[rank].exception if details.found else None
+    return Evidence(*_merged(stacks), found, _counter_table(counters), {rank}, traceback=raised)
 
 
 def _merged(stacks: Answers[Stacks]) -> tuple[list[Merged], Mapping[str, list[int]]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwatch.agent.web.live_status import LiveStatus
+from rankwatch.pages.wait_graph import ranks_of
 from rankwatch.ranks import to_ranges
 
 _MAX_CELLS, _MAX_NUMBERED = 20_000, 256
@@ -16,7 +17,8 @@ _MEANINGS = {
     "gil": "a thread holds its GIL",
     _NO_DATA: "no data",
     "idle": "neither waits nor communicates",
-    "stuck": "waits for others",
+    "stuck": "has waited for others past the threshold",
+    "waiting": "for others",
     "initializing": "",
     "exited": "",
     "running": "",
@@ -52,6 +54,10 @@ def of(status: LiveStatus) -> Grid:
     role, named = next(((k, set(ranks)) for k, ranks in roles.items() if ranks), (None, set()))
     known = status.states
     states = [known[rank].value if rank in known else _NO_DATA for rank in range(status.size)]
+    # A rank's own state is "running" until the threshold, and unknown if its host was not asked.
+    for rank in ranks_of(",".join(wait.waiters for wait in verdict.waits)):
+        if rank < status.size and states[rank] in ("running", _NO_DATA):
+            states[rank] = "waiting"
     per_cell = -(-status.size // _MAX_CELLS) or 1
     cells = []
     for first in range(0, status.size, per_cell):  # a cell of several ranks shows the worst
