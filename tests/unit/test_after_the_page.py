@@ -10,7 +10,7 @@ import pytest
 
 from rankwatch import catalogue
 from rankwatch.agent.monitor import ended
-from rankwatch.incidents import report
+from rankwatch.incidents import index, report
 from tests.harness.incidents import read
 
 
@@ -66,6 +66,7 @@ def test_every_agent_says_where_the_incident_is_until_the_job_recovers(start_job
         assert host.agent.jobs["llm"].cached_verdict().incident == str(folder)
         (text,) = host.metrics().select(catalogue.PAGE_TEXT.name)
         assert text.labels["incident"] == f"{socket.gethostname()}:{folder}"
+        assert f"<code>{folder}</code>" in host.get("/live")
     job.hosts[0].stop_agent()
     job.hosts[0].start_agent()
     job.run_for(12)
@@ -195,3 +196,30 @@ def test_it_also_guards_those_that_an_older_agent_saved_for_the_job(start_job, t
     (folder,) = job.incidents()
     (folder / ".guard").unlink()
     assert [statuses(job.hosts[0], folder, t) for t in (None, "sesame")] == [{401}, {200}]
+
+
+def test_the_status_page_of_an_ended_job_has_its_verdict_and_guards_the_rest(start_job, token):
+    job = start_job(linger=1, token_file=str(token))
+    crash(job)
+    (folder,) = job.incidents()
+    for path in ("/", "/?run=llm", "/live?run=llm&incidents=1"):
+        locked, opened = (job.hosts[0].request(path, token=t).text for t in (None, "sesame"))
+        for page in (locked, opened):
+            assert "This was its last verdict" in page
+            assert f'"./incidents/{folder.name}/report.html?run=llm"' in page
+        assert ("train.py&gt;" in locked, "train.py&gt;" in opened) == (False, True)
+    assert job.hosts[0].request("/?login=1").status == 401
+    assert 'href="./?run=llm"' in job.hosts[0].get("/?run=other")
+
+
+def test_strangers_cannot_keep_the_agent_listing(start_job, token, monkeypatch):
+    job = start_job(token_file=str(token))
+
+    def slow_listing(*_):
+        job.loop.now += 1
+        return index.Listing()
+
+    monkeypatch.setattr(index, "listing", slow_listing)
+    began = job.loop.now
+    assert {job.hosts[0].request("/incidents", token="guess").status for _ in range(8)} == {401}
+    assert job.loop.now - began > 2 * 8

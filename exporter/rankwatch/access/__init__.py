@@ -46,12 +46,15 @@ def refusal(
 ) -> web.HTTPException:
     """It says how to get in."""
     if needs_token:
-        in_browser = "text/html" in request.headers.get("Accept", "")
-        challenge = 'Basic realm="rankwatch token"' if in_browser else "Bearer"
+        challenge = 'Basic realm="rankwatch token"' if is_from_browser(request) else "Bearer"
         return web.HTTPUnauthorized(text=_NEEDS_TOKEN, headers={"WWW-Authenticate": challenge})
     if is_loopback(request.remote or "") and _is_another_user(request):
         return web.HTTPForbidden(text=to_other_user.format(os.geteuid()))
     return web.HTTPForbidden(text=_FROM_ELSEWHERE)
+
+
+def is_from_browser(request: web.Request) -> bool:
+    return "text/html" in request.headers.get("Accept", "")
 
 
 def is_local(request: web.Request) -> bool:

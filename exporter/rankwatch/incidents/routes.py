@@ -15,6 +15,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import pages
+from rankwatch.access import is_from_browser
 from rankwatch.incidents import index, report, timeline
 from rankwatch.incidents.folder import Folder
 from rankwatch.incidents.reader import Reader, Scope, Shown
@@ -26,8 +27,9 @@ _PARAMETERS = (*_FILTERS, "offset", "limit")
 _MAX_LIMIT = 1000
 _CHUNK = 1 << 18
 _NO_SUCH = (
-    "there is no such incident or file; /incidents lists them. A job deletes the oldest "
-    "incidents of its directory beyond --incident-keep and --incident-bytes\n"
+    "there is no such incident or file; /incidents lists them. Unless --incident-dir is shared, "
+    "an incident is only on the host that saved it. The oldest are deleted beyond --incident-keep "
+    "and --incident-bytes\n"
 )
 
 
@@ -50,7 +52,7 @@ class IncidentRoutes:
         return await asyncio.to_thread(reader.page, self._index, index.Filter(run), 0, limit)
 
     async def listing(self, request: web.Request) -> web.Response:
-        if _is_browser(request):
+        if is_from_browser(request):
             return await self.list_page(request)
         wanted, offset, limit = _query(request)
         shown = await self._page(request, wanted, offset, limit)
@@ -89,11 +91,11 @@ class IncidentRoutes:
         asked, file = request.match_info["id"], request.match_info.get("file")
         name, run = asked.removesuffix(".tar"), request.query.get("run")
         path = await asyncio.to_thread(Reader(request, self._scope(run, False)).find, name, run)
-        if not (_is_browser(request) or file == REPORT):
+        if not (is_from_browser(request) or file == REPORT):
             _refuse_unknown(request, ["run"])
         if path is None:
             raise web.HTTPNotFound(text=_NO_SUCH)
-        if file is None and asked == name and _is_browser(request):
+        if file is None and asked == name and is_from_browser(request):
             raise web.HTTPSeeOther(f"./{name}/{REPORT}")
         try:
             if file == REPORT:  # never the stored one, whose owner could have put a script into it
@@ -145,7 +147,7 @@ def _query(request: web.Request) -> tuple[index.Filter, int, int | None]:
 
 def _refuse_unknown(request: web.Request, known: Sequence[str]) -> None:
     """Only for programs, since a chat tool adds a parameter of its own to a person's link."""
-    if unknown := [name for name in request.query if name not in known]:
+    if unknown := [n for n in request.query if n not in known and not n.startswith("utm_")]:
         raise _bad(f"unknown parameter {unknown[0]!r}: {request.path} takes {', '.join(known)}")
 
 
@@ -159,10 +161,6 @@ def _number(request: web.Request, name: str, low: int, high: int) -> int | None:
 
 def _bad(why: str) -> web.HTTPBadRequest:
     return web.HTTPBadRequest(text=why + "\n")
-
-
-def _is_browser(request: web.Request) -> bool:
-    return "text/html" in request.headers.get("Accept", "")
 
 
 def _html(body: bytes) -> web.Response:
@@ -183,7 +181,7 @@ def _open(path: Path, file: str | None) -> IO[bytes]:
 async def _send(request: web.Request, file: IO[bytes], name: str) -> web.StreamResponse:
     """In chunks, since sendfile would hide a client that has stopped reading."""
     response = web.StreamResponse(headers={"X-Content-Type-Options": "nosniff"})
-    if _is_browser(request) and name.endswith((".txt", ".json")):  # a phone opens no download
+    if is_from_browser(request) and name.endswith((".txt", ".json")):  # a phone opens no download
         response.content_type, response.charset = "text/plain", "utf-8"
     else:
         response.content_type = "application/octet-stream"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from rankwatch import access, log, pages, runbooks
+from rankwatch import access, log
 from rankwatch.incidents.reader import Scope
 from rankwatch.incidents.routes import IncidentRoutes
 from rankwatch.pages import runbook
@@ -18,7 +18,7 @@ def make_app(directory: Path, token_file: Path | None) -> web.Application:
     routes, app = IncidentRoutes(lambda *_: scope), web.Application()
     routes.add_to(app.router)
     app.router.add_get("/", routes.list_page)
-    app.router.add_get("/runbooks/{alert}", _runbook)
+    app.router.add_get("/runbooks/{alert}", runbook.answer)
     app.router.add_get("/-/healthy", _liveness)
     return app
 
@@ -34,12 +34,3 @@ def serve(app: web.Application, listener: socket.socket, context: ssl.SSLContext
 
 async def _liveness(request: web.Request) -> web.Response:
     return web.Response(text="rankwatch is running\n")
-
-
-async def _runbook(request: web.Request) -> web.Response:
-    name = request.match_info["alert"].removesuffix(".md")
-    if name not in runbooks.every():
-        raise web.HTTPNotFound(
-            text=f"there is no such runbook; there are: {', '.join(runbooks.every())}\n"
-        )
-    return web.Response(text=runbook.page(name), content_type="text/html", headers=pages.HEADERS)

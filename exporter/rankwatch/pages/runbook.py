@@ -1,9 +1,23 @@
 """A runbook as HTML."""
 
+import asyncio
 import functools
 import itertools
 
-from rankwatch import pages, runbooks
+from aiohttp import web
+
+from rankwatch import access, pages, runbooks
+
+
+async def answer(request: web.Request) -> web.Response:
+    """The route ``/runbooks/{alert}``."""
+    known, name = runbooks.every(), request.match_info["alert"].removesuffix(".md")
+    if name not in known:
+        raise web.HTTPNotFound(text=f"there is no such runbook; there are: {', '.join(known)}\n")
+    if not access.is_from_browser(request):
+        return web.Response(text=known[name], headers={"Vary": "Accept"})
+    text = await asyncio.to_thread(page, name)
+    return web.Response(text=text, content_type="text/html", headers=pages.HEADERS)
 
 
 @functools.cache

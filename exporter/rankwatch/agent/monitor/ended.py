@@ -22,8 +22,11 @@ class EndedJob:
     """When the agent let go of it, by the host's monotonic clock."""
     verdict: Verdict
     tracebacks: Mapping[int, str | None]
-    """Of the culprits on this host. They are only for a client with access."""
+    """Of the culprits on this host."""
     token_files: frozenset[str]
+
+    def shown(self, *, has_access: bool) -> Verdict:
+        return self.verdict.with_tracebacks(self.tracebacks) if has_access else self.verdict
 
 
 class EndedJobs:

@@ -36,7 +36,8 @@ _MAX_READ, _MAX_NATIVE_READ = 1.0, 3.0
 class ReadThrottle:
     """Keeps reads to a share of the time, once ``burst`` seconds of them are used up."""
 
-    def __init__(self, burst: float) -> None:
+    def __init__(self, burst: float, what: str = "the workers have") -> None:
+        self.what = what
         self._memory = burst / _SHARE
         self._over_at = self._counted_until = -math.inf
 
@@ -88,6 +89,7 @@ class Admission:
         self._host = host
         self._queues: dict[tuple[str, bool, bool], _Queue] = defaultdict(_Queue)
         self._reads, self._profiles = ReadThrottle(burst=3), ReadThrottle(burst=30)
+        self._listings = ReadThrottle(burst=3, what="the incidents have")
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -120,6 +122,8 @@ class Admission:
                     connection.is_admitted = has_access
                     if has_access:
                         response = await self._throttled(route, request, handler)
+                    elif route == "/incidents":  # anyone can have the directory read
+                        response = await _within(self._listings, _MAX_READ, request, handler)
                     else:
                         response = await _if_awaited(request, handler)
             connection.is_admitted = has_access and _size(response) > replies.PIECE
@@ -136,15 +140,21 @@ class Admission:
             throttle, at_most = self._reads, _MAX_NATIVE_READ if is_slow else _MAX_READ
         else:
             return await _if_awaited(request, handler)
-        give_up_at = time.monotonic() + _TIMEOUT
-        while left := throttle.left(began := time.monotonic()):
-            if began + left > give_up_at:
-                raise replies.too_many("the workers have been read too often just now", left)
-            await asyncio.sleep(left)
-        try:
-            return await _if_awaited(request, handler)
-        finally:
-            throttle.count(began, time.monotonic(), at_most)
+        return await _within(throttle, at_most, request, handler)
+
+
+async def _within(
+    throttle: ReadThrottle, at_most: float, request: web.Request, handler: Handler
+) -> web.StreamResponse:
+    give_up_at = time.monotonic() + _TIMEOUT
+    while left := throttle.left(began := time.monotonic()):
+        if began + left > give_up_at:
+            raise replies.too_many(f"{throttle.what} been read too often just now", left)
+        await asyncio.sleep(left)
+    try:
+        return await _if_awaited(request, handler)
+    finally:
+        throttle.count(began, time.monotonic(), at_most)
 
 
 async def _if_awaited(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -1,11 +1,8 @@
 """The table of routes."""
 
-import asyncio
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rankwatch import pages, runbooks
 from rankwatch.agent.host import Host
 from rankwatch.agent.web import queries
 from rankwatch.agent.web.admission import Admission
@@ -57,16 +54,6 @@ def make_app(host: Host) -> web.Application:
     app.router.add_post("/incidents", incidents.capture)
     incidents.add_to(app.router)
     app.router.add_get("/sources/{name}", evidence.sources)
-    app.router.add_get("/runbooks/{alert}", _runbook)
+    app.router.add_get("/runbooks/{alert}", runbook.answer)
     app.router.add_post("/peer/{verb}", PeerRoutes(host).answer)
     return app
-
-
-async def _runbook(request: web.Request) -> web.Response:
-    known, name = runbooks.every(), request.match_info["alert"].removesuffix(".md")
-    if name not in known:
-        raise queries.not_found(f"there is no such runbook; there are: {', '.join(known)}")
-    if not queries.is_from_browser(request):
-        return web.Response(text=known[name], headers={"Vary": "Accept"})
-    page = await asyncio.to_thread(runbook.page, name)
-    return web.Response(text=page, content_type="text/html", headers=pages.HEADERS)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from rankwatch.access import is_from_browser
 from rankwatch.agent import memory
 from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.cluster.asking import DEADLINE
@@ -92,7 +93,7 @@ class EvidenceRoutes:
             raise web.HTTPBadGateway(text=f"{error}\n") from None
         finally:
             self._profiling.remove(job.run)
-        if len(empty) == len(answers.found) and queries.is_from_browser(request):
+        if len(empty) == len(answers.found) and is_from_browser(request):
             lacking = by_reason(dict.fromkeys(empty, timeline.EMPTY_PROFILE) | answers.errors)
             lines = [f"{in_words(ranks)}: {why}\n" for why, ranks in lacking.items()]
             raise web.HTTPConflict(text="".join(lines))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from rankwatch.access import is_from_browser
 from rankwatch.agent.host import Host
 from rankwatch.agent.web import access, queries
 from rankwatch.agent.web.replies import as_json
@@ -25,7 +26,7 @@ class IncidentRoutes(routes.IncidentRoutes):
         incident = await found.incidents.on_request()
         if (path := incident.path) is None:
             raise web.HTTPInsufficientStorage(text=f"{incident.problem}\n")
-        if queries.is_from_browser(request):  # the status page's button, without JavaScript
+        if is_from_browser(request):  # the status page's button, without JavaScript
             query = f"?{request.rel_url.raw_query_string}".rstrip("?")
             raise web.HTTPSeeOther(f"./{query}#incidents")
         return as_json(await asyncio.to_thread(_described, path), 201)

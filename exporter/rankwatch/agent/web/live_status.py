@@ -104,6 +104,7 @@ class JobWatch:
         if monitor.verdicts.verdict is None:
             found = await asyncio.to_thread(engine.diagnose, snapshots, job.roster.hosts)
             verdict = self._debouncer.judge(found, snapshots, job.clock())
+            verdict = monitor.incidents.locate(verdict, snapshots)
         return _summed_up(job, verdict, snapshots)
 
 

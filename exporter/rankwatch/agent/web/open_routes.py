@@ -76,8 +76,7 @@ class OpenRoutes:
     async def _verdict(self, request: web.Request, query: queries.Query) -> Verdict:
         host = self._host
         if ended := host.ended_job(query.run):
-            has_access = access.is_allowed(request, host, ended.run)
-            return ended.verdict.with_tracebacks(ended.tracebacks if has_access else {})
+            return ended.shown(has_access=access.is_allowed(request, host, ended.run))
         found = queries.select(host, query)
         if access.is_allowed(request, host, found.job.run):
             return (await found.diagnose(questions.FRESH_SNAPSHOT))[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from rankwatch import ranks
+from rankwatch.access import is_from_browser
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 
@@ -54,10 +55,6 @@ def parse(
     if formats and chosen not in formats:
         raise bad(f"format must be one of {', '.join(formats)}, not {chosen!r}")
     return Query(request.query.get("run"), wanted, chosen)
-
-
-def is_from_browser(request: web.Request) -> bool:
-    return "text/html" in request.headers.get("Accept", "")
 
 
 def switch(request: web.Request, name: str) -> bool:

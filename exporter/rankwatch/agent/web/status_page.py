@@ -27,6 +27,7 @@ from rankwatch.agent.web import access, incidents, live_status, page_evidence, q
 from rankwatch.agent.web.live_status import JobWatch, LiveStatus
 from rankwatch.agent.web.page_evidence import Evidence
 from rankwatch.agent.web.replies import PIECE
+from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.incidents.reader import Shown
 from rankwatch.ranks import to_ranges
 
@@ -39,6 +40,9 @@ class Content:
     run: str | None = None
     runs: list[str] = field(default_factory=list)
     status: LiveStatus | None = None
+    ended: Verdict | None = None
+    """The last verdict of the run, if it has left this host."""
+    ended_runs: Sequence[str] = ()
     rank: int | None = None
     """The one whose evidence is shown."""
     has_access: bool = False
@@ -83,7 +87,7 @@ class StatusPage:
     async def show(self, request: web.Request) -> web.Response:
         content, monitor = self._begin(request)
         if "login" in request.query:
-            access.require(request, self._host, request.query.get("run"))
+            access.require(request, self._host, content.run)
         await self._list_incidents(request, content)
         if monitor and content.has_access:
             if content.rank is None:
@@ -111,12 +115,17 @@ class StatusPage:
         query = queries.parse(request, more=("rank", "login"), is_page=True)
         runs = queries.intended_runs(host, query.run)
         monitor = host.jobs[runs[0]] if len(runs) == 1 else None
+        ended = host.ended_job(query.run)
+        run = ended.run if ended else query.run
+        has_access = access.is_allowed(request, host, run)
         return Content(
-            run=runs[0] if monitor else query.run,
+            run=runs[0] if monitor else run,
+            ended=ended.shown(has_access=has_access) if ended else None,
+            ended_runs=list(reversed(host.ended.jobs)),
             runs=sorted(host.runs),
             rank=min(query.ranks) if query.ranks else None,
-            has_access=access.is_allowed(request, host, query.run),
-            has_token=access.has_token(host, query.run),
+            has_access=has_access,
+            has_token=access.has_token(host, run),
             sources=monitor.job.user_sources if monitor else (),
         ), monitor
 
