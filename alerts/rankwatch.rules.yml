@@ -1042,21 +1042,26 @@ groups:
       group by (cluster, namespace, run) (run_state:torch_worker_state:count{state=~"failed"} or (rank_reason:torch_worker_failed_seconds:last5m unless on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"})) * 7
       or group by (cluster, namespace, run) ((instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max) and on (cluster, namespace, run) run:torch_job_paused:max unless on (cluster, namespace, run) rank_reason:torch_worker_unhealthy_too_long_seconds:max) * 5
       or group by (cluster, namespace, run) (((instance:torch_collective_stuck_seconds:max or instance:torch_worker_rendezvous_stuck_seconds:max or rank_reason:torch_worker_unhealthy_too_long_seconds:max) or rank_cause:torch_job_culprit_unexcused:max and on (cluster, namespace, run) torch_job_culprit_info) and on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"}) * 8
-      or group by (cluster, namespace, run) (run:torch_job_paused:max unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 5
+      or group by (cluster, namespace, run) (torch_job_event_info{event="suspended"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * -1
+      or group by (cluster, namespace, run) (run:torch_job_paused:max and on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 5
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state=~"initializing"}) * 2
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 4
       or group by (cluster, namespace, run) (rank_host:torch_worker_straggler_rank_hours:ratio) * 3
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"}) * 1
+      or group by (cluster, namespace, run) (torch_job_event_info{event="cancelled"} or ((last_over_time(torch_job_event_info{event="cancelled"}[5m]) and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_stopping[5m]) == 1 or up{rankwatch_event=~"cancelled"} and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_live_workers[5m])) and on (cluster, namespace, run) last_over_time(run:torch_job_status:code[5m]) >= -1 != 0 != 7 unless on (cluster, namespace, run) run_state:torch_worker_state:count)) * -2
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count) * 0
-      or group by (cluster, namespace, run) (min by (cluster, namespace, run) (max by (cluster, namespace, run, rank) (last_over_time(torch_worker_state{state="exited"}[5m]))) == 1 and on (cluster, namespace, run) run:torch_job_status:code != 0 != 7 != 6) * 0
-      or group by (cluster, namespace, run) (run:torch_job_status:code != 0 != 7 != 6) * 6
+      or group by (cluster, namespace, run) (min by (cluster, namespace, run) (max by (cluster, namespace, run, rank) (last_over_time(torch_worker_state{state="exited"}[5m]))) == 1 and on (cluster, namespace, run) run:torch_job_status:code > 0 != 7 != 6) * 0
+      or group by (cluster, namespace, run) (up{rankwatch_event=~"suspended"} and on (cluster, namespace, run) last_over_time(run:torch_job_status:code[5m]) >= -1 != 0 != 7) * -1
+      or group by (cluster, namespace, run) (run:torch_job_status:code > 0 != 7 != 6) * 6
   - record: run_summary:torch_job_status:timestamp
     expr: |
       time() * group by (cluster, namespace, run, summary, origin, advice) (
 
-        topk by (cluster, namespace, run) (1, run:torch_job_verdict:max) and on (cluster, namespace, run) (run:torch_job_status:code >= 4 or run:torch_job_status:code != 0 and on (cluster, namespace, run) torch_job_verdict_info)
+        topk by (cluster, namespace, run) (1, run:torch_job_verdict:max) and on (cluster, namespace, run) (run:torch_job_status:code >= 4 or run:torch_job_status:code > 0 and on (cluster, namespace, run) torch_job_verdict_info)
         or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, last_over_time(torch_job_verdict_info{status="failed"}[10m])) and on (cluster, namespace, run) run:torch_job_status:code == 7
         or on (cluster, namespace, run) label_replace(label_join(topk by (cluster, namespace, run) (1, rank_host:torch_worker_straggler_rank_hours:ratio), "summary", " on ", "rank", "host"), "summary", "the other ranks wait for rank $1", "summary", "(.*)") and on (cluster, namespace, run) run:torch_job_status:code == 3
+        or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -2, "summary", "the job was told to stop, as by scancel, a time limit or a requeue", "", "")
+        or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -1, "summary", "the job was suspended, and has not run since", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 0, "summary", "every rank has ended cleanly", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 1, "summary", "the job is making progress", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 2, "summary", "ranks are in init_process_group", "", "")

@@ -39,6 +39,13 @@ class PageAlert(str, Enum):
     UNHEALTHY = "TorchWorkerUnhealthy"
 
 
+class Event(str, Enum):
+    """Why a scheduler stops a job's processes."""
+
+    CANCELLED = "cancelled"
+    SUSPENDED = "suspended"
+
+
 STATE_MEANINGS = {
     State.INITIALIZING: "`init_process_group` has not returned yet.",
     State.RUNNING: "None of the others.",
@@ -48,7 +55,7 @@ STATE_MEANINGS = {
     ),
     State.IDLE: "It waits for no rank, and has completed nothing for the threshold.",
     State.GIL: "The process runs, but no other Python thread has had the GIL for 2.5 s.",
-    State.FROZEN: "The process is stopped, in uninterruptible sleep, or answers nothing at all.",
+    State.FROZEN: "The process is stopped, suspended, in uninterruptible sleep, or never answers.",
     State.FAILED: "It ended abnormally, or a backend reports an error.",
     State.EXITED: "It ended cleanly, or was told to stop.",
 }

@@ -163,12 +163,11 @@ def oom_kills() -> int | None:
     return int(count) if count else None
 
 
-def memory_cgroup(pid: int) -> tuple[int, str] | None:
-    """The version of the hierarchy that accounts for its memory, and its path there."""
+def cgroups(pid: int, controller: str) -> list[tuple[int, str]]:
+    """The version of each hierarchy that may have that controller, and the process's path there."""
     rows = [os.fsdecode(line).split(":", 2) for line in _read(f"/proc/{pid}/cgroup").splitlines()]
-    found = [(1, row[2]) for row in rows if "memory" in row[1].split(",")]
-    found += [(2, row[2]) for row in rows if row[0] == "0"]
-    return found[0] if found else None
+    found = [(1, row[2]) for row in rows if controller in row[1].split(",")]
+    return found + [(2, row[2]) for row in rows if row[0] == "0"]
 
 
 def pressure() -> dict[str, float]:

@@ -31,6 +31,9 @@ from pathlib import Path
 
 from rankwatch.options import Address, Options, group_id, parse_address
 
+LAST_SCRAPE_AFTER_STOP = 25.0
+"""How long after SIGTERM a job may wait for one. Slurm and Kubernetes kill it after 30 s."""
+
 AGENT_FILE = "agent.json"
 AGENT_LOG = "agent.log"
 SERIES_SOCKET = "series.sock"

@@ -87,7 +87,7 @@ class Drivers:
 @contextlib.contextmanager
 def memory_cgroup(megabytes):
     """A child of this process's cgroup. Gives the words to put before a command that runs in it."""
-    version, own = proc.memory_cgroup(os.getpid()) or (2, "/")
+    version, own = next(iter(proc.cgroups(os.getpid(), "memory")), (2, "/"))
     top = Path("/sys/fs/cgroup/memory" if version == 1 else "/sys/fs/cgroup")
     directory = top / own.lstrip("/") / f"rankwatch-test-{uuid.uuid4().hex[:8]}"
     limit = directory / ("memory.limit_in_bytes" if version == 1 else "memory.max")

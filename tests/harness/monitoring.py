@@ -34,17 +34,20 @@ class Monitoring:
     def first_page(self):
         return until(self.pages)[0]
 
-    def wait_until_sent(self):
-        """Wait until every page that the latest scrape gives rise to has been delivered."""
-        (_, now), *_ = self.query("vector(time())")
-        until(lambda: self.query(f"timestamp(up) > {now}"))
-        evaluations = set()  # the last before the scrape, one that may overlap it, and one after
+    def wait_for_evaluation(self):
+        evaluations = set()  # the last before now, one that may overlap it, and one after
 
         def has_evaluated():
             evaluations.add(self.api("rules")["groups"][0]["lastEvaluation"])
             return len(evaluations) >= 3
 
         until(has_evaluated)
+
+    def wait_until_sent(self):
+        """Wait until every page that the latest scrape gives rise to has been delivered."""
+        (_, now), *_ = self.query("vector(time())")
+        until(lambda: self.query(f"timestamp(up) > {now}"))
+        self.wait_for_evaluation()
         firing = 'last_over_time(ALERTS{alertstate="firing", severity="critical"}[1h])'
         until(lambda: self.pages() or not self.query(firing))
 

@@ -16,6 +16,7 @@ import re
 import shlex
 import socket
 import struct
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -189,7 +190,7 @@ def cluster(directory, nodes=2, task_prolog=None, config=()):
         ]
         munge = [f"--key-file={directory / 'munge.key'}", "--seed-file=/run/munge/seed"]
         for host in hosts:
-            host.start(["munged", "--foreground", "--force", *munge])
+            host.start(["munged", "--foreground", "--force", *munge], stderr=subprocess.DEVNULL)
         for host in hosts:
             until(Path(f"/proc/{host.pid}/root/run/munge/munge.socket.2").exists)
             daemon = host.start(["slurmctld" if host is hosts[0] else "slurmd", "-D"])

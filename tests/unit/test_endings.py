@@ -20,6 +20,19 @@ def lost_peer(at, **more):
 
 SEEN_FIRST = {"launcher_gave_up": True, "launcher_saw_it_first": True}
 CASES = {
+    "Slurm kills what is left of a step": (
+        [sudden_death(10, status, ended_with_step=True) for status in (-9, None)],
+        [None, None],
+    ),
+    "a crash that ends the step": ([sudden_death(10, -11, ended_with_step=True)], ["dead"]),
+    "a lack of memory that ends the step": (
+        [sudden_death(10, -9, ended_with_step=True, out_of_memory=True)],
+        ["dead"],
+    ),
+    "a kill that its launcher saw before the step ended": (
+        [sudden_death(10, -9, ended_with_step=True, launcher_status=1)],
+        ["dead"],
+    ),
     "a clean end": ([python_exit(10, 0), python_exit(90, 0)], [None, None]),
     "a kill that is noticed after its victim's error": (
         [lost_peer(10), sudden_death(10.2, -9), sudden_death(10.7, -15)],

@@ -394,12 +394,12 @@ def test_the_kills_in_a_cgroup_of_version_2(tmp_path, monkeypatch, path, root, b
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "memory.events").write_text("low 0\noom 9\noom_kill 2\noom_group_kill 0\n")
     (directory / "memory.max").write_text("max\n")
-    monkeypatch.setattr(proc, "memory_cgroup", lambda pid: (2, path))
+    monkeypatch.setattr(proc, "cgroups", lambda *_: [(2, path)])
     monkeypatch.setattr(proc, "mounts", lambda pid: [mount(str(tmp_path), "cgroup2", root=root)])
     found = cgroup.find(os.getpid())
     assert (found.kills(), found.limit, found.is_whole_host) == (2, None, False)
     found.close()
-    monkeypatch.setattr(proc, "memory_cgroup", lambda pid: (2, "/../elsewhere"))
+    monkeypatch.setattr(proc, "cgroups", lambda *_: [(2, "/../elsewhere")])
     assert cgroup.find(os.getpid()) is None
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from rankwatch import catalogue
 from rankwatch.mixin import dashboards, rules
+from rankwatch.mixin.event_scenarios import leave_note
 from rankwatch.mixin.files import to_yaml
 from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.records import RANKS
@@ -76,6 +77,37 @@ def test_an_ending_between_two_evaluations_is_kept_long_after_the_job(play):
         *((at, shown, {f'run="{r}"': int(s) for r, s in endings.items()}) for at in (180, 1200)),
         (1200, f"group by (run, summary) ({fleet_query('Jobs', 4)})", sentences),
         (600, f"{STATUS} or {SUMMARY} or {WORST}", {}),
+    )
+
+
+def test_the_status_says_what_the_scheduler_did(play):
+    scenario = Scenario("scheduler", 10)
+    runs = ["seen", "noted", "requeued", "frozen", "resumed", "served", "ended"]
+    stops = {"requeued": 270, "resumed": 1200, "served": 1200}
+    job = {run: job_of(scenario, stops.get(run, 150), run=run) for run in runs}
+    for run in ("seen", "requeued"):
+        job[run].put(catalogue.EVENT, 1, 140, 150, event="cancelled")
+        job[run].put(catalogue.RUN_STOPPING, 0)
+        job[run].put(catalogue.RUN_STOPPING, 1, 140, 150)
+    for run in ("noted", "frozen"):  # Prometheus finds a note only after the agent has gone
+        event = "cancelled" if run == "noted" else "suspended"
+        leave_note(scenario, job[run], event, 200, 900)
+    leave_note(scenario, job["resumed"], "suspended", 100, 900)  # by a host that did not come back
+    leave_note(scenario, job["seen"], "suspended", 100, 300)  # its removal is noticed late
+    job["served"].put(catalogue.EVENT, 1, 120, event="suspended")
+    job["ended"].put(catalogue.PAUSED, 1, 60, 140, rank="0")
+    for rank in "01":
+        job["served"].becomes(rank, "frozen", 120)
+        for run in ("seen", "ended"):
+            job[run].becomes(rank, "exited", 140)
+    after = dict.fromkeys(["seen", "noted"], Status.CANCELLED)
+    after |= dict.fromkeys(["frozen", "served"], Status.SUSPENDED)
+    after |= {"requeued": Status.LOST, "resumed": Status.FINE, "ended": Status.FINISHED}
+    shown = f"sum by (run) ({fleet_query('Jobs')})"
+    play(
+        scenario,
+        *((at, shown, {f'run="{r}"': int(s) for r, s in after.items()}) for at in (300, 1140)),
+        (1140, f"max_over_time({STATUS}{{run='ended'}}[1h])", {'run="ended"': int(Status.FINE)}),
     )
 
 

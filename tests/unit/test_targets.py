@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import json
 import socket
 import threading
 from pathlib import Path
@@ -13,6 +14,7 @@ from rankwatch import runtime
 from rankwatch.agent.metrics import targets
 from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
 from rankwatch.agent.transport import addresses
+from rankwatch.catalogue import EVENT_LABEL, Event
 from rankwatch.options import Address, Options
 from rankwatch.probe import targets_dir
 from rankwatch.records.journal import Settings
@@ -62,6 +64,27 @@ def test_a_file_is_renewed_and_comes_back_unless_its_job_is_over(tmp_path, monke
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_note_outlasts_its_agent_until_the_same_run_comes_back(tmp_path):
+    def notes():
+        labels = (json.loads(path.read_text())[0]["labels"] for path in tmp_path.glob("*.json"))
+        return {one["run"]: one[EVENT_LABEL] for one in labels if "run" in one}
+
+    def notes_after(*turns):
+        listing = targets.Listing(tmp_path, LOOPBACK, 0.0)
+        until(lambda: listing.address)
+        for turn in turns:
+            listing.set_notes(turn)
+        listing.withdraw()
+        until(lambda: listing.is_over)
+        return notes()
+
+    odd = '../"a b"'
+    both = {"5": Event.CANCELLED, odd: Event.SUSPENDED}
+    assert notes_after({"over": Event.CANCELLED}, both) == both
+    assert notes_after({"6": None}) == both
+    assert notes_after({"5": None}) == {odd: "suspended"}
+
+
 def test_a_hung_file_system_holds_up_neither_the_job_nor_the_agent(tmp_path, monkeypatch):
     """Each call would block forever if it touched the directory on the calling thread."""
     answers, warnings, held = threading.Event(), [], []
@@ -74,7 +97,7 @@ def test_a_hung_file_system_holds_up_neither_the_job_nor_the_agent(tmp_path, mon
     monkeypatch.setattr(targets, "_REMOVAL_TAKES", 0.05)
     targets_dir.check(Options(targets_dir=tmp_path), lambda *said: warnings.append(said))
     kept = targets.Targets(LOOPBACK, Settings(targets_dir=str(tmp_path)), Scrapers(), lambda: 0.0)
-    kept.update([], [])
+    kept.update([], [], {})
     # If the target were withdrawn any earlier, the thread would never reach the hanging call.
     until(lambda: "targets" in held)
     asyncio.run(kept.close())

@@ -1,6 +1,7 @@
 """The agent's parts put together, and how long a job that has ended is kept."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from prometheus_client.core import Metric as Family
 from rankwatch import plugins
 from rankwatch.agent.cluster.caller import Caller
 from rankwatch.agent.cluster.client import JobClient
-from rankwatch.agent.metrics import job_metrics
+from rankwatch.agent.metrics import events, job_metrics
 from rankwatch.agent.metrics.exposition import Collect, Exposition
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.metrics.targets import Targets
@@ -19,13 +20,17 @@ from rankwatch.agent.scheduling import next_tick
 from rankwatch.agent.sinks.base import Sink, dispatch
 from rankwatch.agent.transport.certificates import Certificates
 from rankwatch.agent.workers.discovery import Discovery
+from rankwatch.agent.workers.endings import MAX_LAST_STEPS_TIME
 from rankwatch.agent.workers.launcher import Launcher
 from rankwatch.agent.workers.view import WorkerView
 from rankwatch.agent.workers.worker import Worker
+from rankwatch.catalogue import Event
 from rankwatch.records.journal import Settings
-from rankwatch.runtime import AgentDir
+from rankwatch.runtime import LAST_SCRAPE_AFTER_STOP, AgentDir
 
 _TICK = 0.25
+_SIGNALLED_WITHIN = 0.5
+_LEAVING_TAKES = 2.0
 
 
 class Host:
@@ -73,6 +78,7 @@ class Host:
         for run in runs:
             monitor = self.jobs[run]
             others.append(functools.partial(job_metrics.of_job, monitor, self.scrapers))
+            others.append(functools.partial(events.samples, monitor))
             others += [functools.partial(sink.samples, monitor.job) for sink in self.sinks]
         return Exposition(views, others)
 
@@ -106,7 +112,8 @@ class Host:
             monitor = self.jobs.pop(run)
             monitor.stop()
             self.ended.add(monitor)
-        self.targets.update(discovery.launchers.values(), discovery.workers.values())
+        notes = {run: events.stopping(monitor) for run, monitor in self.jobs.items()}
+        self.targets.update(discovery.launchers.values(), discovery.workers.values(), notes)
         # A finished `rankwatch run` waits until its directory is gone.
         for name, launcher in list(discovery.launchers.items()):
             if launcher.is_running:
@@ -116,6 +123,16 @@ class Host:
                 launcher.ask_to_wait(has_failure=any(worker.failure for worker in own))
             else:
                 discovery.drop_launcher(name)
+
+    async def outlast_cancellation(self) -> None:
+        """Some schedulers signal the agent along with its job, which still needs a last scrape."""
+        began = self.clock()
+        while (waited := self.clock() - began) < LAST_SCRAPE_AFTER_STOP:
+            self.refresh()
+            is_cancelled = Event.CANCELLED in map(events.current, self.jobs.values())
+            if not self.jobs or (waited > _SIGNALLED_WITHIN and not is_cancelled):
+                return
+            await next_tick(_TICK)
 
     async def prepare_to_leave(self) -> None:
         await self.targets.close()  # first, since a scheduler's SIGKILL may follow soon
@@ -141,8 +158,13 @@ class Host:
         if worker.failure and self.scrapers.is_awaited(now):
             return False
         # A cancelled job should leave quickly, so it waits only for a scrape that is sure to come.
-        is_cancelled = launcher is not None and launcher.stop_requested_at is not None
-        times = 2 if worker.failure else 1
+        stop_at = launcher.stop_requested_at if launcher else None
+        is_cancelled, times = stop_at is not None, 2 if worker.failure else 1
+        if stop_at is not None and not worker.failure:
+            # As the grace period runs out, a scrape that showed it being stopped has to do.
+            stopped_for = time.monotonic() - stop_at
+            if LAST_SCRAPE_AFTER_STOP - _LEAVING_TAKES < stopped_for < MAX_LAST_STEPS_TIME:
+                since = now - stopped_for + 2 * _TICK
         return self.scrapers.have_seen(
             info.run, info.rank, since=since, times=times, now=now, periodic_only=is_cancelled
         )

@@ -59,6 +59,8 @@ async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates
         with contextlib.suppress(asyncio.CancelledError):
             await following
             lock.finish()
+        if following.cancelled() and not lock.standalone:
+            await host.outlast_cancellation()
     finally:
         upkeep.cancel()
         collectors.close()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -42,6 +43,10 @@ def run(command: Sequence[str], options: Options) -> NoReturn:
     exit_like(status)
 
 
+def _is_scheduled() -> bool:
+    return "SLURM_JOB_ID" in os.environ or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 class _Wrapper:
     def __init__(self, options: Options, who: tuple[str | None, int | None]) -> None:
         self._who = who
@@ -50,7 +55,7 @@ class _Wrapper:
         self._journal = Journal(self._agent_dir, "launcher")
         self._journal.write_settings(options)
         self._supervisor = Supervisor(self._agent_dir, options, warn=self._warn)
-        self._stop_requested_at = -_STOP_GRACE
+        self._stop_requested_at, self._is_terminated = -_STOP_GRACE, False
         self._notices = self._open_notices()
 
     def run(self, command: Sequence[str]) -> int:
@@ -86,7 +91,7 @@ class _Wrapper:
         has_said_why = False
         while directory.exists() and (agent := self._agent_dir.agent()).alive:
             waited = time.monotonic() - began
-            if self._stop_requested_at > began or (self._is_stopping() and self._may_leave(waited)):
+            if self._is_stopping() and self._may_leave(agent, began):
                 return
             self._supervisor.wake(agent)
             is_wanted = (directory / runtime.LINGERING).exists()
@@ -98,12 +103,22 @@ class _Wrapper:
                 log.write("info", message, *self._who)
             self._relay(child, child.wait(0.05))
 
-    def _may_leave(self, waited: float) -> bool:
-        """After a stop signal we stay only for a failure, since the job may have survived it."""
+    def _may_leave(self, agent: runtime.AgentState, began: float) -> bool:
+        """After a stop signal we stay for a failure, since the job may have survived the signal.
+
+        Where a scheduler kills the agent as we leave, we also use its grace period.
+        """
+        now = time.monotonic()
+        if self._is_terminated and _is_scheduled() and not agent.standalone:
+            grace_ends = self._stop_requested_at + runtime.LAST_SCRAPE_AFTER_STOP
+            if now < max(grace_ends, began + _JUDGED_WITHIN):
+                return False
+        if self._stop_requested_at > began:
+            return True
         try:
             return (self._journal.directory / runtime.LINGERING).read_bytes() != runtime.FAILED
         except OSError:
-            return waited > _JUDGED_WITHIN
+            return now - began > _JUDGED_WITHIN
 
     def _open_notices(self) -> int:
         """Kept open, since the agent may remove the directory right after its last notice."""
@@ -122,6 +137,7 @@ class _Wrapper:
                 os.write(2, notices)
         if received in STOP_SIGNALS and not child.ignores(received):
             self._stop_requested_at = time.monotonic()
+            self._is_terminated = received == signal.SIGTERM
             self._write("stop_requested", at=self._stop_requested_at)
 
     def _is_stopping(self) -> bool:

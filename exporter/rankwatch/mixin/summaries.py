@@ -11,13 +11,17 @@ from rankwatch import catalogue
 from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,
+    EVENT,
     FAULTY_HOST,
     HOST_IN_FLIGHT,
+    RUN_LIVE_WORKERS,
+    RUN_STOPPING,
     STRAGGLER_SCORE,
     VERDICT,
     WORKER_INFO,
     WORKER_STATE,
 )
+from rankwatch.mixin.events import AGENT, noted
 from rankwatch.mixin.records import (
     BLAMED,
     EXCUSED,
@@ -40,6 +44,8 @@ from rankwatch.mixin.records import (
 class Status(IntEnum):
     """The values of ``STATUS``, from the least urgent to the most."""
 
+    CANCELLED = -2
+    SUSPENDED = -1
     FINISHED = 0
     FINE = 1
     STARTING = 2
@@ -94,7 +100,18 @@ _ALIVE = f'{STATES}{{state!~"exited|failed"}}'
 _SYMPTOM = f"({STUCK} or {LATE_INIT} or {UNHEALTHY})"
 # A job's last state is served for a scrape or two, which the rules may well miss. So its ending is
 # looked up afterwards, once: a later look would see only the hosts that left last.
-_JUST_GONE = f"{STATUS} != {Status.FINISHED:d} != {Status.FAILED:d} != {Status.LOST:d}"
+_JUST_GONE = f"{STATUS} > {Status.FINISHED:d} != {Status.FAILED:d} != {Status.LOST:d}"
+_CANCELLED = f'{EVENT}{{event="cancelled"}}'
+# Prometheus may find a note after the job has gone, and drop it only after the job's ending.
+_HAS_NO_ENDING = (
+    f"last_over_time({STATUS}[5m]) >= {Status.SUSPENDED:d}"
+    f" != {Status.FINISHED:d} != {Status.FAILED:d}"
+)
+_WAS_CANCELLED = (
+    f"(last_over_time({_CANCELLED}[5m]) and on ({AGENT}) last_over_time({RUN_STOPPING}[5m]) == 1"
+    f" or {noted('cancelled')} and on ({AGENT}) last_over_time({RUN_LIVE_WORKERS}[5m]))"
+    f" and on ({JOB}) {_HAS_NO_ENDING} unless on ({JOB}) {STATES}"
+)
 _LAST_EXITED = f'max by ({JOB}, rank) (last_over_time({WORKER_STATE}{{state="exited"}}[5m]))'
 _STATUSES = [
     (Status.FAILED, f"{_in('failed')} or ({FAILED} unless on ({JOB}) {_ALIVE})"),
@@ -103,16 +120,21 @@ _STATUSES = [
         f"({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED} unless on ({JOB}) {UNHEALTHY}",
     ),
     (Status.STUCK, f"({_SYMPTOM} or {BLAMED} and on ({JOB}) {CULPRIT}) and on ({JOB}) {_ALIVE}"),
-    (Status.PAUSED, f"{EXCUSED} unless on ({JOB}) {_in('running')}"),
+    (Status.SUSPENDED, f'{EVENT}{{event="suspended"}} unless on ({JOB}) {_in("running")}'),
+    (Status.PAUSED, f"{EXCUSED} and on ({JOB}) {_ALIVE} unless on ({JOB}) {_in('running')}"),
     (Status.STARTING, _in("initializing")),
     (Status.IDLE, f"{_ALIVE} unless on ({JOB}) {_in('running')}"),
     (Status.SLOW, RANK_HOURS_LOST),
     (Status.FINE, _ALIVE),
+    (Status.CANCELLED, f"{_CANCELLED} or ({_WAS_CANCELLED})"),
     (Status.FINISHED, STATES),
     (Status.FINISHED, f"min by ({JOB}) ({_LAST_EXITED}) == 1 and on ({JOB}) {_JUST_GONE}"),
+    (Status.SUSPENDED, f"{noted('suspended')} and on ({JOB}) {_HAS_NO_ENDING}"),
     (Status.LOST, _JUST_GONE),
 ]
 _SENTENCES = {
+    Status.CANCELLED: "the job was told to stop, as by scancel, a time limit or a requeue",
+    Status.SUSPENDED: "the job was suspended, and has not run since",
     Status.FINISHED: "every rank has ended cleanly",
     Status.FINE: "the job is making progress",
     Status.STARTING: "ranks are in init_process_group",
@@ -132,7 +154,7 @@ _STRAGGLER = labelled(
 _SUMMARY_SOURCES = [
     # The alerts keep a failure's sentence for minutes, even where the job is running again.
     f"topk by ({JOB}) (1, {VERDICT_TEXT}) and on ({JOB}) "
-    f"({STATUS} >= {Status.IDLE:d} or {STATUS} != {Status.FINISHED:d} and on ({JOB}) {VERDICT})",
+    f"({STATUS} >= {Status.IDLE:d} or {STATUS} > {Status.FINISHED:d} and on ({JOB}) {VERDICT})",
     # This looks back further than FAILED does, so the generic sentence never replaces the verdict.
     f'topk by ({JOB}) (1, last_over_time({VERDICT}{{status="failed"}}[10m]))'
     f" and on ({JOB}) {_is(Status.FAILED)}",

@@ -110,6 +110,11 @@ def owner(environ: Mapping[str, str]) -> dict[str, str]:
     return {label: environ.get(name, "")[:_MAX_OWNER_TEXT] for label, name in _OWNER.items()}
 
 
+def slurm_task(environ: Mapping[str, str]) -> int | None:
+    pid = _number(environ, "SLURM_TASK_PID")
+    return pid if pid and pid < 2**31 else None
+
+
 def has_restarts_left(environ: Mapping[str, str]) -> bool:
     used = _number(environ, "TORCHELASTIC_RESTART_COUNT") or 0
     return used < (_number(environ, "TORCHELASTIC_MAX_RESTARTS") or 0)

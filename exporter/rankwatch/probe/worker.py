@@ -86,6 +86,7 @@ class Worker:
             attempt=identity.attempt(os.environ),
             restarts_left=identity.has_restarts_left(os.environ),
             owner=identity.owner(os.environ),
+            slurm_task=identity.slurm_task(os.environ),
         )
         self.journal.write_settings(options)
         self._directory = self._open_directory()

@@ -49,6 +49,8 @@ class Hello(_Event, frozen=True, tag="hello"):
     attempt: Count = 0
     restarts_left: bool = False
     owner: Owner = Owner()
+    slurm_task: Count | None = None
+    """The process that Slurm started and signals: this one or an ancestor."""
     python: str | None = None
     rankwatch: str | None = None
     format: Count = FORMAT

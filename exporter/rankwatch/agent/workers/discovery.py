@@ -48,6 +48,13 @@ class Discovery:
         self._discover()
         for launcher in self.launchers.values():
             launcher.poll()
+        for workers in self.runs.values():
+            # A rank that is held while others of its job run is frozen, and not suspended.
+            # So while all is well, only the first is looked at.
+            living = [worker for worker in workers.values() if not worker.has_ended]
+            is_suspended = all(worker.scheduler.holds_worker() for worker in living)
+            for worker in living:
+                worker.set_suspended(is_suspended)
         for worker in list(self.workers.values()):
             if self._clock() - worker.polled_at > _POLL_EVERY or not worker.is_progressing:
                 worker.poll()

@@ -21,7 +21,7 @@ _PEER_NOTICES_WITHIN = 10.0
 _LEAVING_TAKES = 2.0
 _NOTICED_WITHIN = 60.0
 _MAX_STOP_TIME = 600.0
-_MAX_LAST_STEPS_TIME = 60.0
+MAX_LAST_STEPS_TIME = 60.0
 _NOTICES_SIGNAL_WITHIN = 3.0
 _USUAL_GRACE = 30.0  # of torchrun, DeepSpeed, Slurm and Kubernetes
 _SPEAKS_OF_STOP = re.compile(
@@ -57,6 +57,8 @@ class Ending:
     launcher_saw_it_first: bool = False
     """It had ended before torchrun stopped any worker."""
     launcher_status: int | None = None
+    ended_with_step: bool = False
+    """Its Slurm task had just ended, or it was suspended."""
     killed_by_us: bool = False
     """For a hang. That is always a failure of the job, and never this worker's fault."""
 
@@ -72,7 +74,14 @@ class Ending:
         is_explained = self.cancelled_elsewhere and _kind(self) in _EFFECTS
         if self.signalled_at and self.at > self.signalled_at - _TORCHRUN_STOPS_WITHIN:
             is_explained |= _kind(self) is not _Kind.CRASHED or not (self.status or self.shutdown)
-        return is_explained or self._has_obeyed_stop()
+        return is_explained or self._has_obeyed_stop() or self._was_killed_by_scheduler()
+
+    def _was_killed_by_scheduler(self) -> bool:
+        """A launcher that saw how the worker ended was not killed with it."""
+        has_other_cause = self.shutdown or self.out_of_memory or self.timer
+        was_seen = self.launcher_gave_up or self.launcher_status is not None
+        is_kill = self.status in (-signal.SIGKILL, None)
+        return self.ended_with_step and is_kill and not (has_other_cause or was_seen)
 
     def _has_obeyed_stop(self) -> bool:
         """A job can survive a stop signal. So the signal explains only an end that it can cause."""
@@ -84,7 +93,7 @@ class Ending:
         if self.launcher_gave_up or self.out_of_memory or self.timer:
             return False
         trained_on_for = self.at - self.quiet - asked_at
-        if trained_on_for >= _MAX_LAST_STEPS_TIME:
+        if trained_on_for >= MAX_LAST_STEPS_TIME:
             return kind is _Kind.STOPPED
         if kind is not _Kind.CRASHED:  # a script may end its step, save, and exit with any status
             return True

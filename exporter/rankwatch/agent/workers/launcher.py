@@ -1,8 +1,10 @@
 """A launcher: ``rankwatch run``, or a script that called ``start()`` and is not itself a rank."""
 
 import contextlib
+import time
 
 from rankwatch import log, runtime
+from rankwatch.agent.workers.endings import MAX_LAST_STEPS_TIME
 from rankwatch.agent.workers.journal_reader import JournalReader
 from rankwatch.records import journal
 
@@ -20,6 +22,12 @@ class Launcher:
     @property
     def is_running(self) -> bool:
         return self.finished is None and self.journal.gone_at is None
+
+    @property
+    def is_stopping(self) -> bool:
+        """A job that goes on for longer has survived the signal."""
+        at = self.stop_requested_at
+        return at is not None and time.monotonic() - at < MAX_LAST_STEPS_TIME
 
     def poll(self) -> None:
         for event in self.journal.poll():

@@ -21,7 +21,7 @@ class Outcome:
         self.failure: Reason | None = None
         self.final_since: float | None = None
         """Since when scrapes show the ending as it is judged now. None while it is held back."""
-        self.is_cancelled_elsewhere = self.is_out_of_memory = False
+        self.is_cancelled_elsewhere = self.is_out_of_memory = self.ended_with_step = False
         self.shown: Reason | None = None
         self._journal, self._launcher, self._noticed_at = journal, launcher, now
         self._wall_time = time.time() - (time.monotonic() - self.ending().at)
@@ -29,6 +29,11 @@ class Outcome:
     @property
     def reason(self) -> Reason | None:
         return Reason.RESTARTING if self.failure and self.ending().may_restart else self.failure
+
+    @property
+    def is_stop(self) -> bool:
+        ending = self.ending()
+        return self.failure is None and (ending.was_cancelled or ending.was_stopped)
 
     @property
     def settles_at(self) -> float:
@@ -74,6 +79,7 @@ class Outcome:
             launcher_gave_up=gave_up is not None,
             launcher_saw_it_first=gave_up is not None and gave_up.first == hello.pid,
             launcher_status=finished.status if finished else None,
+            ended_with_step=self.ended_with_step,
             killed_by_us=self._journal.stop is not None,
         )
 
@@ -94,7 +100,7 @@ class Outcome:
             how=ending.describe(),
             at=self._wall_time,
             reason=self.reason,
-            stopped=self.failure is None and (ending.was_cancelled or ending.was_stopped),
+            stopped=self.is_stop,
             cancelled=ending.was_cancelled and self.failure is None,
             is_abort=is_abort,
             is_first=self.failure is Reason.DEAD,

@@ -32,6 +32,7 @@ from rankwatch.agent.workers.outcome import Outcome
 from rankwatch.agent.workers.phases import Phases
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.sampler import Sampler
+from rankwatch.agent.workers.scheduler import Scheduler
 from rankwatch.agent.workers.stalls import Stalls
 from rankwatch.agent.workers.view import (
     COLLECTIVES,
@@ -42,7 +43,7 @@ from rankwatch.agent.workers.view import (
 )
 from rankwatch.agent.workers.witness import Witness
 from rankwatch.cardinality import CardinalityLimiter
-from rankwatch.catalogue import Reason, State
+from rankwatch.catalogue import Event, Reason, State
 from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import RecordError, journal
 from rankwatch.records.dump import Dump
@@ -70,8 +71,11 @@ class Worker:
         self.journal = reader
         self.launcher = launcher
         self.clock = clock
+        self.scheduler = Scheduler(reader, clock)
+        # All that is measured of a live worker goes by this clock, and its end by the agent's.
+        self._running_time = running_time = self.scheduler.running_time
         self.info = info = WorkerInfo(reader.hello, defaults)
-        self.client = WorkerClient(reader.directory, reader.process, clock)
+        self.client = WorkerClient(reader.directory, reader.process, running_time)
         self.client.server.has_lost_socket = lambda: reader.has_closed(info.listener)
         self.outcome: Outcome | None = None
         """Set as soon as the script exits, although torch can take a while longer to shut down."""
@@ -84,8 +88,8 @@ class Worker:
         self.polled_at = 0.0
         self._tasks = Tasks(self._warn)
         self._host_sources = host_sources
-        self._recorders = RecorderSet(clock)
-        self._sampler = Sampler(self.client, self.info, self._recorders, clock)
+        self._recorders = RecorderSet(running_time)
+        self._sampler = Sampler(self.client, self.info, self._recorders, running_time)
         self._stalls = Stalls(info, self._sampler.poller, self._recorders)
         host, stacks = host_sources.get(HostEvidence), self._stalls.stacks
         self.witness = Witness(reader, launcher, host, self.view, stacks, self._tasks)
@@ -93,7 +97,7 @@ class Worker:
         self._phases = Phases(reader.directory)
         self._deadlines = Deadlines(reader.directory)
         self._postmortem = Postmortem(self.info)
-        self._group_limiter = CardinalityLimiter(clock())
+        self._group_limiter = CardinalityLimiter(running_time())
         self._history: deque[StatusSample] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
         self._steps: list[tuple[float, int]] = []
         self._began = self._on_our_clock(reader.hello.at)
@@ -125,17 +129,32 @@ class Worker:
 
     @property
     def failure_is_settling(self) -> bool:
-        outcome = self.outcome
-        return outcome is not None and bool(outcome.failure) and self.clock() < outcome.settles_at
+        if (outcome := self.outcome) is None or self.clock() >= outcome.settles_at:
+            return False
+        # Until it has been judged, a crash would pass for a clean end.
+        is_unjudged = outcome.final_since is None and outcome.ending().is_failure
+        return bool(outcome.failure) or is_unjudged
 
     @property
     def is_cancelled(self) -> bool:
         return bool(self.outcome and self.outcome.ending().was_cancelled and not self.failure)
 
     @property
+    def is_suspended(self) -> bool:
+        return self.scheduler.is_suspended and not self.outcome
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        """Whether it ended for that reason, or may be about to."""
+        if self.outcome:
+            return self.outcome.is_stop
+        is_signalled = self.launcher is not None and self.launcher.is_stopping
+        return is_signalled or self.scheduler.announced is Event.CANCELLED
+
+    @property
     def is_progressing(self) -> bool:
         """It has just made progress, and all is well. This is far cheaper than a view."""
-        still = self._recorders.without_progress(self.clock())
+        still = self._recorders.without_progress(self._running_time())
         is_recent = still is not None and still < min(_JUST_NOW, self.info.stuck_after() / 3)
         needs_watching = self._rendezvous_began or self._health.fault or self._phases.active
         return is_recent and not needs_watching
@@ -168,9 +187,9 @@ class Worker:
             raise Unavailable(why)
 
     def view(self) -> WorkerView:
-        now, outcome, fault = self.clock(), self.outcome, self._health.fault
+        now, outcome, fault = self._running_time(), self.outcome, self._health.fault
         if outcome:
-            progress, condition = Progress(self.info.stuck_after()), outcome.condition(now)
+            progress, condition = Progress(self.info.stuck_after()), outcome.condition(self.clock())
             is_frozen = fault is not None and fault.state is State.FROZEN
         else:
             progress, is_frozen = self._progress(now), self.client.frozen() is not None
@@ -232,7 +251,7 @@ class Worker:
         return min(now - self._stepped_at, now - self._began if still is None else still)
 
     def _tracks(self, progress: Progress) -> dict[str, tuple[Track, bool]]:
-        recorders, now = self._recorders, self.clock()
+        recorders, now = self._recorders, self._running_time()
         is_blind = self.client.probe_is_late and recorders.needs_gil
         return snapshot.group_tracks(progress, recorders, self._postmortem, now, is_blind=is_blind)
 
@@ -252,6 +271,10 @@ class Worker:
             self.incident, marker = incident, self.client.directory / runtime.HAS_INCIDENT
             with contextlib.suppress(OSError):
                 marker.unlink() if incident is None else marker.write_bytes(incident.encode())
+
+    def set_suspended(self, is_suspended: bool) -> None:
+        self.scheduler.set_suspended(is_suspended)
+        self.client.is_suspended = is_suspended
 
     def release_kill(self) -> None:
         self._deadlines.release()
@@ -280,11 +303,14 @@ class Worker:
     # Following its journal and its process
 
     def poll(self) -> None:
-        now = self.polled_at = self.clock()
+        self.polled_at, now = self.clock(), self._running_time()
         if events := self.journal.poll():
             self._apply(events)
         if not self.outcome and (self.info.shutdown or self.journal.gone_at is not None):
-            self.outcome = Outcome(self.view(), self.journal, self.launcher, now)
+            self.outcome = Outcome(self.view(), self.journal, self.launcher, self.polled_at)
+            self.outcome.ended_with_step = (
+                self.scheduler.was_just_suspended or self.scheduler.has_lost_task()
+            )
             self.outcome.is_cancelled_elsewhere = self._is_cancelled_elsewhere
             self._history.append(self.outcome.last_view.status_sample())
             self._postmortem.note_end(self.client.directory, self.outcome.ending().at)
@@ -317,21 +343,21 @@ class Worker:
         policy = ReadPolicy(threshold, chosen.nccl_entries, chosen.entry_reads, info.script)
         on = info.switched_on.values()
         self._recorders.observe_journal(on, info.groups, info.renewed_since(), policy)
-        self._admit_groups(self._progress(self.clock()))
+        self._admit_groups(self._progress(self._running_time()))
 
     def _note_waits(self) -> None:
-        if (progress := self._progress(self.clock())).is_quiet:
+        if (progress := self._progress(self._running_time())).is_quiet:
             busy = [view for view in progress.groups if view.activity and view.activity.in_flight]
             self._postmortem.note_waits(self._tracks(dataclasses.replace(progress, groups=busy)))
 
     def _admit_groups(self, progress: Progress) -> None:
         ranked, urgent = progress.by_urgency()
         names = (view.group.name for view in ranked)
-        self._group_limiter.admit(names, MAX_EXPORTED_GROUPS, self.clock(), urgent)
+        self._group_limiter.admit(names, MAX_EXPORTED_GROUPS, self._running_time(), urgent)
 
     def _on_our_clock(self, monotonic: float) -> float:
         """Convert a time once, so that any later suspension of the job does not count."""
-        return self.clock() - (time.monotonic() - monotonic)
+        return self._running_time() - (time.monotonic() - monotonic)
 
     # Applying what the sampler reads
 
@@ -345,6 +371,7 @@ class Worker:
     async def stop(self) -> None:
         self._tasks.cancel()
         self.witness.close()
+        self.scheduler.close()
         await self.client.close()
 
     async def read_source(self, source: WorkerSource) -> None:
@@ -373,7 +400,7 @@ class Worker:
         self._recorders.observe_heartbeat(heartbeat)
         header, self.user_sources = heartbeat.header, heartbeat.header.sources
         if header.steps is not None and (not self._steps or header.steps != self._steps[-1][1]):
-            at, self._stepped_at = header.stepped_at, self.clock()
+            at, self._stepped_at = header.stepped_at, self._running_time()
             recent = [step for step in self._steps if at - step[0] <= _RECENT_STEPS]
             self._steps = [*(recent or self._steps[-1:]), (at, header.steps)]
 

@@ -45,6 +45,8 @@ STATE_COLOURS = {
 }
 STATE_NAMES = dict(enumerate(STATE_COLOURS.items()))
 _STATUS_COLOURS = {
+    Status.CANCELLED: "text",
+    Status.SUSPENDED: "super-light-purple",
     Status.FINISHED: "text",
     Status.FINE: "green",
     Status.STARTING: "blue",
@@ -95,7 +97,7 @@ def status(scope: Scope) -> str:
     """The status of every job in the time range. One that vanished without an ending is lost."""
     last = f"last_over_time({scope(summaries.STATUS)}[$__range])"
     return f"""max by ({JOB}) (
-        {scope(summaries.STATUS)} or {last} == {Status.FINISHED:d} or {last} == {Status.FAILED:d}
+        {scope(summaries.STATUS)} or {last} <= {Status.FINISHED:d} or {last} == {Status.FAILED:d}
         or {last} * 0 + {Status.LOST:d}
     )"""
 

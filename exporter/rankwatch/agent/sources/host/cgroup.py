@@ -1,8 +1,10 @@
-"""A worker's memory cgroup, whose count of out-of-memory kills leaves other jobs' out."""
+"""A worker's cgroups. The count of out-of-memory kills in its own leaves other jobs' out."""
 
 import contextlib
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from rankwatch import proc
@@ -39,23 +41,32 @@ class MemoryCgroup:
 
 
 def find(pid: int) -> MemoryCgroup | None:
-    """Through the process's own mounts first, since a sidecar's do not show another container."""
-    version, name = proc.memory_cgroup(pid) or (0, "")
-    path = PurePosixPath(name)
-    for viewer in (pid, os.getpid()):
-        for mount in proc.mounts(viewer):
-            if _version_of(mount) != version or not path.is_relative_to(mount.root):
-                continue
-            top, below = Path(f"/proc/{viewer}/root{mount.point}"), path.relative_to(mount.root)
-            # A path that leads upwards is outside this mount, whose top is then another's cgroup.
-            # In version 2, a cgroup without the memory controller is counted in one above it.
-            for own in () if ".." in below.parts else (below, *below.parents):
-                with contextlib.suppress(OSError):
-                    return MemoryCgroup(mount.root / own, top / own, version)
+    # In version 2, a cgroup without the memory controller is counted in one above it.
+    for version, path, directory in directories(pid, "memory"):
+        with contextlib.suppress(OSError):
+            return MemoryCgroup(path, directory, version)
     return None
 
 
-def _version_of(mount: proc.Mount) -> int | None:
-    if mount.kind == "cgroup" and "memory" in mount.options.split(","):
+def directories(pid: int, controller: str) -> Iterator[tuple[int, PurePosixPath, Path]]:
+    """The version, path and directory of the process's cgroup, and then of those above it.
+
+    Its own mounts come first, since a sidecar's do not show another container.
+    """
+    for (version, name), viewer in itertools.product(
+        proc.cgroups(pid, controller), (pid, os.getpid())
+    ):
+        path = PurePosixPath(name)
+        for mount in proc.mounts(viewer):
+            if _version_of(mount, controller) != version or not path.is_relative_to(mount.root):
+                continue
+            top, below = Path(f"/proc/{viewer}/root{mount.point}"), path.relative_to(mount.root)
+            # A path that leads upwards is outside this mount, whose top is then another's cgroup.
+            for own in () if ".." in below.parts else (below, *below.parents):
+                yield version, mount.root / own, top / own
+
+
+def _version_of(mount: proc.Mount, controller: str) -> int | None:
+    if mount.kind == "cgroup" and controller in mount.options.split(","):
         return 1
     return 2 if mount.kind == "cgroup2" else None
