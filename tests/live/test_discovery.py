@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from rankwatch.agent.metrics import targets
 from rankwatch.demo.processes import free_port
 from rankwatch.options import parse_address
 from tests.harness import examples, slurm
+from tests.harness.client import PROMETHEUS
 from tests.harness.site import PUPPET, RANKWATCH, rank_variables
 from tests.harness.waiting import becomes, until
 
@@ -126,6 +129,22 @@ def test_a_cancelled_job_and_a_crash_that_nobody_scrapes_leave_no_file(site, oth
     assert listed(directory) == [site.address]
     site.signal_all(signal.SIGTERM)  # as scancel does
     assert cancelled.wait() == -signal.SIGTERM
+    becomes(lambda: list(directory.iterdir()), [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_under_slurm_sigterm_to_every_process_still_leaves_a_last_scrape(site, number):
+    """SIGINT is a person at the terminal, who should not be kept waiting."""
+    directory, site.env["SLURM_JOB_ID"] = site.directory / "targets", "5"
+    job = quick_job(site, "llm", f"--targets-dir={directory}")
+    site.metrics(PROMETHEUS)
+    site.signal_all(number)
+    if number == signal.SIGTERM:
+        until(lambda: "for a last scrape" in job.output)
+        assert site.metrics(PROMETHEUS).value("torch_job_event_info", event="cancelled") == 1
+    assert job.wait() == -number
+    assert ("for a last scrape" in job.output) == (number == signal.SIGTERM)
+    site.metrics(PROMETHEUS)
     becomes(lambda: list(directory.iterdir()), [])
 
 

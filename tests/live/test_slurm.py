@@ -1,6 +1,7 @@
 """Jobs on real Slurm, and what its scheduler does to them."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import time
@@ -40,8 +41,15 @@ def submit(cluster, *words, **env):
     return cluster.submit(f"--nodes={len(cluster.nodes)}", *words, env=listed | env)
 
 
+def scraped_ranks(cluster, watched):
+    """They join only now, since a job that waited for Prometheus after that would count as idle."""
+    ranks = cluster.ranks(2)
+    until(lambda: watched.query("up == 1"))
+    return join(ranks)
+
+
 def train(cluster, watched):
-    ranks = join(cluster.ranks(2))
+    ranks = scraped_ranks(cluster, watched)
     for rank in ranks:
         rank.begin(TRAIN)
     becomes(lambda: status(watched), Status.FINE)
@@ -130,11 +138,12 @@ def test_a_service_agent_is_silent_about_a_suspended_job_and_its_cancellation(st
 def test_a_rank_that_alone_is_stopped_pages_and_its_lost_host_warns(start):
     """The rank is Slurm's task, so its stop looks like the start of a suspension."""
     cluster, watched = start()
-    rank = QUICK.replace("time.sleep(3600)", "exec(open(0).read())")
-    stop = "import os; time.sleep(3); os.kill(os.getpid(), 19)"
-    job = submit(
-        cluster, "--account=ml", "--job-name=gpt", "--wrap", f"echo '{stop}' | srun {rank}"
-    )
+    os.mkfifo(cue := cluster.home("alice") / "cue")
+    stops = 'import os; open("cue").read(); os.kill(os.getpid(), 19)'
+    rank = QUICK.replace("time.sleep(3600)", stops)
+    job = submit(cluster, "--account=ml", "--job-name=gpt", "--wrap", f"srun {rank}")
+    until(lambda: status(watched))
+    cue.write_text("")
     (alert,) = watched.first_page()["alerts"]
     assert (alert["labels"]["rank"], alert["labels"]["reason"]) == ("0", "frozen")
     until(lambda: len(watched.query("up")) == 1 and watched.query("rankwatch_run_stopping == 0"))
@@ -223,8 +232,7 @@ def test_a_service_agent_is_silent_about_a_cancelled_script_without_srun(start):
 def test_a_crash_pages_on_after_slurm_has_terminated_the_other_hosts(start):
     cluster, watched = start(nodes=2, interval="5s")
     job = submit(cluster, "--wrap", RANKS)
-    ranks = join(cluster.ranks(2))
-    becomes(lambda: len(watched.query('torch_worker_state{state="running"} == 1')), 2)
+    ranks = scraped_ranks(cluster, watched)
     # As on NCCL, the other rank waits on.
     ranks[0].begin("dist.new_group([0, 1])")
     ranks[1].signal(signal.SIGKILL)
@@ -268,8 +276,7 @@ def test_a_job_behind_the_sites_prolog_is_suspended_and_cancelled_silently(start
 
 
 def hang(cluster, watched):
-    ranks = join(cluster.ranks(2))
-    until(lambda: len(watched.query('torch_worker_state{state="running"} == 1')) == 2)
+    ranks = scraped_ranks(cluster, watched)
     ranks[1].begin("def load_batch():\n  time.sleep(3600)\nload_batch()")
     ranks[0].begin("dist.barrier()")
 
