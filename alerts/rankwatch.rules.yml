@@ -995,6 +995,32 @@ groups:
         torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent :=
         or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/RankwatchAgentDown{{
         else }}alerts/runbooks/RankwatchAgentDown.md{{ end }}'
+  - alert: TorchPodEvicted
+    expr: |
+      (
+        group by (cluster, namespace, run, host, pod, node) (
+          last_over_time(torch_job_info[15m]) and on (cluster, namespace, run, pod_key) last_over_time(torch_job_evicted_info[5m])
+        )
+        or on (cluster, namespace, run, host) group by (cluster, namespace, run, host) (last_over_time(torch_job_evicted_info[5m]))
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}A pod was evicted or deleted while its job ran.'
+      description: The pod {{ with index $labels "pod" }}{{ . }}{{ else }}of {{ $labels.host }}{{ end
+        }} {{- with index $labels "node" }} on {{ . }}{{ end }} was told to stop, and the other pods of
+        {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{ with index $labels "user"
+        }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{ . }}{{ end }}{{ with index
+        $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run }}{{ end }} were not.
+        Check that the job starts again.
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, rankwatch_stuck_after_seconds)) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchPodEvicted{{ else }}alerts/runbooks/TorchPodEvicted.md{{ end }}'
   - alert: RankwatchBlind
     expr: |
       (
@@ -1048,6 +1074,7 @@ groups:
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 4
       or group by (cluster, namespace, run) (rank_host:torch_worker_straggler_rank_hours:ratio) * 3
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"}) * 1
+      or group by (cluster, namespace, run) (last_over_time(torch_job_evicted_info[2m]) and on (cluster, namespace, run) (run_state:torch_worker_state:count or run:torch_job_status:code > 0 != 7 != 6)) * -3
       or group by (cluster, namespace, run) (torch_job_event_info{event="cancelled"} or ((last_over_time(torch_job_event_info{event="cancelled"}[5m]) and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_stopping[5m]) == 1 or up{rankwatch_event=~"cancelled"} and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_live_workers[5m])) and on (cluster, namespace, run) last_over_time(run:torch_job_status:code[5m]) >= -1 != 0 != 7 unless on (cluster, namespace, run) run_state:torch_worker_state:count)) * -2
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count) * 0
       or group by (cluster, namespace, run) (min by (cluster, namespace, run) (max by (cluster, namespace, run, rank) (last_over_time(torch_worker_state{state="exited"}[5m]))) == 1 and on (cluster, namespace, run) run:torch_job_status:code > 0 != 7 != 6) * 0
@@ -1059,7 +1086,9 @@ groups:
 
         topk by (cluster, namespace, run) (1, run:torch_job_verdict:max) and on (cluster, namespace, run) (run:torch_job_status:code >= 4 or run:torch_job_status:code > 0 and on (cluster, namespace, run) torch_job_verdict_info)
         or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, last_over_time(torch_job_verdict_info{status="failed"}[10m])) and on (cluster, namespace, run) run:torch_job_status:code == 7
+        or on (cluster, namespace, run) label_replace(topk by (cluster, namespace, run) (1, last_over_time(torch_job_info[15m]) and on (cluster, namespace, run, pod_key) last_over_time(torch_job_evicted_info[5m])), "summary", "the pod $1 was evicted or deleted", "pod", "(.+)") and on (cluster, namespace, run) run:torch_job_status:code == -3
         or on (cluster, namespace, run) label_replace(label_join(topk by (cluster, namespace, run) (1, rank_host:torch_worker_straggler_rank_hours:ratio), "summary", " on ", "rank", "host"), "summary", "the other ranks wait for rank $1", "summary", "(.*)") and on (cluster, namespace, run) run:torch_job_status:code == 3
+        or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -3, "summary", "one of the job's pods was evicted or deleted", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -2, "summary", "the job was told to stop, as by scancel, a time limit or a requeue", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -1, "summary", "the job was suspended, and has not run since", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 0, "summary", "every rank has ended cleanly", "", "")

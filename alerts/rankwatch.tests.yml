@@ -3139,3 +3139,113 @@ tests:
     exp_samples:
     - labels: '{alertname="RankwatchAgentDown", instance="node:29310", run="llm", severity="warning"}'
       value: 1
+- name: an evicted pod is named by its own target and not by its replacement
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x29 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x29 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x29 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x29 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x29 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x29 stale
+  - series: torch_job_info{host="llm-1", instance="old:29310", node="gpu-old", pod="llm-1-old", pod_key="old",
+      run="llm"}
+    values: 1+0x7 stale
+  - series: torch_job_info{host="llm-1", instance="new:29310", node="gpu-new", pod="llm-1-new", pod_key="new",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 1+0x17 stale
+  - series: torch_job_evicted_info{host="llm-1", instance="node:29310", pod="llm-0-a", pod_key="old",
+      run="llm"}
+    values: _ _ _ _ _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x29 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x29 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x29 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x29 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x29 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 105s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples:
+    - labels: '{alertname="TorchPodEvicted", host="llm-1", node="gpu-old", pod="llm-1-old", run="llm",
+        severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 360s
+    exp_samples:
+    - labels: '{alertname="TorchPodEvicted", host="llm-1", node="gpu-old", pod="llm-1-old", run="llm",
+        severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 435s
+    exp_samples: []
+- name: an evicted pod that was never scraped is named by its host
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x4 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x4 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_job_evicted_info{host="llm-1", instance="node:29310", pod="llm-0-a", pod_key="old",
+      run="llm"}
+    values: _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x4 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x4 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x4 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchPodEvicted", host="llm-1", run="llm", severity="warning"}'
+      value: 1

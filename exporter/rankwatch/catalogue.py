@@ -266,8 +266,9 @@ EVENT_LABEL = "rankwatch_event"
 """On Prometheus's own ``up``, for the note that an agent leaves in the targets directory."""
 EVICTED = _metric(
     "torch_job_evicted_info",
-    f"run host pod_ip {OWNER}",
-    "1 for a pod that was told to stop while the job's other pods were not.",
+    "run host pod_key",
+    "1 for a pod that was told to stop while the job's other pods were not. Up to three of those "
+    "export it, for two minutes.",
 )
 PAGE_LIMIT = 600
 """For how many seconds a page lasts without news."""

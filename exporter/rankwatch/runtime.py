@@ -5,7 +5,8 @@
     /tmp/rankwatch-<uid>/<listen address>[@<Slurm job>]/
         agent.json, agent.log, series.sock
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
-                                    last-trace-*, expired, covered, stopped, notices, profile.json
+                                    last-trace-*, expired, covered, stopped, stopping, notices,
+                                    profile.json
         launcher-<pid>-<random>/    journal, lingering, notices
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
@@ -48,6 +49,8 @@ LAST_TRACE = "last-trace-"
 EXPIRED = "expired"
 HAS_INCIDENT = "covered"
 STOPPED = "stopped"
+STOPPING = "stopping"
+"""A pod's preStop hook creates it, where no launcher of ours would note the signal."""
 PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"

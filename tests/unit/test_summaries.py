@@ -111,6 +111,25 @@ def test_the_status_says_what_the_scheduler_did(play):
     )
 
 
+def test_the_status_says_which_pod_was_evicted_unless_the_job_runs_again(play):
+    scenario = Scenario("evictions", 10)
+    for run, stop in [("over", 150), ("restarted", 1200)]:
+        job = job_of(scenario, stop, run=run)
+        job.put(catalogue.JOB_INFO, 1, 0, 140, instance="b:29310", pod="llm-1-x", pod_key="k")
+        job.put(catalogue.EVICTED, 1, 140, 150, pod="llm-0-y", pod_key="k")
+        job.put(catalogue.EVENT, 1, 140, 150, event="cancelled")
+        job.put(catalogue.RUN_STOPPING, 1, 140, 150)
+    shown = f"sum by (run) ({fleet_query('Jobs')})"
+    statuses = {'run="over"': int(Status.EVICTED), 'run="restarted"': int(Status.FINE)}
+    sentences = {'summary="the pod llm-1-x was evicted or deleted"': 1}
+    sentences['summary="the job is making progress"'] = 1
+    play(
+        scenario,
+        *((at, shown, statuses) for at in (180, 1140)),
+        (1140, f"group by (summary) ({fleet_query('Jobs', 4)})", sentences),
+    )
+
+
 def test_a_host_is_counted_by_episodes_and_jobs_however_long_they_last(play):
     scenario = Scenario("episodes", 60)
     first, second = (job_of(scenario, 3600, run=run) for run in "ab")

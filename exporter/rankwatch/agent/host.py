@@ -146,11 +146,14 @@ class Host:
 
     def _was_seen(self, worker: Worker) -> bool:
         """Whether scrapers and sinks have had their chance to see how the worker ended."""
-        info, launcher, since, now = worker.info, worker.launcher, worker.final_since, self.clock()
+        info, since, now = worker.info, worker.final_since, self.clock()
         is_over = worker.journal.gone_at is not None or (info.shutdown and info.shutdown.may_stay)
-        if since is None or not is_over or self.jobs[info.run].verdicts.is_busy:
+        if since is None or not is_over:
             return False
-        since = max(since, self.jobs[info.run].verdicts.pages.changed_at)
+        verdicts, evictions = self.jobs[info.run].verdicts, self.jobs[info.run].evictions
+        if verdicts.is_busy or evictions.is_busy:
+            return False
+        since = max(since, verdicts.pages.changed_at, evictions.found_at)
         if any(sink.needs_time_for(since) for sink in self.sinks):
             return False
         if now - since >= info.linger:
@@ -158,7 +161,7 @@ class Host:
         if worker.failure and self.scrapers.is_awaited(now):
             return False
         # A cancelled job should leave quickly, so it waits only for a scrape that is sure to come.
-        stop_at = launcher.stop_requested_at if launcher else None
+        stop_at = worker.stop_requested_at
         is_cancelled, times = stop_at is not None, 2 if worker.failure else 1
         if stop_at is not None and not worker.failure:
             # As the grace period runs out, a scrape that showed it being stopped has to do.

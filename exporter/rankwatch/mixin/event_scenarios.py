@@ -1,9 +1,9 @@
-"""The scenarios that promtool runs against the alert in ``events.py``."""
+"""The scenarios that promtool runs against the alerts in ``events.py`` and ``evictions.py``."""
 
 from rankwatch import catalogue
 from rankwatch.mixin.promtool import END, Scenario, ScrapedJob
 
-_DOWN = "RankwatchAgentDown"
+_DOWN, _EVICTED = "RankwatchAgentDown", "TorchPodEvicted"
 _OWNED = {"host": "node", "user": "ada", "account": "ml", "job_name": "gpt", "partition": "gpu"}
 
 
@@ -56,3 +56,19 @@ class EventScenarios(Scenario):
         for other in (earlier, elsewhere):
             leave_note(self, other, "cancelled", 0, END)
         self.expect_change(150, job.alert(_DOWN, "warning", **job.agent))
+
+    def an_evicted_pod_is_named_by_its_own_target_and_not_by_its_replacement(self) -> None:
+        job = ScrapedJob(self).introduced()
+        for key, start, stop in [("old", 0, 120), ("new", 180, END)]:
+            pod = {"instance": f"{key}:29310", "pod": f"llm-1-{key}", "node": f"gpu-{key}"}
+            job.put(catalogue.JOB_INFO, 1, start, stop, host="llm-1", pod_key=key, **pod)
+        job.put(catalogue.EVICTED, 1, 120, 121, host="llm-1", pod_key="old", pod="llm-0-a")
+        warning = job.alert(_EVICTED, "warning", host="llm-1", pod="llm-1-old", node="gpu-old")
+        self.expect_change(120, warning)
+        self.expect(360, warning)
+        self.expect(421)
+
+    def an_evicted_pod_that_was_never_scraped_is_named_by_its_host(self) -> None:
+        job = ScrapedJob(self).introduced()
+        job.put(catalogue.EVICTED, 1, 60, 180, host="llm-1", pod_key="old", pod="llm-0-a")
+        self.expect_change(60, job.alert(_EVICTED, "warning", host="llm-1"))

@@ -11,7 +11,7 @@ from rankwatch.catalogue import (
     PHASE,
     STUCK_AFTER,
 )
-from rankwatch.mixin import events, fallbacks, pages, records, summaries
+from rankwatch.mixin import events, evictions, fallbacks, pages, records, summaries
 from rankwatch.mixin.alert import RUN, Alert, duration, each, tidy
 from rankwatch.mixin.fallbacks import LEFT, VERDICT
 from rankwatch.mixin.records import (
@@ -89,6 +89,7 @@ ALERTS = [
         hold="6s",
     ),
     *events.ALERTS,
+    *evictions.ALERTS,
     Alert(
         "RankwatchBlind",
         "warning",

@@ -12,6 +12,7 @@ from rankwatch.catalogue import (
     CULPRIT,
     CURRENT_STATE,
     EVENT,
+    EVICTED,
     FAULTY_HOST,
     HOST_IN_FLIGHT,
     RUN_LIVE_WORKERS,
@@ -21,6 +22,7 @@ from rankwatch.catalogue import (
     WORKER_INFO,
     WORKER_STATE,
 )
+from rankwatch.mixin import evictions
 from rankwatch.mixin.events import AGENT, noted
 from rankwatch.mixin.records import (
     BLAMED,
@@ -44,6 +46,7 @@ from rankwatch.mixin.records import (
 class Status(IntEnum):
     """The values of ``STATUS``, from the least urgent to the most."""
 
+    EVICTED = -3
     CANCELLED = -2
     SUSPENDED = -1
     FINISHED = 0
@@ -126,6 +129,7 @@ _STATUSES = [
     (Status.IDLE, f"{_ALIVE} unless on ({JOB}) {_in('running')}"),
     (Status.SLOW, RANK_HOURS_LOST),
     (Status.FINE, _ALIVE),
+    (Status.EVICTED, f"last_over_time({EVICTED}[2m]) and on ({JOB}) ({STATES} or {_JUST_GONE})"),
     (Status.CANCELLED, f"{_CANCELLED} or ({_WAS_CANCELLED})"),
     (Status.FINISHED, STATES),
     (Status.FINISHED, f"min by ({JOB}) ({_LAST_EXITED}) == 1 and on ({JOB}) {_JUST_GONE}"),
@@ -133,6 +137,7 @@ _STATUSES = [
     (Status.LOST, _JUST_GONE),
 ]
 _SENTENCES = {
+    Status.EVICTED: "one of the job's pods was evicted or deleted",
     Status.CANCELLED: "the job was told to stop, as by scancel, a time limit or a requeue",
     Status.SUSPENDED: "the job was suspended, and has not run since",
     Status.FINISHED: "every rank has ended cleanly",
@@ -151,6 +156,13 @@ _STRAGGLER = labelled(
     "summary",
     "(.*)",
 )
+_EVICTED_POD = labelled(
+    f"topk by ({JOB}) (1, {evictions.PODS})",
+    "summary",
+    "the pod $1 was evicted or deleted",
+    "pod",
+    "(.+)",
+)
 _SUMMARY_SOURCES = [
     # The alerts keep a failure's sentence for minutes, even where the job is running again.
     f"topk by ({JOB}) (1, {VERDICT_TEXT}) and on ({JOB}) "
@@ -158,6 +170,7 @@ _SUMMARY_SOURCES = [
     # This looks back further than FAILED does, so the generic sentence never replaces the verdict.
     f'topk by ({JOB}) (1, last_over_time({VERDICT}{{status="failed"}}[10m]))'
     f" and on ({JOB}) {_is(Status.FAILED)}",
+    f"{_EVICTED_POD} and on ({JOB}) {_is(Status.EVICTED)}",
     f"{_STRAGGLER} and on ({JOB}) {_is(Status.SLOW)}",
     *(labelled(_is(status), "summary", sentence) for status, sentence in _SENTENCES.items()),
 ]

@@ -27,4 +27,6 @@ def samples(monitor: JobMonitor) -> Iterator[Sample]:
     run = monitor.job.run
     if event := current(monitor):
         yield catalogue.EVENT, (run, event.value), 1
+    for pod in monitor.evictions.recent:
+        yield catalogue.EVICTED, (run, pod.hostname, pod.pod_key), 1
     yield catalogue.RUN_STOPPING, (run,), stopping(monitor) is not None

@@ -6,6 +6,7 @@ import msgspec
 
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.client import JobClient
+from rankwatch.agent.cluster.evictions import Evictions
 from rankwatch.agent.cluster.stopping import Stops
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
@@ -29,13 +30,21 @@ class JobMonitor:
         self.incidents = self.verdicts.incidents
         self.stragglers = StragglerLoop(job)
         self.stops = Stops(job)
+        self.evictions = Evictions(job)
         self._tasks = Tasks(job.warn)
         self._tasks.repeat(self.verdicts.step, _TICK)
         self._tasks.repeat(self.verdicts.keep_page, _TICK)
         self._tasks.repeat(self.incidents.step, _TICK)
         self._tasks.repeat(self.stops.step, _TICK)
+        self._tasks.repeat(self._follow_evictions, _TICK)
         self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)
         self._tasks.repeat(self.stragglers.step, 2 * _TICK)
+
+    async def _follow_evictions(self) -> None:
+        """An evicted pod explains a lost connection, even if it is killed before it can say so."""
+        await self.evictions.step()
+        if self.evictions.recent and any(worker.has_ended for worker in self.job.workers.values()):
+            self.verdicts.endings.note_cancellation()
 
     def update(self, workers: dict[int, Worker]) -> None:
         """After a restart the job keeps its old workers until their failure has been saved."""

@@ -9,6 +9,7 @@ from aiohttp import web
 from rankwatch import ranks
 from rankwatch.access import bearer
 from rankwatch.agent.cluster.asking import Ask, Relay
+from rankwatch.agent.cluster.evictions import StopReport
 from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
@@ -41,6 +42,9 @@ class PeerRoutes:
                 reply = found.verdicts.lead(await _body(request, _MAYBE_PAGE))
             case "ended":
                 found.verdicts.endings.receive(await _body(request, list[Snapshot]))
+                reply = True
+            case "stopping":
+                found.evictions.receive(await _body(request, StopReport))
                 reply = True
             case "pace":
                 reply = found.stragglers.rank(await _body(request, Report))

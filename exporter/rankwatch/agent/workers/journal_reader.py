@@ -46,6 +46,7 @@ class JournalReader:
         self.stop: Stop | None = None
         with contextlib.suppress(OSError, *JSON_ERRORS):
             self.stop = msgspec.json.decode((directory / runtime.STOPPED).read_bytes(), type=Stop)
+        self._stop_announced_at: float | None = None
         self._latest = self._file
         self._is_continued = _pop_continued(self._unread)
         if pid := self._holder():
@@ -57,6 +58,14 @@ class JournalReader:
 
     def is_alive(self) -> bool:
         return self._holder() is not None
+
+    def stop_announced_at(self) -> float | None:
+        """When its container's preStop hook ran."""
+        if self._stop_announced_at is None:
+            with contextlib.suppress(OSError):
+                age = time.time() - (self.directory / runtime.STOPPING).stat().st_mtime
+                self._stop_announced_at = time.monotonic() - max(age, 0)
+        return self._stop_announced_at
 
     def note_stop(self, stop: Stop) -> None:
         """It goes into a file too, or an agent that starts again would blame those we killed."""

@@ -12,6 +12,10 @@ from rankwatch.records.snapshot import End
 _SETTLES_IN = 2.0
 
 
+def stop_requested_at(journal: JournalReader, launcher: Launcher | None) -> float | None:
+    return journal.stop_announced_at() or (launcher.stop_requested_at if launcher else None)
+
+
 class Outcome:
     def __init__(
         self, last_view: WorkerView, journal: JournalReader, launcher: Launcher | None, now: float
@@ -69,7 +73,7 @@ class Outcome:
             was_stuck=view.progress.may_time_out and not view.is_frozen,
             left_groups=view.has_joined and not view.progress.groups,
             restarts_left=hello.restarts_left,
-            stop_requested_at=launcher.stop_requested_at if launcher else None,
+            stop_requested_at=stop_requested_at(self._journal, launcher),
             signalled_at=signalled_at if hello.at < (signalled_at or 0) else None,
             cancelled_elsewhere=self.is_cancelled_elsewhere,
             timer=view.timer,

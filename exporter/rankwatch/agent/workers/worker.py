@@ -28,7 +28,7 @@ from rankwatch.agent.workers.health import Health
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.journal_reader import JournalReader
 from rankwatch.agent.workers.launcher import Launcher
-from rankwatch.agent.workers.outcome import Outcome
+from rankwatch.agent.workers.outcome import Outcome, stop_requested_at
 from rankwatch.agent.workers.phases import Phases
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.sampler import Sampler
@@ -134,6 +134,10 @@ class Worker:
         # Until it has been judged, a crash would pass for a clean end.
         is_unjudged = outcome.final_since is None and outcome.ending().is_failure
         return bool(outcome.failure) or is_unjudged
+
+    @property
+    def stop_requested_at(self) -> float | None:
+        return stop_requested_at(self.journal, self.launcher)
 
     @property
     def is_cancelled(self) -> bool:

@@ -152,7 +152,7 @@ def _jobs_over_time() -> Json:
     going = {
         code: named
         for code, named in shared.STATUS_NAMES.items()
-        if code not in (Status.CANCELLED, Status.FINISHED, Status.LOST)
+        if code not in (Status.EVICTED, Status.CANCELLED, Status.FINISHED, Status.LOST)
     }
     return panels.series(
         "Jobs by status",

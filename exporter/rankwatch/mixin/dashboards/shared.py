@@ -45,6 +45,7 @@ STATE_COLOURS = {
 }
 STATE_NAMES = dict(enumerate(STATE_COLOURS.items()))
 _STATUS_COLOURS = {
+    Status.EVICTED: "dark-orange",
     Status.CANCELLED: "text",
     Status.SUSPENDED: "super-light-purple",
     Status.FINISHED: "text",
