@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 from benchmarks.figure import Figure
+from rankwatch.agent.cluster.roster import SEEDS
 from rankwatch.demo.processes import free_port
 from rankwatch.mixin import records, rules
 from rankwatch.mixin.files import to_yaml
@@ -38,10 +39,17 @@ def real_scrapes(site):
     together(ranks, TRAIN)
     healthy = site.get("/metrics?rank=0").text
     ranks[0].begin("dist.barrier()")
-    until(lambda: site.metrics().select("torch_job_culprit_info"))
+    until(lambda: site.metrics().select("torch_job_page", alert="TorchCollectiveStuck"))
     hung = site.get("/metrics?rank=0").text
     site.kill_all()
     return healthy, hung
+
+
+def exporters(line):
+    """How many of a job's agents export this."""
+    if line.startswith("torch_job_page"):
+        return SEEDS
+    return 1 if line.startswith("torch_job_") and not line.startswith("torch_job_info") else RANKS
 
 
 def scrape_of(host, real):
@@ -56,7 +64,7 @@ def scrape_of(host, real):
             line = re.sub(r'host="[^"]*"', f'host="node-{host}"', line)
             ranks = range(host * PER_HOST, (host + 1) * PER_HOST)
             lines += [re.sub(r'\brank="0"', f'rank="{rank}"', line) for rank in ranks]
-        elif host == 0 or not line.startswith("torch_job_"):
+        elif host < exporters(line):
             lines.append(line)
     return "\n".join([*lines, ""]).encode()
 

@@ -51,8 +51,8 @@ def train(hosts, watched, threshold, env=None):
     until(lambda: len(watched.query('torch_worker_state{state="running"} == 1')) == 2)
 
 
-def hang(host):
-    (host.directory / "fault.new").write_text(HANG)
+def hang(host, code=HANG):
+    (host.directory / "fault.new").write_text(code)
     return (host.directory / "fault.new").rename(host.directory / "fault.py")
 
 
@@ -139,6 +139,20 @@ def test_each_engine_pages_within_its_own_delay_and_one_more_interval(hosts):
     # The verdict and Alertmanager take a few seconds, and a scrape and an evaluation an interval.
     assert arrived.pop("Prometheus") <= 6 + 2 * interval
     assert max(arrived.values()) <= 6 + 2 * interval + 30 + interval
+
+
+@pytest.mark.slow
+def test_hangs_that_end_around_the_threshold_never_page_without_their_rank(hosts):
+    with monitoring(*hosts) as watched:
+        train(hosts, watched, 6)
+        for seconds in (5.8, 6.3, 6.8, 7.5, 8.5, 12):
+            fault = hang(hosts[1], f"time.sleep({seconds}); os.remove('fault.py')")
+            until(lambda fault=fault: not fault.exists())
+            until(lambda: not watched.query("max_over_time(torch_job_page[4s]) == 1"))
+        watched.wait_until_sent()
+        assert {alert["labels"].get("rank") for p in watched.pages() for alert in p["alerts"]} == {
+            "1"
+        }
 
 
 @pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])

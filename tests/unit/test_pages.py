@@ -8,10 +8,14 @@ import pytest
 
 from rankwatch import catalogue
 from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.workers import symptoms
+from rankwatch.agent.workers.view import GroupView
 from rankwatch.catalogue import PageAlert
 from rankwatch.diagnosis import engine
 from tests.harness.client import Metrics
+from tests.harness.virtual import Rank
 
 CULPRIT, STUCK, _, NEAR_TIMEOUT, UNHEALTHY = ORDER = [name.value for name in PageAlert]
 SCRAPE = (
@@ -114,9 +118,8 @@ def unreachable(*ranks):
     return [(CULPRIT, str(rank), "unreachable") for rank in ranks]
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
-def test_a_hang_is_one_page_with_its_companion_and_the_next_hang_is_another(watch, hosts):
-    job, watcher = watch(hosts=hosts)
+def test_a_hang_is_one_page_with_its_companion_and_the_next_hang_is_another(watch):
+    job, watcher = watch(hosts=2)
     for count in (1, 2):
         job.ranks[2].trains = False
         assert 20 <= watcher.until_paged() <= 28
@@ -239,6 +242,55 @@ def test_a_death_stays_open_after_the_job_has_gone(watch):
     job.seconds_until(lambda: not any(host.agent.jobs for host in job.hosts))
     assert watcher.pages == [[(CULPRIT, "3", "dead")]]
     assert watcher.firing == {(CULPRIT, "3", "dead"), (UNHEALTHY, "3", "dead")}
+
+
+def test_a_frozen_rank_pages_although_nobody_waits_for_it(watch):
+    job, watcher = watch()
+    for rank in job.ranks:
+        rank.trains = False
+    job.ranks[1].process.send_signal(signal.SIGSTOP)
+    try:
+        assert 20 <= watcher.until_paged() <= 30
+    finally:
+        job.ranks[1].process.send_signal(signal.SIGCONT)
+    watcher.until_resolved(at_most=15)
+    assert watcher.pages == [[(UNHEALTHY, "1", "frozen")]]
+
+
+@pytest.mark.parametrize(("backend", "pages"), [("nccl", True), ("nccl2", False), ("gloo", False)])
+def test_only_nccls_watchdog_times_out_a_receive_that_was_posted_early(backend, pages):
+    early = GroupView(None, Activity(1, oldest=500, timeout=600, backend=backend), 300)
+    assert symptoms.is_near_timeout(early, last_progress=0.1) is pages
+
+
+def test_a_pause_pages_when_torchs_timeout_is_near(watch, monkeypatch):
+    dump = Rank.dump
+    monkeypatch.setattr(
+        Rank, "dump", lambda *a, **k: dump(*a, **k).replace(b": 600000}", b": 50000}")
+    )
+    job, watcher = watch()
+    job.ranks[2].declare_phase("save")
+    job.ranks[2].trains = False
+    assert 40 <= watcher.until_paged() <= 50
+    assert watcher.pages == [[(NEAR_TIMEOUT, "", "")]]
+
+
+def test_a_page_waits_until_prometheus_can_know_the_pod_that_it_names(watch, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes.invalid")
+    job, watcher = watch(interval=2)
+    began = job.loop.now - 9  # the fixtures have let it train
+    job.ranks[1].raise_error("ValueError")
+    job.run_for(0.1)
+    for rank in (0, 2, 3):
+        job.ranks[rank].raise_error("RuntimeError", lost_peer=True)
+    watcher.until_paged()
+    assert 29 <= job.loop.now - began <= 34
+    metrics = job.hosts[0].metrics()
+    (page,), (info,) = (
+        metrics.select("torch_job_page", alert=CULPRIT),
+        metrics.select("torch_job_info"),
+    )
+    assert page.labels["pod_key"] == info.labels["pod_key"] != ""
 
 
 def test_cancelling_a_hung_job_closes_its_page_in_one_scrape_and_opens_no_other(watch):

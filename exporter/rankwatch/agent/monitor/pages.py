@@ -10,6 +10,7 @@ import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from rankwatch.agent.monitor import page_policy
 from rankwatch.agent.monitor.page_policy import Alert, Findings
 from rankwatch.agent.monitor.readers import Readers
 from rankwatch.agent.workers.journal_reader import Stop
-from rankwatch.catalogue import PAGE_LIMIT, PageAlert
+from rankwatch.catalogue import MAX_CULPRITS, PAGE_LIMIT, PageAlert
 from rankwatch.diagnosis.stuck import SHORT_WAIT
 from rankwatch.diagnosis.verdict import Origin, Verdict
 from rankwatch.records.journal import Owner
@@ -40,7 +41,7 @@ class Page(msgspec.Struct, frozen=True):
     """It travels between agents, so a field is only ever added."""
 
     id: str
-    alerts: tuple[Alert, ...]
+    alerts: Annotated[tuple[Alert, ...], msgspec.Meta(min_length=1)]
     """Those with the name of the first notify. The rest are its companions, which it inhibits."""
     origin: str
     owner: Owner
@@ -50,7 +51,7 @@ class Page(msgspec.Struct, frozen=True):
     """Whether it was made without some of the ranks."""
     has_failure: bool = False
     """Whether a rank has failed. The job's end then does not close it."""
-    delay: float = 0.0
+    delay: Annotated[float, msgspec.Meta(ge=0, le=PAGE_LIMIT)] = 0.0
     """For how many more seconds it is not shown."""
     is_read: bool = False
     is_open: bool = True
@@ -117,7 +118,8 @@ class Pages:
     def note_stop(self, stop: Stop) -> None:
         """The hang for which this host's workers are killed. That makes it a failure."""
         if self.current is None:
-            due = list(map(page_policy.blame, stop.verdict.culprits)) or [Alert(PageAlert.STUCK)]
+            blamed = map(page_policy.blame, stop.verdict.culprits[:MAX_CULPRITS])
+            due = list(blamed) or [Alert(PageAlert.STUCK)]
             self._open(self._make(due, stop.verdict, True, False), is_shared=False)
             self.has_led = True
         assert self.current

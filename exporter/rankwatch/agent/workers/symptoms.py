@@ -16,7 +16,9 @@ def of(view: WorkerView, *, is_settling: bool = False) -> Symptoms:
     )
     return Symptoms(
         is_stuck=any(stuck.is_stuck(wait.share) for wait in progress.group_waits),
-        is_near_timeout=any(_times_out(one, progress.last_progress) for one in progress.groups),
+        is_near_timeout=any(
+            is_near_timeout(one, progress.last_progress) for one in progress.groups
+        ),
         unhealthy=condition.reason if is_unhealthy else None,
         is_paused=view.is_paused,
         is_settling=is_settling,
@@ -24,7 +26,7 @@ def of(view: WorkerView, *, is_settling: bool = False) -> Symptoms:
     )
 
 
-def _times_out(view: GroupView, last_progress: float | None) -> bool:
+def is_near_timeout(view: GroupView, last_progress: float | None) -> bool:
     """The older NCCL backend's watchdog counts from the enqueue. The others count from the wait."""
     backend = (view.activity and view.activity.backend) or view.backend
     counted = view.oldest if backend in ("nccl", "xccl") else view.stalled(last_progress)
