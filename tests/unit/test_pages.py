@@ -293,6 +293,27 @@ def test_a_page_waits_until_prometheus_can_know_the_pod_that_it_names(watch, mon
     assert page.labels["pod_key"] == info.labels["pod_key"] != ""
 
 
+def test_a_hang_that_ends_in_a_failure_is_still_one_page(watch):
+    job, watcher = watch(interval=1)
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    job.ranks[0].raise_error("RuntimeError: Timed out waiting 600000ms", lost_peer=True)
+    job.run_for(0.1)
+    for rank in job.ranks[1:]:
+        rank.kill(signal.SIGTERM)
+    job.seconds_until(lambda: not job.hosts[0].agent.jobs)
+    assert watcher.history == [frozenset(), frozenset(absent(2))]
+
+
+def test_a_stop_signal_closes_the_page_and_a_job_that_hangs_on_pages_again(watch):
+    job, watcher = watch()
+    job.ranks[2].trains = False
+    watcher.until_paged()
+    job.hosts[0].launcher.write("stop_requested", at=job.loop.now)
+    assert watcher.until_resolved() <= 6
+    assert 50 <= watcher.until_paged() <= 66
+
+
 def test_cancelling_a_hung_job_closes_its_page_in_one_scrape_and_opens_no_other(watch):
     job, watcher = watch(hosts=2)
     job.ranks[2].trains = False

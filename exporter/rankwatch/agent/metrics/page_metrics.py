@@ -34,8 +34,8 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
         text = page.summary[:MAX_TEXT], page.advice[:MAX_TEXT], page.incident
         newest = round(time.time()) if pages.leads else 1
         yield catalogue.PAGE_TEXT, (job.run, str(job.roster.own_address), *text), newest
-    # Once its workers have ended, the agent may get only one more scrape.
-    goes_on = not all(worker.has_ended for worker in job.workers.values())
+    # Once the job is ending, the agent may get only one more scrape.
+    goes_on = not all(w.has_ended or w.was_told_to_stop for w in job.workers.values())
     for closed in pages.closed.values():
         is_outlasting = goes_on and closed.page.is_read and not was_scraped(closed.at)
         yield from _alerts(job.run, closed.page, int(is_outlasting), 0)

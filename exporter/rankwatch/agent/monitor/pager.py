@@ -23,7 +23,7 @@ class Pager:
         self.pages = Pages(job, readers)
         self.reachable = ReachableRanks(job, readers)
         self._job = job
-        self._has_symptom = False
+        self._has_symptom = self._was_cancelled = False
         self._patience = _VERDICT_TAKES
         self._judged_at, self._looked_at, self._ended_at = job.clock(), -math.inf, math.inf
 
@@ -61,8 +61,11 @@ class Pager:
         job, now, workers = self._job, self._job.clock(), self._job.workers.values()
         has_ended = all(worker.has_ended for worker in workers)
         self._ended_at = min(self._ended_at, now) if has_ended else math.inf
-        if is_cancelled or any(worker.is_cancelled for worker in workers):
+        # A hung rank may not act on the signal, and the SIGKILL that follows ends this agent too.
+        is_cancelled |= any(w.is_cancelled if w.has_ended else w.was_told_to_stop for w in workers)
+        if is_cancelled and not self._was_cancelled:
             self.pages.note_cancellation()
+        self._was_cancelled = is_cancelled
         looks_at_all = now - self._looked_at >= _LOOKS_AT_ALL_EVERY
         living = (worker for worker in workers if not worker.has_ended)
         views = [worker.view() for worker in living if looks_at_all or not worker.is_progressing]

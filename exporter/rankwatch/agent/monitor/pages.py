@@ -77,7 +77,7 @@ class Pages:
         """Whether this agent made the latest decision."""
         self.has_led = False
         self._job, self._readers = job, readers
-        self._is_shared = self._is_loaded = self._is_of_past_attempt = self._is_cancelled = False
+        self._is_shared = self._is_loaded = self._is_of_past_attempt = False
         self._due_since = self._well_since = math.inf
         self._shows_at = self._stays_until = self._quiet_until = self._unread_at = -math.inf
         self._saved: Page | None = None
@@ -131,16 +131,15 @@ class Pages:
 
     def note_restart(self, linger: float) -> None:
         """A restart can be over between two evaluations of the rules, so its page stays a while."""
-        self._is_cancelled, self._quiet_until = False, -math.inf
+        self._quiet_until = -math.inf
         if self.current and self.current.has_failure:
             self._stays_until, self._is_of_past_attempt = self._job.clock() + linger, True
 
     def note_cancellation(self) -> None:
         """The hosts end at different moments, and those that are left must not page again."""
-        if not self._is_cancelled:
-            self._is_cancelled, self._quiet_until = True, self._job.clock() + _CANCELLING_TAKES
-            if self.current and not self.current.has_failure:
-                self._close()
+        self._quiet_until = self._job.clock() + _CANCELLING_TAKES
+        if self.current and not self.current.has_failure:
+            self._close()
 
     def offer(self) -> Page | None:
         """What this agent tells another: its open page, or else the one that it closed last."""
