@@ -290,7 +290,9 @@ def save(directory, group=None, keep=50):
 
 def readable(directory):
     listing = index.listing(directory)
-    return sum(found.entry.run == "llm-7b" for found in listing.found), listing.unreadable
+    assert listing.warnings("other") == []
+    assert len(listing.warnings("llm")) == len(listing.unreadable)
+    return sum(found.entry.run == "llm-7b" for found in listing.found), len(listing.unreadable)
 
 
 def test_the_operators_group_reads_what_its_non_members_share(shared):

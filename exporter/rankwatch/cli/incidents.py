@@ -29,7 +29,7 @@ def print_list(directory: Path, wanted: index.Filter, *, as_json: bool) -> None:
     if listing.problems:
         raise ValueError(f"{listing.problems[0]}; name a directory of incidents that you may read")
     entries = [found.entry for found in listing.found if wanted.matches(found.entry)]
-    warnings = listing.warnings()
+    warnings = listing.warnings(wanted.run)
     if as_json:
         document = {"incidents": entries, "total": len(entries), "warnings": warnings}
         sys.stdout.buffer.write(msgspec.json.encode(document) + b"\n")

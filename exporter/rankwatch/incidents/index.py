@@ -12,7 +12,7 @@ from rankwatch.diagnosis.verdict import Origin
 from rankwatch.incidents import gaps, guard
 from rankwatch.incidents.folder import Folder
 from rankwatch.records import as_text
-from rankwatch.records.incident import FINAL_VERDICT, MANIFEST, NAME, VERDICT, Manifest
+from rankwatch.records.incident import FINAL_VERDICT, MANIFEST, NAME, VERDICT, Manifest, slug
 
 ORIGINS = tuple(origin.value for origin in Origin)
 _MAX_BYTES = 32 << 20
@@ -64,17 +64,19 @@ class Filter:
 class Listing:
     found: list[Found] = field(default_factory=list)
     """Newest first."""
-    unreadable: int = 0
-    """How many incidents this user may not open."""
+    unreadable: list[str] = field(default_factory=list)
+    """The paths of the incidents that this user may not open."""
     problems: list[str] = field(default_factory=list)
     """Why a directory could not be listed. One that does not exist yet merely has no incidents."""
 
-    def warnings(self) -> list[str]:
+    def warnings(self, run: str | None) -> list[str]:
+        part = f"Z-{slug(run)}-" if run else ""
+        count = sum(part in path for path in self.unreadable)
         closed = (
-            f"{self.unreadable} more cannot be read by this user (uid {os.geteuid()}); a job that "
+            f"{count} more cannot be read by this user (uid {os.geteuid()}); a job that "
             "is given --incident-group lets that group read its incidents"
         )
-        return self.problems + [closed] * bool(self.unreadable)
+        return self.problems + [closed] * bool(count)
 
 
 class Index:
@@ -148,7 +150,7 @@ def listing(directory: Path, read: Callable[[str], Found] = look_up) -> Listing:
         except FileNotFoundError:  # it has just made way for a newer one
             pass
         except OSError:
-            result.unreadable += 1
+            result.unreadable.append(path)
     result.found.sort(key=_age, reverse=True)
     return result
 

@@ -60,7 +60,8 @@ class Reader:
                 locked += not may_read and self._needs_token(found.entry.run, found.guard)
         end = len(entries) if limit is None else offset + limit
         next_offset = end if end < len(entries) else None
-        return Shown(entries[offset:end], len(entries), next_offset, locked, listing.warnings())
+        warnings = listing.warnings(wanted.run)
+        return Shown(entries[offset:end], len(entries), next_offset, locked, warnings)
 
     def check(self, shown: Shown, run: str | None, *, signs_in: bool = False) -> None:
         """A client that may read none of a list is refused, so that it does not look empty."""

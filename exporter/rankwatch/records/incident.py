@@ -38,6 +38,11 @@ REPORT = "report.html"
 NAME = re.compile(r"\d{8}T\d{6}Z-[A-Za-z0-9_.-]{1,80}-[0-9a-f]{6}")
 
 
+def slug(run: str) -> str:
+    """What stands for the run in a folder's name."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", run).strip("-.")[:60] or "run"
+
+
 class Expiry(msgspec.Struct, frozen=True):
     """A worker's torch elastic timers that ran out. With ``kills``, their server ends it."""
 

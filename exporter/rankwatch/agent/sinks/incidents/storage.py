@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import shutil
 import stat
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.incidents import folder, guard, index, report
-from rankwatch.records.incident import MANIFEST, REPORT, Manifest
+from rankwatch.records.incident import MANIFEST, REPORT, Manifest, slug
 
 _WORTH = {"periodic": 0, "pause": 0, "request": 1}
 
@@ -26,8 +25,7 @@ class Folder:
     ) -> None:
         runtime.make_incident_dir(directory, group)
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        slug = re.sub(r"[^A-Za-z0-9_.]+", "-", run).strip("-.")[:60] or "run"
-        self.path = directory / f"{stamp}-{slug}-{trigger}-{os.urandom(3).hex()}"
+        self.path = directory / f"{stamp}-{slug(run)}-{trigger}-{os.urandom(3).hex()}"
         self.path.mkdir(mode=0o700)
         self.warning = _share(self.path, group) if group else None
         """Why the group cannot read it."""
