@@ -10,6 +10,7 @@ import pytest
 
 from rankwatch import catalogue
 from rankwatch.agent.monitor import ended
+from rankwatch.agent.sinks import incidents
 from rankwatch.incidents import index, report
 from tests.harness.incidents import read
 
@@ -132,14 +133,27 @@ def test_a_hang_that_was_cancelled_is_still_the_last_verdict(start_job):
         last = verdict(host)
         assert (last["status"], last["incident"]) == ("stuck", str(folder))
         assert last["ended"]
+    job.seconds_until(lambda: "The job was cancelled" in text_of_report(folder), at_most=2)
+
+
+def test_an_agent_that_leaves_with_its_job_still_records_the_cancellation(start_job, monkeypatch):
+    monkeypatch.setattr(incidents, "_LOOK_EVERY", 3600)
+    job = start_job(linger=1)
+    folder = hang(job)
+    cancel(job)
+    assert read(folder, "incident.json")["outcome"] is None
+    job.loop.run_until_complete(job.hosts[0].agent.prepare_to_leave())
+    assert read(folder, "incident.json")["outcome"]["what"] == "was cancelled"
 
 
 def test_a_hang_that_passed_is_not(start_job):
     job = start_job(linger=1)
-    hang(job)
+    folder = hang(job)
+    assert read(folder, "incident.json")["outcome"] is None
     job.ranks[2].trains = True
     job.run_for(10)
     cancel(job)
+    assert "The job went on" in text_of_report(folder)
     last = verdict(job.hosts[0])
     assert (last["status"], last["culprits"], last["incident"]) == ("healthy", [], None)
     assert "ended from outside" in last["summary"]

@@ -91,6 +91,8 @@ def events(
             own.append(Event(timer.at, f"the timer {', '.join(timer.scopes)} expired", [rank]))
         why = _TRIGGERS.get(manifest.trigger, manifest.trigger)
         others.append(Event(now, f"This incident was saved, because {why}"))
+        if manifest.outcome:
+            others.append(Event(manifest.outcome.at, f"The job {manifest.outcome.what}"))
         stopped = (stop.at for stop in stops if stop.incident == manifest.id)
         others += [Event(at, "The job was stopped, as --on-stuck stop asks") for at in stopped]
     return sorted((e for e in (*_merged(own), *others) if 0 < e.at < _LATEST), key=lambda e: e.at)

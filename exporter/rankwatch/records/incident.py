@@ -52,6 +52,12 @@ class Expiry(msgspec.Struct, frozen=True):
     at: float = 0.0
 
 
+class Outcome(msgspec.Struct, frozen=True):
+    at: float
+    what: str
+    """Completes "The job ..."."""
+
+
 class Manifest(msgspec.Struct):
     format: int
     id: str
@@ -65,6 +71,8 @@ class Manifest(msgspec.Struct):
     expired: dict[int, Expiry] = {}
     missing: dict[str, dict[str, str]] = {}
     """For each step of the capture, the ranges of ranks that it lacks, with the reason."""
+    outcome: Outcome | None = None
+    """Of a hang, as the host that saved it later saw it."""
 
 
 class PastStop(msgspec.Struct, frozen=True):

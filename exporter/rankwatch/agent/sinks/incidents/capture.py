@@ -89,6 +89,11 @@ class Capture:
         await self._step("final-hosts", questions.HOST, sorted(answers.found), self._write_hosts)
         await self._save_report()
 
+    async def add_outcome(self, outcome: incident.Outcome) -> None:
+        self._manifest.outcome = outcome
+        await self._save_manifest()
+        await self._save_report()
+
     async def add_timers(self, saved: asyncio.Event) -> None:
         self._note_expired()
         await self._save_ranks(sorted(self._workers), saved)
