@@ -101,6 +101,7 @@ GAPS = {
     "a file that went later": ({}, ["rank_2"], ["no trace of the culprit, rank 2"]),
     "only frames": ({"missing": {"trace-with-frames": LATE}}, [], []),
     "stacks": ({"missing": {"stacks": {"2": "gone"}}}, [], ["no stacks of the culprit, rank 2"]),
+    "stacks of the dead": ({"trigger": "death", "missing": {"stacks": {"2": "gone"}}}, [], []),
     "a pause": ({"trigger": "pause"}, [f"rank_{n}" for n in range(4)], []),
     "an end": ({"complete": False}, [], ["its capture has not finished"]),
     "a verdict": ({}, ["verdict.json"], ["no verdict"]),
@@ -131,6 +132,15 @@ def test_no_damaged_file_costs_the_rest(tmp_path, content):
         os.mkfifo(folder / name) if content is None else (folder / name).write_bytes(content)
         assert f"{name} cannot be used" in report.render(folder).decode()
         assert len(listed(tmp_path)) == 1
+
+
+def test_a_rank_does_nothing_after_its_end(tmp_path):
+    folder = make(tmp_path, 1)
+    worker = read(folder, "workers.json")["0"]
+    worker["end"] = {"how": "killed", "at": worker["history"][1]["at"] - 0.1}
+    write(folder, "workers.json", {"0": worker})
+    events = report.render(folder).decode().partition('id="events"')[2]
+    assert events.count("rank 0</b>") == events.count("rank 0</b>: ended: killed") == 1
 
 
 def test_impossible_times_and_ranks_are_left_out(tmp_path):

@@ -29,7 +29,8 @@ def lacks(
     if manifest.trigger != "pause":  # which never has traces
         expected = _missing(manifest, _STEPS_OF_TRACES).union(others, blamed)
         found += _none_of("trace", expected - folder.traced_ranks(), blamed)
-    found += _none_of("stacks", _missing(manifest, ["stacks"]), blamed)
+    if manifest.trigger != "death":  # after which most ranks end, and so have no stack to give
+        found += _none_of("stacks", _missing(manifest, ["stacks"]), blamed)
     if not (found or manifest.complete):
         found.append("its capture has not finished")
     return tuple(found)

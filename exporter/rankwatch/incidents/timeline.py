@@ -103,10 +103,12 @@ def _of_rank(rank: Rank, now: float) -> Iterator[tuple[float, str]]:
         history = msgspec.json.decode(rank.history, type=list[StatusSample])
     except JSON_ERRORS:
         return
+    if rank.end:  # the agent learns of an end a moment late
+        history = [sample for sample in history if sample.at < rank.end.at]
     for before, sample in itertools.pairwise(history):
         if sample.state is not before.state and sample.state in _STATES:
             yield sample.at, _STATES[sample.state]
-    if history and rank.state in _STATES and rank.state is not history[-1].state:
+    if history and not rank.end and rank.state in _STATES and rank.state is not history[-1].state:
         yield max(now, history[-1].at), _STATES[rank.state]
     yield from _last_phase(history)
     yield from _last_progress(history)
@@ -121,18 +123,18 @@ def _last_phase(history: Sequence[StatusSample]) -> Iterator[tuple[float, str]]:
 
 
 def _last_progress(history: Sequence[StatusSample]) -> Iterator[tuple[float, str]]:
-    if not (counted := [sample for sample in history if sample.groups]):
+    if not (history and history[-1].groups):
         return
-    last = counted[-1]
-    still = list(itertools.takewhile(lambda s: s.groups == last.groups, reversed(counted)))
+    last = history[-1]
+    still = list(itertools.takewhile(lambda s: s.groups == last.groups, reversed(history)))
     step = f", at step {last.steps}" if last.steps else ""
     if len(still) == 1:
-        yield last.at, f"still making progress{step}"
+        yield last.at, f"last seen making progress{step}"
     elif any(in_flight for _, in_flight in last.groups.values()):
-        began = "already waiting" if len(still) == len(counted) else "began to wait"
+        began = "already waiting" if len(still) == len(history) else "began to wait"
         yield still[-1].at, f"{began}{step}"
     else:
-        ever = "already without progress" if len(still) == len(counted) else "last progress"
+        ever = "already without progress" if len(still) == len(history) else "last progress"
         yield still[-1].at, f"{ever}{step}"
 
 
