@@ -1,4 +1,4 @@
-# The agent alone, for a sidecar: docker build -t rankwatch:0.1.0 .
+# For a sidecar or an init container: docker build -t rankwatch:0.1.0 .
 # Its Python need not be the job's.
 ARG BASE=python:3.11-slim
 
@@ -14,7 +14,11 @@ RUN python -m venv /opt/rankwatch \
     && /opt/rankwatch/bin/pip install --no-cache-dir --requirement requirements.txt
 COPY README.md LICENSE ./
 COPY exporter ./exporter
-RUN /opt/rankwatch/bin/pip install --no-cache-dir --no-deps .
+# The package gets a path that does not depend on the Python, for an init container to copy.
+RUN /opt/rankwatch/bin/pip install --no-cache-dir --no-deps . \
+    && cd /opt/rankwatch/lib/python3*/site-packages \
+    && mkdir /opt/rankwatch/package && mv rankwatch /opt/rankwatch/package/ \
+    && echo /opt/rankwatch/package > rankwatch.pth
 
 FROM ${BASE}
 COPY --from=build /opt/rankwatch /opt/rankwatch

@@ -7,7 +7,7 @@ OWN_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-drill test-gpu test-slow test-unit test-matrix lint generate bench setup
+.PHONY: demo test test-cluster test-drill test-gpu test-slow test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
@@ -20,6 +20,11 @@ test-slow: setup
 
 test-drill: setup
 	$(BIN)/pytest --numprocesses=5 tests/drill $(ARGS)
+
+test-cluster: setup
+	scripts/get-kubernetes.sh
+	tests/cluster/images/build.sh
+	$(BIN)/pytest --timeout=600 tests/cluster $(ARGS)
 
 # It installs nothing, since it is to test the torch that the user's jobs have.
 test-gpu:

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Puts Helm, a Kubernetes control plane and a Prometheus that can discover pods into .tools/bin,
+# Puts Helm, Kubernetes and a Prometheus that can discover pods into .tools/bin,
 # unless all are on PATH. They come from conda-forge, and need no root.
 set -euo pipefail
 tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
 PATH=$tools/bin:$PATH
 
-programs=(helm kubectl etcd kube-apiserver kube-controller-manager docker-compose)
+programs=(helm kubectl etcd kube-apiserver kube-controller-manager kube-scheduler kubelet docker-compose)
 packages=('kubernetes-helm=4' 'kubernetes-client=1.34' 'kubernetes-server=1.34' etcd 'prometheus>=2.34'
   docker-compose)
 

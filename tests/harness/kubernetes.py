@@ -1,4 +1,4 @@
-"""Helm, and a real Kubernetes control plane on loopback. It has no kubelet, and so runs no pod."""
+"""Helm, and a real Kubernetes control plane on loopback. tests/cluster adds a node to it."""
 
 import base64
 import contextlib
@@ -101,10 +101,8 @@ class Cluster:
         found = self.kubectl("get", kinds, "--all-namespaces", "--output=json", *flags)
         return json.loads(found)["items"]
 
-    def namespaces(self, *names):
-        labels = {
-            f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")
-        }
+    def namespaces(self, *names, profile="restricted"):
+        labels = {f"pod-security.kubernetes.io/{mode}": profile for mode in ("enforce", "warn")}
         documents = []
         for name in names:
             documents += [
@@ -113,13 +111,10 @@ class Cluster:
             ]
         self.create(*({"apiVersion": "v1", **document} for document in documents))
 
-    def set_pod_status(self, pod, port=None, ip="127.0.0.1", phase="Running"):
-        """Report the status that a kubelet would. Pods share loopback, so each has its own port."""
+    def set_pod_status(self, pod, ip="127.0.0.1", phase="Running"):
+        """Report the status that a kubelet would."""
         name = ["pod", pod["metadata"]["name"], "--namespace", pod["metadata"]["namespace"]]
-        patch = {
-            "metadata": {"annotations": {"rankwatch/port": str(port)} if port else {}},
-            "status": {"phase": phase, "podIP": ip, "podIPs": [{"ip": ip}]},
-        }
+        patch = {"status": {"phase": phase, "podIP": ip, "podIPs": [{"ip": ip}]}}
         self.kubectl("patch", *name, "--subresource=status", "--patch", json.dumps(patch))
 
     def tokens(self):
@@ -130,8 +125,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def control_plane(directory):
-    """etcd, the API server, and the controller that makes a Job's pods."""
+def control_plane(directory, controllers=("job-controller",)):
     names = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm"]
     programs = {name: needs.program(name) for name in names}
     etcd, peers, port = f"http://127.0.0.1:{free_port()}", free_port(), free_port()
@@ -167,12 +161,13 @@ def control_plane(directory):
             "--service-account-issuer=https://127.0.0.1",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-cluster-ip-range=127.0.1.0/24",
         ).wait_for("the API server", cluster.is_ready, TIMEOUT)
         start(
             "kube-controller-manager",
             f"--kubeconfig={cluster.kubeconfig}",
-            "--controllers=job-controller",
+            f"--controllers={','.join(controllers)}",
             "--leader-elect=false",
             "--secure-port=0",
         )

@@ -2,38 +2,73 @@
 
 import contextlib
 import copy
-import json
 import re
 
-from rankwatch.demo.processes import fetch, free_port, running
-from rankwatch.demo.stack import Stack
+from rankwatch.demo import stack
 from tests.harness import needs
-from tests.harness.client import Client
 from tests.harness.monitoring import Monitoring
-from tests.harness.waiting import TIMEOUT
 
 
-def children(document):
-    """What a JobSet's or a PyTorchJob's controller creates. Anything else stands for itself."""
-    expand = {"JobSet": _of_jobset, "PyTorchJob": _of_pytorchjob}.get(document["kind"])
-    return list(expand(document["metadata"]["name"], document["spec"])) if expand else [document]
+def expanded(documents):
+    """What the controllers create for a manifest. Kubernetes's own kinds stand for themselves."""
+    runtimes = {}
+    for document in documents:
+        name, spec = document["metadata"]["name"], document["spec"]
+        match document["kind"]:
+            case "JobSet":
+                yield from _of_jobset(name, spec)
+            case "PyTorchJob":
+                yield from _of_pytorchjob(name, spec)
+            case "ClusterTrainingRuntime":
+                runtimes[name] = spec
+            case "TrainJob":
+                runtime = runtimes[spec["runtimeRef"]["name"]]
+                yield from _of_jobset(name, _of_trainjob(name, spec["trainer"], runtime))
+            case _:
+                yield document
 
 
-def _service(name, selector):
-    spec = {"clusterIP": "None", "selector": selector}
+def _service(name, selector, **more):
+    spec = {"clusterIP": "None", "selector": selector, **more}
     return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}
 
 
 def _of_jobset(name, spec):
     label = {"jobset.sigs.k8s.io/jobset-name": name}
-    yield _service(name, label)
+    yield _service(name, label, publishNotReadyAddresses=True)
     for replicated in spec["replicatedJobs"]:
         for index in range(replicated["replicas"]):
             job = copy.deepcopy(replicated["template"])
             job["spec"]["template"]["metadata"]["labels"] |= label
             job["spec"]["template"]["spec"]["subdomain"] = name
+            job["spec"]["template"]["spec"].setdefault("restartPolicy", "OnFailure")
+            job["spec"].setdefault("completionMode", "Indexed")
             metadata = {"name": f"{name}-{replicated['name']}-{index}"}
             yield {**job, "apiVersion": "batch/v1", "kind": "Job", "metadata": metadata}
+
+
+def _of_trainjob(name, trainer, runtime):
+    """The spec of the JobSet that Kubeflow Trainer makes."""
+    assert "torch" in runtime["mlPolicy"]
+    jobset = copy.deepcopy(runtime["template"]["spec"])
+    (replicated,) = jobset["replicatedJobs"]
+    replicated["replicas"], job = 1, replicated["template"]
+    assert job["metadata"]["labels"]["trainer.kubeflow.org/trainjob-ancestor-step"] == "trainer"
+    job["spec"] |= dict.fromkeys(["parallelism", "completions"], trainer["numNodes"])
+    (node,) = (c for c in job["spec"]["template"]["spec"]["containers"] if c["name"] == "node")
+    node |= {key: trainer[key] for key in ("image", "command", "args") if key in trainer}
+    index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+    added = [
+        *trainer["env"],
+        {"name": "PET_NNODES", "value": str(trainer["numNodes"])},
+        {"name": "PET_NPROC_PER_NODE", "value": str(trainer["numProcPerNode"])},
+        {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index}}},
+        {"name": "PET_MASTER_ADDR", "value": f"{name}-node-0-0.{name}"},
+        {"name": "PET_MASTER_PORT", "value": "29500"},
+    ]
+    node["env"] = list({found["name"]: found for found in node["env"] + added}.values())
+    node["ports"] = [{"containerPort": 29500}]
+    return jobset
 
 
 def _of_pytorchjob(name, spec):
@@ -65,8 +100,8 @@ def _of_pytorchjob(name, spec):
         yield {**pod, "apiVersion": "v1", "kind": "Pod"}
 
 
-def scrape_config(monitor, kubeconfig):
-    """The Prometheus operator's own relabelings come first, and then the PodMonitor's."""
+def scrape_config(monitor, kubeconfig, shards):
+    """The operator's own relabelings, the PodMonitor's, and then those of the first shard."""
     (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
     assert not {"port", "portNumber", "targetPort"} & endpoint.keys()
     steps = [
@@ -82,6 +117,12 @@ def scrape_config(monitor, kubeconfig):
         steps.append({"source_labels": [f"__meta_kubernetes_{source}"], "target_label": label})
     for step in endpoint["relabelings"]:
         steps.append({re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in step.items()})
+    hashed = {"source_labels": ["__tmp_hash"], "target_label": "__tmp_hash"}
+    steps += [
+        {**hashed, "source_labels": ["__address__", "__tmp_hash"], "regex": "(.+);"},
+        {**hashed, "action": "hashmod", "modulus": shards},
+        {"action": "keep", "source_labels": ["__tmp_hash"], "regex": "0"},
+    ]
     names = monitor["spec"]["namespaceSelector"].get("matchNames", [])
     return {
         "job_name": "podMonitor/{namespace}/{name}/0".format(**monitor["metadata"]),
@@ -95,22 +136,13 @@ def scrape_config(monitor, kubeconfig):
 
 
 @contextlib.contextmanager
-def prometheus(cluster, objects, directory):
-    """A real Prometheus that finds pods through the API server, set up from the chart's objects."""
-    (monitor,), (rule,) = objects["PodMonitor"], objects["PrometheusRule"]
-    config = {
-        "rule_files": ["rules.json"],
-        "scrape_configs": [scrape_config(monitor, cluster.kubeconfig)],
-    }
-    (directory / "rules.json").write_text(json.dumps(rule["spec"]))
-    (directory / "prometheus.json").write_text(json.dumps(config))
-    client = Client(f"127.0.0.1:{free_port()}")
-    command = [
-        needs.program("prometheus-kubernetes"),
-        f"--config.file={directory / 'prometheus.json'}",
-        f"--storage.tsdb.path={directory / 'data'}",
-        f"--web.listen-address={client.address}",
-    ]
-    with running(command, directory / "prometheus.log") as started:
-        started.wait_for("Prometheus", lambda: fetch(f"{client.url}/-/ready"), TIMEOUT)
-        yield Monitoring(Stack(client.url, alertmanager="", notifications=[]))
+def monitoring(cluster, objects, directory, shards=1):
+    """A real Prometheus that finds pods through the API server, as the chart's PodMonitor says."""
+    (monitor,) = objects["PodMonitor"]
+    config = scrape_config(monitor, cluster.kubeconfig, shards)
+    alertmanager = needs.program("alertmanager", "prometheus-alertmanager")
+    programs = needs.program("prometheus-kubernetes"), alertmanager
+    with stack.monitoring(programs, directory, config, config["scrape_interval"]) as running:
+        started = Monitoring(running)
+        yield started
+        assert started.rule_errors() == []

@@ -75,7 +75,9 @@ class Monitoring:
 def monitoring(*sites, interval="1s", targets_dir=None):
     """With ``targets_dir``, Prometheus scrapes the agents that are listed there instead."""
     programs = needs.program("prometheus"), needs.program("alertmanager", "prometheus-alertmanager")
-    agents = targets_dir or [site.address for site in sites]
+    agents = stack.static([site.address for site in sites])
+    if targets_dir:
+        agents = {"file_sd_configs": [{"files": [str(targets_dir / "*.json")]}]}
     with stack.monitoring(programs, sites[0].directory, agents, interval) as running:
         started = Monitoring(running)
         until(lambda: targets_dir or len(started.query("up")) == len(sites))

@@ -1,25 +1,21 @@
-"""The chart and the example manifests, on a real API server."""
+"""The chart and the example manifests, on a real API server. tests/cluster runs their pods."""
 
-import contextlib
+import collections
+import itertools
 import json
-import signal
 
-import psutil
 import pytest
 import yaml
 
 from rankwatch.demo.processes import free_port
 from rankwatch.mixin import dashboards, rules
-from tests.harness import kubelet, kubernetes_operators, needs
+from tests.harness import kubernetes_operators, needs
 from tests.harness.kubernetes import CHART, EVERYTHING, control_plane, rendered
 from tests.harness.site import ROOT
 from tests.harness.waiting import becomes, until
 
 EXAMPLES = ROOT / "examples/kubernetes"
 JOBS = sorted(path.stem for path in EXAMPLES.glob("*job*.yaml"))
-# These cover each kind of job, with and without a sidecar. The other three examples are made of the
-# same parts.
-ENDINGS = {"job": "completes", "jobset-sidecar": "completes", "pytorchjob-sidecar": "is deleted"}
 KINDS = "podmonitors,prometheusrules,alertmanagerconfigs,configmaps,secrets,networkpolicies"
 
 
@@ -36,13 +32,10 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prometheus(cluster, shared_site, tmp_path_factory):
-    often = {"interval": "1s"}
-    objects = rendered({"port": port_of(shared_site), "podMonitor": often, "rules": often})
-    with kubernetes_operators.prometheus(
-        cluster, objects, tmp_path_factory.mktemp("prometheus")
-    ) as started:
+    objects = rendered({"port": port_of(shared_site), "podMonitor": {"interval": "1s"}})
+    directory = tmp_path_factory.mktemp("prometheus")
+    with kubernetes_operators.monitoring(cluster, objects, directory) as started:
         yield started
-        assert started.rule_errors() == []
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +44,8 @@ def example_pods(cluster):
     created = [
         {**child, "metadata": {**child["metadata"], "namespace": "training"}}
         for path in EXAMPLES.glob("*.yaml")
-        for document in yaml.safe_load_all(path.read_text())
-        for child in kubernetes_operators.children(document)
+        if path.stem != "trainer"  # it runs as root, as Trainer's own runtimes do
+        for child in kubernetes_operators.expanded(yaml.safe_load_all(path.read_text()))
     ]
     cluster.create(*created)
     ours = "--field-selector=metadata.namespace=training"
@@ -119,6 +112,7 @@ def test_each_running_training_pod_is_one_target(cluster, prometheus, example_po
     shared_site.agent()
     address, port = shared_site.address, port_of(shared_site)
     spec = example_pods["job-sidecar"][0]["spec"] | {"nodeName": "node-7"}
+    own_port = str(free_port())
     ports = [{"containerPort": number} for number in (6006, 23456)]
     with_ports = spec | {"containers": [spec["containers"][0] | {"ports": ports}]}
     cases = [
@@ -127,68 +121,62 @@ def test_each_running_training_pod_is_one_target(cluster, prometheus, example_po
         ("unlabelled", "ml", spec, {}),
         ("no-ports", "ml", spec, {}),
         ("other-ports", "research", with_ports, {}),
+        ("own-port", "ml", spec, {}),
         ("ipv6", "research", spec, {"ip": "::1"}),
     ]
     for name, namespace, own, status in cases:
         labels = {} if name == "unlabelled" else {"rankwatch/scrape": "true"}
         metadata = {"name": name, "namespace": namespace, "labels": labels}
+        metadata["annotations"] = {"rankwatch/port": own_port} if name == "own-port" else {}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": own}
         cluster.create(pod)
         cluster.set_pod_status(pod, **status)
 
     def targets():
         found = [target["labels"] for target in prometheus.api("targets")["activeTargets"]]
-        return sorted((t for t in found if t["namespace"] != "training"), key=lambda t: t["pod"])
+        return sorted(found, key=lambda labels: labels["pod"])
 
     same = {"job": "rankwatch", "node": "node-7"}
     expected = [
         {"pod": "ipv6", "namespace": "research", "instance": f"[::1]:{port}", **same},
         {"pod": "no-ports", "namespace": "ml", "instance": address, **same},
         {"pod": "other-ports", "namespace": "research", "instance": address, **same},
+        {"pod": "own-port", "namespace": "ml", "instance": f"127.0.0.1:{own_port}", **same},
     ]
     becomes(targets, expected)
     until(lambda: prometheus.query('rankwatch_build_info{pod="no-ports"}'))
 
 
-@pytest.fixture(scope="module")
-def frozen_jobs(cluster, prometheus, example_pods, tmp_path_factory):
-    """Run the pods' own commands and variables. In each job, rank 1 stops itself at step two."""
-    services = cluster.get("services", "--field-selector=metadata.namespace=training")
-    started = {job: [] for job in ENDINGS}
-    with contextlib.ExitStack() as cleanup:
-        for job, ending in ENDINGS.items():
-            directory = tmp_path_factory.mktemp(job)
-            local = dict.fromkeys(kubelet.dns_names(example_pods[job][0], services), "127.0.0.1")
-            local |= dict.fromkeys(["29500", "23456"], str(free_port()))
-            fault = ["--fault=sigstop", "--rank=1", "--at-step=1"]
-            fault += ["--steps=3"] * (ending == "completes")
-            for pod in example_pods[job]:
-                site = kubelet.Pod(pod, directory / pod["metadata"]["name"], directory, local)
-                started[job].append(cleanup.enter_context(contextlib.closing(site)))
-                site.launch(*fault, RANKWATCH_STUCK_AFTER="1s")
-                cluster.set_pod_status(pod, port_of(site))
-        yield started
+def test_a_jobs_pods_are_on_one_shard(cluster, shared_site, tmp_path):
+    """A JobSet's pods belong to several Jobs. Pods of an unknown kind go by their namespace.
 
+    Each kind has two jobs, whose names hash to different shards.
+    """
+    job, names = "batch.kubernetes.io/job-name", ["a", "e"]
+    kinds = [job, "jobset.sigs.k8s.io/jobset-name", "training.kubeflow.org/job-name", "other"]
+    cluster.namespaces(*names)
+    template = yaml.safe_load((EXAMPLES / "job.yaml").read_text().split("---")[1])
+    spec, pods = template["spec"]["template"]["spec"], []
+    for kind, name, index in itertools.product(kinds, names, range(2)):
+        own = f"{name}-{kinds.index(kind)}-{index}"
+        labels = {job: own} if "jobset" in kind else {}
+        labels |= {"sharded": "true", kind: name}
+        metadata = {"name": own, "namespace": name if kind == "other" else "a", "labels": labels}
+        pods.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    cluster.create(*pods)
+    for number, pod in enumerate(pods, 2):
+        cluster.set_pod_status(pod, ip=f"127.0.0.{number}")
 
-@pytest.mark.parametrize(("job", "ending"), ENDINGS.items())
-@pytest.mark.slow
-def test_an_example_pages_and_then_ends_cleanly(prometheus, frozen_jobs, job, ending):
-    pods, of_job = frozen_jobs[job], f'namespace="training", run="{job}"'
-    page_labels = 'alertname="TorchRankCulprit", alertstate="firing", rank="1", cause="frozen"'
-    until(lambda: prometheus.query(f"ALERTS{{{page_labels}, {of_job}}}"))
-    becomes(lambda: len(prometheus.query(f"torch_worker_healthy{{{of_job}}}")), 2)
-    until(lambda: "sigstop" in pods[0].get("/stacks?rank=1").text)
-    volume = pods[0].directory.parent / "rankwatch-incidents"
-    until(lambda: list(volume.glob(f"incidents/*-{job}-stuck-*/verdict.json")))
+    selector = {"matchLabels": {"sharded": "true"}}
+    objects = rendered({"port": port_of(shared_site), "podSelector": selector})
+    with kubernetes_operators.monitoring(cluster, objects, tmp_path, shards=2) as shard:
 
-    for process in psutil.Process(pods[1].job.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGCONT)
-    if ending == "completes":
-        assert [pod.job.wait() for pod in pods] == [0, 0]
-    else:
-        becomes(pods[0].states, {0: "running", 1: "running"})
-    kubelet.stop(pods)
-    assert [pod.job.our_lines("warning") for pod in pods] == [[], []]
-    last = f"last_over_time(torch_worker_state{{{of_job}}}[5m]) == 1"
-    becomes(lambda: [labels["state"] for labels, _ in prometheus.query(last)], ["exited"] * 2)
+        def targets(which):
+            found = (target["discoveredLabels"] for target in shard.api("targets")[which])
+            return {labels["__meta_kubernetes_pod_name"] for labels in found} & everyone
+
+        everyone = {pod["metadata"]["name"] for pod in pods}
+        becomes(lambda: targets("activeTargets") | targets("droppedTargets"), everyone)
+        kept = collections.Counter(name[:3] for name in targets("activeTargets"))
+    assert set(kept.values()) == {2}
+    assert sorted(name[2] for name in kept) == ["0", "1", "2", "3"]

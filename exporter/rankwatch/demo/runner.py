@@ -67,7 +67,8 @@ def run(fault: str, hold: float | None, listen: Address | None = None) -> None:
         agent.wait_for("the agent", lambda: fetch(f"http://{address}/-/healthy"), _START_TIMEOUT)
         monitoring = None
         if programs := stack.programs():
-            monitoring = cleanup.enter_context(stack.monitoring(programs, directory, [address]))
+            target = stack.static([address])
+            monitoring = cleanup.enter_context(stack.monitoring(programs, directory, target))
             _say("Prometheus and Alertmanager are up, with the shipped rules.")
         else:
             _say(_HOW_TO_GET)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -33,11 +33,15 @@ def programs() -> tuple[str, str] | None:
     return (prometheus, alertmanager) if prometheus and alertmanager else None
 
 
+def static(agents: Sequence[str]) -> dict[str, Any]:
+    return {"static_configs": [{"targets": list(agents)}]}
+
+
 @contextlib.contextmanager
 def monitoring(
-    programs: tuple[str, str], directory: Path, agents: Sequence[str] | Path, interval: str = "1s"
+    programs: tuple[str, str], directory: Path, discovery: Mapping[str, Any], interval: str = "1s"
 ) -> Iterator[Stack]:
-    """``agents`` are addresses or a targets directory. Only the intervals are unlike production."""
+    """``discovery`` goes into the scrape config. Only the intervals are unlike production."""
     with contextlib.ExitStack() as cleanup:
         hook, notifications = cleanup.enter_context(_webhook())
 
@@ -62,11 +66,6 @@ def monitoring(
 
         rule_file = directory / "rules.yml"
         rule_file.write_text(to_yaml(rules.rule_file()))
-        discovery = (
-            {"file_sd_configs": [{"files": [str(agents / "*.json")]}]}
-            if isinstance(agents, Path)
-            else {"static_configs": [{"targets": list(agents)}]}
-        )
         config = {
             "global": {"scrape_interval": interval, "evaluation_interval": interval},
             "rule_files": [str(rule_file)],

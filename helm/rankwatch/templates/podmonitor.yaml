@@ -57,6 +57,18 @@ spec:
         - action: replace
           targetLabel: job
           replacement: {{ include "rankwatch.fullname" . | quote }}
+        # The operator shards by __tmp_hash, and the rules need all of a job's pods on one shard.
+        # The last of these labels that a pod has names its job. With none, its namespace does.
+        - action: replace
+          sourceLabels: [__meta_kubernetes_namespace]
+          targetLabel: __tmp_hash
+        {{- range list "batch_kubernetes_io_job_name" "training_kubeflow_org_job_name" "jobset_sigs_k8s_io_jobset_name" }}
+        - action: replace
+          sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_label_{{ . }}]
+          regex: (.+);(.+)
+          targetLabel: __tmp_hash
+          replacement: ${1}/${2}
+        {{- end }}
         {{- with .Values.podMonitor.cluster }}
         - action: replace
           targetLabel: cluster
