@@ -6,7 +6,7 @@
         agent.json, agent.log, series.sock
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
                                     last-trace-*, expired, covered, stopped, stopping, notices,
-                                    profile.json
+                                    profile.json, terminated
         launcher-<pid>-<random>/    journal, lingering, notices
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
@@ -51,6 +51,7 @@ HAS_INCIDENT = "covered"
 STOPPED = "stopped"
 STOPPING = "stopping"
 """A pod's preStop hook creates it, where no launcher of ours would note the signal."""
+TERMINATED = "terminated"
 PROFILE = "profile.json"
 NOTICES = "notices"
 LINGERING = "lingering"
@@ -60,7 +61,7 @@ IS_ENDING = "the worker is ending"
 """The probe's reply from the start of Python's shutdown until its journal records the end."""
 
 # TMPDIR and XDG_RUNTIME_DIR are not used: schedulers set them per job, and the agent is per host.
-_SHARED_PARENTS = ("/tmp", "/dev/shm")
+SHARED_PARENTS = ("/tmp", "/dev/shm")
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -334,7 +335,7 @@ def socket_path(directory_fd: int, name: str) -> str:
 
 
 def _default_roots() -> list[Path]:
-    return [Path(parent, f"rankwatch-{os.getuid()}") for parent in _SHARED_PARENTS]
+    return [Path(parent, f"rankwatch-{os.getuid()}") for parent in SHARED_PARENTS]
 
 
 def _roots(options: Options) -> list[Path]:

@@ -1,5 +1,6 @@
 """A host where ``rankwatch env`` is in force, and a Python that has torch and no rankwatch."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -38,6 +39,13 @@ def site_installation(directory, python=sys.executable):
     return [made, "-m", "rankwatch"]
 
 
+def with_an_older_kernel(rankwatch):
+    """Have that installation's agent miss an exit status, as it can before Linux 6.15."""
+    (packages,) = Path(rankwatch[0]).parents[1].glob("lib/*/site-packages")
+    (packages / "kernel.pth").write_text("import os; vars(os).pop('pidfd_open', None)")
+    return rankwatch
+
+
 def users_python(directory, python=sys.executable):
     """It has torch, but neither rankwatch nor the agent's libraries."""
     if sys.executable != PYTHON:
@@ -50,8 +58,11 @@ def users_python(directory, python=sys.executable):
 
 
 def listed(directory):
-    files = sorted(directory.glob("*.json"))
-    return [target for file in files for target in json.loads(file.read_text())[0]["targets"]]
+    found = []
+    for path in directory.glob("*.json"):
+        with contextlib.suppress(FileNotFoundError):  # withdrawn meanwhile
+            found.append(json.loads(path.read_text()))
+    return sorted(target for groups in found for group in groups for target in group["targets"])
 
 
 def listed_agents(directory, count):

@@ -18,18 +18,11 @@ from rankwatch.options import parse_address
 from tests.harness import examples, slurm
 from tests.harness.client import PROMETHEUS
 from tests.harness.site import PUPPET, RANKWATCH, rank_variables
+from tests.harness.site_wide import listed
 from tests.harness.waiting import becomes, until
 
 # A rank that never gets as far as torch starts at once. It runs the line that it is sent.
 RANK = [sys.executable, "-c", "import rankwatch; rankwatch.start(); exec(input())"]
-
-
-def listed(directory):
-    found = []
-    for path in directory.glob("*.json"):
-        with contextlib.suppress(FileNotFoundError):  # withdrawn meanwhile
-            found.append(json.loads(path.read_text()))
-    return sorted(target for groups in found for group in groups for target in group["targets"])
 
 
 def quick_job(site, run, *options, **popen):

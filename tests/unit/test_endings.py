@@ -2,6 +2,7 @@ import pytest
 
 from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
 from rankwatch.agent.workers.endings import Ending, judge
+from rankwatch.catalogue import Reason
 from rankwatch.records.journal import Shutdown
 
 
@@ -236,3 +237,16 @@ def test_each_prometheus_of_a_pair_must_see_an_ending_and_curl_does_not_count():
     assert not served()
     scrapers.record(second, 13)
     assert served()
+
+
+@pytest.mark.parametrize("status", [None, -9])
+@pytest.mark.parametrize("noticed", [-0.2, 0.0, 0.2])
+def test_a_rank_that_died_without_sigterm_is_why_mp_spawn_stopped_the_others(status, noticed):
+    stopped = Ending(at=10, status=-15, gone_at=10)
+    died = Ending(at=10 + noticed, status=status, gone_at=10 + noticed, had_no_sigterm=True)
+    assert judge([stopped, died]) == [None, Reason.DEAD]
+
+
+def test_a_rank_that_is_killed_well_after_the_others_were_stopped_is_cancelled():
+    killed = Ending(at=40, gone_at=40, had_no_sigterm=True)
+    assert judge([Ending(at=10, status=-15, gone_at=10), killed]) == [None, None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -14,6 +15,7 @@ from typer.core import TyperCommand
 
 import rankwatch
 from rankwatch import log, options, runtime
+from rankwatch.probe import environment
 
 if TYPE_CHECKING:
     from rankwatch.cli.remote import Trust
@@ -92,7 +94,7 @@ def run_command(
 @_command("env")
 def env(
     format: Annotated[
-        str, _option("NAME", "shell (the default), profile, prolog, module or pod.")
+        str, _option("NAME", "shell (the default), profile, prolog, epilog, module or pod.")
     ] = "shell",
     **flags: Any,
 ) -> None:
@@ -102,8 +104,10 @@ def env(
 
     eval "$(rankwatch env --listen :0 --targets-dir /shared/targets)"
 
-    The other formats are files to save: a script for /etc/profile.d, a whole task prolog, a
-    module file, and a container's variables. A user opts out with RANKWATCH_DISABLE=1.
+    The other formats are files to save: a script for /etc/profile.d, a whole task prolog and
+    its epilog, a module file, and a container's variables.
+
+    A user opts out with RANKWATCH_DISABLE=1.
     """
     from rankwatch.cli import site_env
 
@@ -417,4 +421,11 @@ def _fail(message: str, status: int = 2, run: str | None = None) -> NoReturn:
 
 
 def main() -> None:
-    app(prog_name="rankwatch")
+    try:
+        app(prog_name="rankwatch")
+    except ModuleNotFoundError:
+        # The site's release stands in for a venv's earlier one, whose libraries may be too few.
+        python = os.environ.pop(environment.SITE_PYTHON, sys.executable)
+        if python == sys.executable or not os.access(python, os.X_OK):
+            raise
+        os.execv(python, [python, "-E", "-m", "rankwatch", *sys.argv[1:]])

@@ -14,7 +14,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from rankwatch.options import Options
+from rankwatch import runtime
+from rankwatch.options import Options, variable
 from rankwatch.probe import environment, targets_dir
 from rankwatch.probe.supervisor import Warn
 
@@ -95,6 +96,26 @@ def _prolog(variables: Mapping[str, str]) -> Iterator[str]:
         yield f"printf 'export {name}=%s\\n' \"${name}\""
 
 
+def _epilog(variables: Mapping[str, str]) -> Iterator[str]:
+    """Only a job that has an agent of its own starts Python here."""
+    of_site = variables.get(variable("runtime_dir"))
+    roots = [f'{parent}/rankwatch-"$(id -u)"' for parent in runtime.SHARED_PARENTS]
+    roots = [
+        '"${RANKWATCH_RUNTIME_DIR:-/dev/null}"',
+        *([shlex.quote(of_site)] if of_site else roots),
+    ]
+    python = shlex.quote(variables[environment.SITE_PYTHON])
+    yield f"""\
+#!/bin/sh
+# Lets Prometheus see how a torch job ended. Written by `rankwatch env`.
+for root in {" ".join(roots)}; do
+  for agent in "$root"/*:0@"$SLURM_JOB_ID"; do
+    [ ! -O "$agent" ] || {python} -I -m rankwatch.cli.epilog "$agent"
+  done
+done
+exit 0"""
+
+
 def _assignments(variables: Mapping[str, str]) -> Iterator[str]:
     yield _PREPEND
     for name, value in variables.items():
@@ -130,6 +151,7 @@ FORMATS: dict[str, Callable[[Mapping[str, str]], Iterator[str]]] = {
     "shell": _shell,
     "profile": _profile,
     "prolog": _prolog,
+    "epilog": _epilog,
     "module": _module,
     "pod": _pod,
 }

@@ -21,6 +21,7 @@ from typing import Any
 
 from rankwatch import proc, runtime
 from rankwatch.options import Options
+from rankwatch.probe import identity
 from rankwatch.probe.descriptors import Descriptor
 
 FORMAT = 1
@@ -76,7 +77,7 @@ class Journal:
         self._summary = _Summary()
         self._writing = threading.RLock()
         hello = {"format": FORMAT, "pid": os.getpid(), "at": time.monotonic(), **hello}
-        self._hello = _line("hello", hello)
+        self._hello = _line("hello", {"slurm_task": identity.slurm_task(os.environ), **hello})
         # Built under a hidden name, so that the agent never finds a journal without its lock.
         draft = agent_dir.path / f".{self.name}"
         try:

@@ -59,14 +59,14 @@ def wait(directories: Sequence[Path], options: Options, who: tuple[str | None, i
         has_more = any(agent_dir.path.glob("[lw]*-*")) or agent_dir.agent().standalone
         return is_working() and not has_more
 
-    if _still(is_unseen, _NOTICE_DELAY):
+    if still(is_unseen, _NOTICE_DELAY):
         message = f"waiting up to {linger:g} s for a last scrape; see RANKWATCH_LINGER"
         log.write("info", message, *who)
-        _still(is_unseen, linger + _VERDICT_TIMEOUT - _NOTICE_DELAY)
-    _still(is_leaving, _LEAVING_TIMEOUT)
+        still(is_unseen, linger + _VERDICT_TIMEOUT - _NOTICE_DELAY)
+    still(is_leaving, _LEAVING_TIMEOUT)
 
 
-def _still(condition: Callable[[], bool], timeout: float) -> bool:
+def still(condition: Callable[[], bool], timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     while (holds := condition()) and time.monotonic() < deadline:
         time.sleep(_POLL_INTERVAL)

@@ -58,6 +58,9 @@ def _never_raises(step: Callable[_P, None]) -> Callable[_P, None]:
         except OSError as error:
             _session.disable(f"{error}; free space or descriptors, or change --runtime-dir")
         except Exception as error:
+            if _is_unwrapped() and not (_session.has_begun or "RANK" in os.environ):
+                _session.off = True  # a script that merely imports an old torch hears nothing of us
+                return
             version = getattr(sys.modules.get("torch.version"), "__version__", "")
             _session.disable(
                 f"cannot follow torch {version} ({error!r}); "
@@ -302,6 +305,8 @@ class _Session:
         if self._attached:
             self._worker.attach()
         self._worker.serve()
+        if _is_unwrapped() and not self._worker.launcher:
+            self._worker.trace_sigterm()
         if _is_unwrapped() and not self._started:
             targets_dir.check(self._options, self._warn)
         # A multiprocessing child may leave through os._exit, and forgets its error before atexit.

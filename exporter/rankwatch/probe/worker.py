@@ -30,6 +30,7 @@ from rankwatch.probe import (
 )
 from rankwatch.probe.descriptors import Descriptor, find_listener
 from rankwatch.probe.journal import Journal
+from rankwatch.probe.sigterm import SigtermTrace
 from rankwatch.probe.status_sampler import StatusSampler, without_members
 from rankwatch.probe.supervisor import Warn
 
@@ -86,9 +87,9 @@ class Worker:
             attempt=identity.attempt(os.environ),
             restarts_left=identity.has_restarts_left(os.environ),
             owner=identity.owner(os.environ),
-            slurm_task=identity.slurm_task(os.environ),
         )
         self.journal.write_settings(options)
+        self._sigterm: SigtermTrace | None = None
         self._directory = self._open_directory()
         path = self._socket_path(runtime.PROBE_SOCKET)
         self._sampler = StatusSampler(self._sample_status)
@@ -99,6 +100,9 @@ class Worker:
 
     def serve(self) -> None:
         service.start_thread(self._serve)
+
+    def trace_sigterm(self) -> None:
+        self._sigterm = SigtermTrace(self.journal.directory)
 
     def identify(self, position: identity.Position, url: str | None, *, joined: bool) -> None:
         """``url`` is where the ranks meet, which is known from the start of the rendezvous."""
@@ -192,10 +196,12 @@ class Worker:
         """Stop exporting, after an error of ours."""
         self._closing = True
         self.journal.close()
+        if self._sigterm:
+            self._sigterm.close()
 
     def release_descriptors(self) -> None:
         """In a forked child, which must not keep the parent's sockets open."""
-        self.journal.close()
+        self.abandon()
         self._service.close()
         self._directory.close()
 

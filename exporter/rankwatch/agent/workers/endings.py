@@ -59,6 +59,7 @@ class Ending:
     launcher_status: int | None = None
     ended_with_step: bool = False
     """Its Slurm task had just ended, or it was suspended."""
+    had_no_sigterm: bool = False
     killed_by_us: bool = False
     """For a hang. That is always a failure of the job, and never this worker's fault."""
 
@@ -212,7 +213,8 @@ def _kind(ending: Ending) -> _Kind:
     if status is None:
         if shutdown or ending.left_groups or ending.launcher_status == 0:
             return _Kind.CLEAN
-        return _Kind.UNKNOWN if ending.launcher_status is None else _Kind.CRASHED
+        is_crash = ending.launcher_status is not None or ending.had_no_sigterm
+        return _Kind.CRASHED if is_crash else _Kind.UNKNOWN
     if -status in _STOP_SIGNALS:
         return _Kind.CLEAN if shutdown else _Kind.STOPPED  # it was already leaving by itself
     if status - 128 in _STOP_SIGNALS:
@@ -232,6 +234,12 @@ def _causal_order(endings: Sequence[Ending], kinds: Sequence[_Kind]) -> list[int
         crashes = [e.gone_at for e in causes if e.gone_at and _kind(e) is _Kind.CRASHED]
         cleared_up_from = min([cleared_up_from, *(at - _SAME_MOMENT for at in crashes)])
     times = [_causal_time(*pair, cleared_up_from) for pair in zip(endings, kinds, strict=True)]
+    # mp.spawn stops the other ranks within milliseconds of a death, which we may notice last.
+    for i, ending in enumerate(endings):
+        if ending.had_no_sigterm and not (ending.shutdown or ending.was_aborted):
+            stops = [at for at, kind in zip(times, kinds, strict=True) if kind is _Kind.STOPPED]
+            if any(abs(times[i] - at) <= _SAME_MOMENT for at in stops) and kinds[i] in _FAILURES:
+                times[i] -= _SAME_MOMENT
     # Older torchrun does not tell the statuses of those that it stopped.
     is_unknown = [ending.status is None and not ending.shutdown for ending in endings]
     effects = [at for i, at in enumerate(times) if kinds[i] in _EFFECTS or is_unknown[i]]

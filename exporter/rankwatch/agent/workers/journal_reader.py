@@ -29,6 +29,8 @@ class JournalReader:
         self.process: Process | None = None
         self.gone_at: float | None = None
         self.status: int | None = None
+        self.had_no_sigterm = False
+        """Known only of a rank without a launcher, whose probe leaves a trace of that signal."""
         self.is_detached = False
         """It closed its journal and lives on, as after an exec. That does not count as an end."""
         self._file = open(directory / runtime.JOURNAL, "rb", buffering=0)  # noqa: SIM115
@@ -141,6 +143,10 @@ class JournalReader:
             self.is_detached = self.status is None
         elif self.process:
             self.status = self.process.collected_status()
+        with contextlib.suppress(OSError):
+            self.had_no_sigterm = not (self.directory / runtime.TERMINATED).stat().st_size
+            if self.status is None and not (self.is_detached or self.had_no_sigterm):
+                self.status = -signal.SIGTERM
 
 
 def _pop_continued(events: list[journal.Event]) -> bool:

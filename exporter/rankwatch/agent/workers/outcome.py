@@ -84,6 +84,7 @@ class Outcome:
             launcher_saw_it_first=gave_up is not None and gave_up.first == hello.pid,
             launcher_status=finished.status if finished else None,
             ended_with_step=self.ended_with_step,
+            had_no_sigterm=self._journal.had_no_sigterm,
             killed_by_us=self._journal.stop is not None,
         )
 
