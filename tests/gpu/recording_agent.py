@@ -36,14 +36,14 @@ def make_recording_client(client, *args):
     _make_client(client, *args)
     ask, call = client.probe.ask, client.server.call
 
-    async def recorded_ask(request):
-        header, parts = await ask(request)
+    async def recorded_ask(request, takes=0):
+        header, parts = await ask(request, takes)
         line = {"request": request, "header": msgspec.to_builtins(header)}
         write_down(client.directory, line, parts)
         return header, parts
 
-    async def recorded_call(handler, parameters=None, on_device=False):
-        body = await call(handler, parameters, on_device)
+    async def recorded_call(handler, parameters=None, on_device=False, takes=0):
+        body = await call(handler, parameters, on_device, takes)
         write_down(client.directory, {"request": handler, "parameters": parameters}, {"": body})
         return body
 

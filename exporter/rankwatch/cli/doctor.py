@@ -101,10 +101,10 @@ def _site() -> Check:
 
 
 def _recorder() -> Check:
-    name, is_on = environment.recorder_switch()
+    name, size = environment.buffer_size()
     if name is None:
         return Check("recorder", "ok", "on by default, or turned on by rankwatch")
-    if is_on:
+    if size:
         return Check("recorder", "ok", f"on, with {name}={os.environ[name]}")
     return Check("recorder", "problem", f"off, by {name}={os.environ[name]}", f"unset {name}")
 

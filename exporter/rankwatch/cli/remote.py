@@ -17,7 +17,7 @@ from rankwatch import runtime, tls
 from rankwatch.dumps import Unusable
 from rankwatch.options import DEFAULT_PORT, Address, Options, is_loopback, read_token
 
-_REQUEST_TIMEOUT = 60.0
+_REQUEST_TIMEOUT = 180.0  # large traces take minutes
 _ROUTE = re.compile(r"/(diagnosis|stacks|trace|health|metrics|wait-counters|incidents|store)?/*$")
 
 

@@ -38,7 +38,8 @@ def is_disabled() -> bool:
     return os.environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def recorder_switch(names: Iterable[str] = BUFFER_VARIABLES) -> tuple[str | None, bool]:
-    """The first buffer size variable that is set, and whether torch reads it as above zero."""
+def buffer_size(names: Iterable[str] = BUFFER_VARIABLES) -> tuple[str | None, int]:
+    """The first buffer size variable that is set, and the number that torch reads from it."""
     name = next(filter(os.environ.get, names), None)
-    return name, bool(name and re.match(r"\s*\+?0*[1-9]", os.environ[name]))
+    digits = re.match(r"\s*\+?0*([0-9]{1,9})", os.environ[name]) if name else None
+    return name, int(digits[1]) if digits else 0

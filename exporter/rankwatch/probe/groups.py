@@ -134,13 +134,15 @@ class GroupWatch:
 
     def _announce_recorder(self, backend: str) -> None:
         kind = self._kinds[backend] = torch_api.recorder_kind(backend)
-        on, is_blocking = torch_api.recorder_is_on(), torch_api.is_blocking_wait(backend)
-        self._journal.write("recorder", backend=backend, kind=kind, on=on, is_blocking=is_blocking)
+        size, is_blocking = torch_api.buffer_size(), torch_api.is_blocking_wait(backend)
+        self._journal.write(
+            "recorder", backend=backend, kind=kind, on=size > 0, is_blocking=is_blocking, size=size
+        )
         if is_blocking:
             self._without_status.add(backend)
         if kind == "none":
             return
-        if on:
+        if size:
             self._recording[backend] = kind
         else:
             self._warn(

@@ -239,9 +239,10 @@ def enable_recorder() -> None:
     os.environ[_buffer_variables()[0]] = str(_BUFFER_SIZE)
 
 
-def recorder_is_on() -> bool:
-    name, is_on = environment.recorder_switch(_buffer_variables())
-    return is_on if name else _is_on_by_default()
+def buffer_size() -> int:
+    """How many entries a recorder keeps. 0 where it is off."""
+    name, size = environment.buffer_size(_buffer_variables())
+    return size if name else _BUFFER_SIZE * _is_on_by_default()
 
 
 def is_blocking_wait(backend: str) -> bool:

@@ -130,6 +130,8 @@ class RecorderInfo(_Event, frozen=True, tag="recorder"):
     on: bool
     is_blocking: bool = False
     """Whether TORCH_NCCL_BLOCKING_WAIT has switched its status off."""
+    size: Count = 2000
+    """How many entries it keeps. A released probe does not say."""
 
 
 class Backend(msgspec.Struct, frozen=True):

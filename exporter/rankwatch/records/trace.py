@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import time
 import zlib
@@ -12,11 +11,13 @@ from typing import Any
 
 import msgspec
 
-from rankwatch.records import RecordError
-from rankwatch.records.dump import Dump, decode
+from rankwatch.records import JSON_ERRORS, RecordError
+from rankwatch.records.dump import decode
 from rankwatch.records.journal import Group
 
+END_OF_TAR = bytes(1024)
 _OPTIONAL_TIMES = ("time_discovered_started_ns", "time_discovered_completed_ns")
+_MALFORMED = LookupError, TypeError, ValueError, AttributeError, OverflowError, *JSON_ERRORS
 # Each recorder numbers its groups from 0, so those of a second one are moved out of the way.
 _PG_ID_STRIDE = 1_000_000
 
@@ -41,8 +42,8 @@ class Part:
     complete: bool = True
 
     @classmethod
-    def of(cls, backend: str, dump: Dump, *, frames: bool, complete: bool = True) -> Part:
-        return cls(backend, zlib.compress(dump.source, 1), frames, complete)
+    def of(cls, backend: str, dump: bytes, *, frames: bool, complete: bool = True) -> Part:
+        return cls(backend, zlib.compress(dump, 1), frames, complete)
 
     def raw(self) -> dict[str, Any]:
         found: dict[str, Any] = decode(zlib.decompress(self.compressed))[0]
@@ -62,8 +63,7 @@ class Trace:
         """The form that goes to another agent, and that ``to_json`` and ``to_pickle`` take."""
         try:
             return zlib.compress(msgspec.msgpack.encode(self._merge()), 1)
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            # Reading a dump checks only the fields that a diagnosis needs.
+        except _MALFORMED as error:  # a part may never have been read as a dump
             raise RecordError(f"its trace is not as torch writes it ({error!r:.200})") from None
 
     def _merge(self) -> tuple[dict[str, Any], list[msgspec.Raw]]:
@@ -156,15 +156,10 @@ def to_pickle(packed: bytes) -> bytes:
     return pickle.dumps(dump, protocol=4)
 
 
-def to_tar(traces: Mapping[int, bytes]) -> bytes:
-    """Files named ``rank_<n>`` and nothing else, which is what torchfrtrace expects of a folder."""
+def to_tar_member(rank: int, packed: bytes) -> bytes:
+    """torchfrtrace expects a folder with files named ``rank_<n>``, and nothing else."""
     import tarfile  # most agents never make an archive
 
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for rank, trace in sorted(traces.items()):
-            data = to_pickle(trace)
-            member = tarfile.TarInfo(f"rank_{rank}")
-            member.size, member.mtime, member.mode = len(data), int(time.time()), 0o600
-            archive.addfile(member, io.BytesIO(data))
-    return buffer.getvalue()
+    data, member = to_pickle(packed), tarfile.TarInfo(f"rank_{rank}")
+    member.size, member.mtime, member.mode = len(data), int(time.time()), 0o600
+    return member.tobuf() + data + bytes(-len(data) % tarfile.BLOCKSIZE)

@@ -92,7 +92,7 @@ class Caller:
                 raise Unavailable(f"answered {status}: {text}")
             return msgspec.msgpack.decode(data, type=reply)
         except asyncio.TimeoutError:
-            raise Unavailable(f"gave no answer within {timeout:g} s") from None
+            raise Unavailable(f"gave no answer within {timeout:.3g} s") from None
         except ssl.SSLCertVerificationError as error:
             fix = "give every host a --tls-ca-file that covers the others"
             raise Unavailable(f"is not trusted ({error.verify_message}); {fix}") from None

@@ -13,12 +13,18 @@ from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 
 _T = TypeVar("_T")
+_LATE = "no answer within"
 
 
 @dataclass
 class Answers(Generic[_T]):
     found: dict[int, _T] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+
+
+def is_late(error: str) -> bool:
+    """Whether the worker's agent was reached, but had to answer before the worker had."""
+    return error.startswith(_LATE)
 
 
 def by_reason(errors: Mapping[int, str]) -> dict[str, list[int]]:
@@ -51,7 +57,7 @@ class Question(Generic[_T]):
         tasks = {rank: self._join(worker) for rank, worker in sorted(workers.items())}
         if tasks:
             await asyncio.wait(tasks.values(), timeout=deadline)
-        late = f"no answer within {deadline:g} s"
+        late = f"{_LATE} {deadline:.3g} s"
         for rank, task in tasks.items():
             result = task.result() if task.done() else Unavailable(late)
             if isinstance(result, Unavailable):

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Collection
 from enum import Enum, auto
 from pathlib import Path
 
 from rankwatch.agent import memory
 from rankwatch.agent.recorders.base import Recorder
-from rankwatch.agent.recorders.requests import Read
+from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
@@ -17,6 +18,8 @@ from rankwatch.records.trace import Part, Trace
 
 _PROBE_TIMEOUT = 1.1
 _FILE_TIMEOUT = 0.8
+_CHECK_EVERY = 0.1
+_AGENT_SECONDS_PER_ENTRY = 0.0005  # five times what an idle core needs
 _IS_OFF = "the Flight Recorder is off; set TORCH_FR_BUFFER_SIZE=2000"
 
 
@@ -26,6 +29,14 @@ class Depth(Enum):
     FRAMES = auto()
     """With frames, or not at all."""
     BEST = auto()
+
+
+def deadline(workers: Collection[Worker]) -> float:
+    """For the traces of one host's workers, beyond what any question takes. The workers make
+    theirs side by side, and the agent then goes through them one by one."""
+    requests = [one.probe_request(frames=True) for worker in workers for one in worker.recorders()]
+    slowest = max((request.takes for request in requests), default=0.0)
+    return slowest + _AGENT_SECONDS_PER_ENTRY * sum(request.entries for request in requests)
 
 
 async def take_packed(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True) -> bytes:
@@ -61,23 +72,40 @@ async def take(worker: Worker, depth: Depth = Depth.BEST, *, asked: bool = True)
 
 async def _take_part(worker: Worker, recorder: Recorder, depth: Depth) -> Part:
     plain = None
-    if recorder.handler and (depth is Depth.PLAIN or not recorder.probe_can_read):
+    if recorder.handler and depth is Depth.PLAIN:  # it is only saved, and a later read is used
+        request = recorder.trace_request()
+        return await request.send_for(worker.client, request.as_part)
+    if recorder.handler and not recorder.probe_can_read:
         return await worker.read_trace(recorder.trace_request())
     if recorder.handler and recorder.calls_device:
         # If the GPU's driver hangs, let it hang a C++ thread and not one that holds the GIL.
         plain = await worker.read_trace(recorder.trace_request())
-    with contextlib.suppress(asyncio.TimeoutError, Unavailable):
-        reading = worker.read_trace(recorder.probe_request(frames=depth is not Depth.PLAIN))
-        return await asyncio.wait_for(reading, _PROBE_TIMEOUT * (1 if recorder.handler else 2))
+    request = recorder.probe_request(frames=depth is not Depth.PLAIN)
+    with contextlib.suppress(Unavailable):
+        return await _unless_silent(
+            worker, request, _PROBE_TIMEOUT * (1 if recorder.handler else 2)
+        )
     if depth is Depth.FRAMES:
         raise Unavailable("Python cannot run in the worker")
-    request, backend = recorder.trace_request(), recorder.backend
-    if request.gives is Read.UNFINISHED and (dump := await _through_dump_file(worker, backend)):
-        return Part.of(backend, dump, frames=False)
+    request = recorder.trace_request()
+    if request.gives is Read.UNFINISHED and (dump := await _through_dump_file(worker, recorder)):
+        return Part.of(recorder.backend, dump.source, frames=False)
     return plain or await worker.read_trace(request)
 
 
-async def _through_dump_file(worker: Worker, backend: str) -> Dump | None:
+async def _unless_silent(worker: Worker, request: Request, limit: float) -> Part:
+    """Only the worker's own delay counts, and not the wait for the agent to parse other replies."""
+    reading = asyncio.create_task(worker.read_trace(request))
+    try:
+        while not (await asyncio.wait([reading], timeout=_CHECK_EVERY))[0]:
+            if worker.client.probe.silence() > limit:
+                raise Unavailable("Python cannot run in the worker")
+        return reading.result()
+    finally:
+        reading.cancel()
+
+
+async def _through_dump_file(worker: Worker, recorder: Recorder) -> Dump | None:
     """Some recorders give their finished entries without the GIL only into torch's dump file."""
     client, name = worker.client, worker.info.dump_file
     if not client.process or not name or "fr_dump_file" not in (client.server.handlers or ()):
@@ -89,9 +117,9 @@ async def _through_dump_file(worker: Worker, backend: str) -> Dump | None:
         if await asyncio.to_thread(os.path.lexists, path):
             return None
         with contextlib.suppress(OSError, Unavailable):
-            await client.server.call("fr_dump_file", {"backend": backend})
-            deadline = asyncio.get_running_loop().time() + _FILE_TIMEOUT
-            while asyncio.get_running_loop().time() < deadline:
+            await client.server.call("fr_dump_file", {"backend": recorder.backend})
+            until = worker.clock() + _FILE_TIMEOUT + recorder.probe_request().takes
+            while worker.clock() < until:
                 await asyncio.sleep(0.05)
                 with contextlib.suppress(FileNotFoundError, RecordError):  # not yet written
                     return await asyncio.to_thread(_take_away, path)

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwatch.agent.recorders.in_flight import Counts, GroupEntries, InFlightTracker, Ring
 from rankwatch.agent.recorders.read_budget import ReadBudget
 from rankwatch.agent.recorders.requests import Read, Request
+from rankwatch.agent.recorders.ring_size import RingSize
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.options import DEFAULT_STUCK_AFTER
 from rankwatch.records import tracks
@@ -46,6 +47,7 @@ class Recorder:
         self.policy = ReadPolicy()
         self.in_flight = InFlightTracker(backend, now)
         self.budget = ReadBudget(now)
+        self.ring = RingSize()
         self.hides_waits_until = -math.inf
         """Until then its status misses some waiting, so the rank must get no straggler score."""
         self.issued: Mapping[str, int] = {}
@@ -64,7 +66,8 @@ class Recorder:
         """None where torch's server cannot give that, or only together with far more."""
         if self.handler is None or read is Read.STATUS:
             return None
-        return Request(self.backend, Read.EVERYTHING, self.handler, calls_device=self.calls_device)
+        request = Request(self.backend, Read.EVERYTHING, self.handler, entries=self.ring.entries)
+        return replace(request, calls_device=self.calls_device)
 
     def trace_request(self) -> Request:
         """For as much of the trace as can be had without the GIL."""
@@ -73,7 +76,7 @@ class Recorder:
         raise Unavailable(f"this torch cannot read {self.backend}'s trace without the GIL")
 
     def probe_request(self, *, frames: bool = False) -> Request:
-        return Request(self.backend, Read.EVERYTHING, frames=frames)
+        return Request(self.backend, Read.EVERYTHING, frames=frames, entries=self.ring.entries)
 
     # Numbering
 
@@ -90,6 +93,7 @@ class Recorder:
         return max(first.collective_seq_id + first.p2p_seq_id - 1 - completed, 0)
 
     def observe_status(self, dump: Dump, now: float, age: float | None = None) -> None:
+        self.ring.note_status(dump)
         self.in_flight.observe_status(self._all_counts(dump), now, age)
 
     def observe_heartbeat(self, header: ProbeHeader, now: float) -> None:

@@ -65,7 +65,8 @@ class RecorderSet:
         for found in switched_on:
             if found.backend not in self.by_backend:
                 kind = BlockingRecorder if found.is_blocking else KINDS.get(found.kind, Recorder)
-                self._add(kind(found.backend, self._clock()))
+                self._add(recorder := kind(found.backend, self._clock()))
+                recorder.ring.capacity = found.size
         timeouts = (group.timeout / 2 for group in groups.values() if group.timeout)
         self.status_schedule.note_thresholds([policy.threshold, *timeouts])
         self._update_groups()
@@ -107,6 +108,7 @@ class RecorderSet:
         if request.gives is Read.STATUS:
             recorder.observe_status(dump, now)
         else:
+            recorder.ring.note_read(dump)
             ring = recorder.observe_entries(dump, request, now, time.time_ns())
             self.threads.observe(dump.entries, self._policy.script.thread, self.groups)
             for one in self:

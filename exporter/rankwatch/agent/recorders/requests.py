@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TypeVar
 
 from rankwatch.agent import memory
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.records.dump import Dump, read_dump, read_status_samples
 from rankwatch.records.replies import ProbeHeader
+from rankwatch.records.trace import Part
+
+_T = TypeVar("_T")
+# For each entry, torch needs 0.03 ms and, with 16 frames, 0.1 ms. These leave room for deeper
+# stacks, and for a host that has more ranks than cores.
+_SECONDS_PER_ENTRY, _SECONDS_WITH_FRAMES = 0.0002, 0.001
+# As JSON, that many entries are 2 MB.
+_LARGE = 4000
 
 
 class Read(Enum):
@@ -34,17 +44,37 @@ class Request:
     calls_device: bool = False
     is_for_status: bool = False
     """Whether it stands in for the heartbeat's status. Its reply is then small, and urgent."""
+    entries: int = 0
+    """How many the reply is expected to have."""
+
+    @property
+    def takes(self) -> float:
+        """How long the worker may need for it, in seconds."""
+        return self.entries * (_SECONDS_WITH_FRAMES if self.frames else _SECONDS_PER_ENTRY)
 
     async def send(self, worker: WorkerClient) -> Dump:
+        if self.is_for_status:
+            return read_dump(await self._fetch(worker))
+        return await self.send_for(worker, read_dump)
+
+    async def send_for(self, worker: WorkerClient, use: Callable[[bytes], _T]) -> _T:
+        # Reads through the probe are never taken in turns, since each holds up the whole job.
+        is_large = self.handler is not None and self.entries > _LARGE
+        async with memory.large_reply(self.takes) if is_large else contextlib.nullcontext():
+            return await memory.one_at_a_time(use, await self._fetch(worker))
+
+    def as_part(self, reply: bytes) -> Part:
+        is_complete = self.gives is Read.EVERYTHING
+        return Part.of(self.backend, reply, frames=self.frames, complete=is_complete)
+
+    async def _fetch(self, worker: WorkerClient) -> bytes:
         if self.handler:
-            data = await worker.server.call(self.handler, self.parameters, self.calls_device)
-        elif worker.probe_is_late:
+            arguments = self.handler, self.parameters, self.calls_device
+            return await worker.server.call(*arguments, takes=self.takes)
+        if worker.probe_is_late:
             raise Unavailable("Python cannot run in the worker")
-        else:
-            detail = "frames" if self.frames else "entries"
-            data = (await worker.probe.ask(f"{detail} {self.backend}"))[1].get(self.backend, b"")
-        is_small = self.is_for_status
-        return read_dump(data) if is_small else await memory.one_at_a_time(read_dump, data)
+        line = f"{'frames' if self.frames else 'entries'} {self.backend}"
+        return (await worker.probe.ask(line, takes=self.takes))[1].get(self.backend, b"")
 
 
 @dataclass(frozen=True)

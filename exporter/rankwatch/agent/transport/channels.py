@@ -62,12 +62,14 @@ class _Channel:
         self._socket = _Handle(directory / self.socket_name, os.O_PATH)
         self._turn = asyncio.Lock()
         self._asked_at: float | None = None
+        self._takes = 0.0
         self._request: asyncio.Task[Any] | None = None
         self._closed = False
 
     def silence(self) -> float:
-        """How long the request in flight has gone unanswered."""
-        return 0.0 if self._asked_at is None else self._clock() - self._asked_at
+        """How long the request in flight has gone unanswered, beyond the time that it takes."""
+        waited = 0.0 if self._asked_at is None else self._clock() - self._asked_at
+        return max(waited - self._takes, 0.0)
 
     def excuse_silence(self, since: float) -> None:
         """Do not count the time since then, in which the agent itself had paused the worker."""
@@ -86,12 +88,12 @@ class _Channel:
         """It stays under the limit of 107 bytes, and also leads to a socket that was removed."""
         return f"/proc/self/fd/{self._socket.fileno()}"
 
-    async def _send(self, exchange: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+    async def _send(self, exchange: Callable[[], Coroutine[Any, Any, _T]], takes: float = 0) -> _T:
         await self._turn.acquire()
         if self._closed:
             self._turn.release()
             raise Unavailable("the worker has ended")
-        self._asked_at = self._clock()
+        self._asked_at, self._takes = self._clock(), takes
         request: asyncio.Task[_T] = asyncio.create_task(exchange())
         self._request = request
         request.add_done_callback(self._finish)
@@ -113,8 +115,8 @@ class ProbeChannel(_Channel):
     socket_name = runtime.PROBE_SOCKET
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def ask(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
-        header, parts = await self._send(lambda: self._exchange(request))
+    async def ask(self, request: str, takes: float = 0) -> tuple[ProbeHeader, dict[str, bytes]]:
+        header, parts = await self._send(lambda: self._exchange(request), takes)
         if header.error:
             raise Unavailable(header.error)
         return header, parts
@@ -159,7 +161,11 @@ class ServerChannel(_Channel):
         return self.handlers
 
     async def call(
-        self, handler: str, parameters: Mapping[str, str] | None = None, on_device: bool = False
+        self,
+        handler: str,
+        parameters: Mapping[str, str] | None = None,
+        on_device: bool = False,
+        takes: float = 0,
     ) -> bytes:
         async def request() -> bytes:
             self.is_on_device = on_device
@@ -168,7 +174,7 @@ class ServerChannel(_Channel):
             finally:
                 self.is_on_device = False
 
-        return await self._send(request)
+        return await self._send(request, takes)
 
     async def _exchange(
         self, method: str, handler: str, parameters: Mapping[str, str] | None

@@ -59,7 +59,8 @@ class _Reader(asyncio.Protocol):
         if max(self._length or 0, len(self._received)) > _MAX_BODY:
             self._finish(f"the reply is over {_MAX_BODY >> 20} MB")
         elif self._length is not None and len(self._received) >= self._length:
-            self._finish((self._status, bytes(self._received)[: self._length]))
+            del self._received[self._length :]
+            self._finish((self._status, bytes(self._received)))
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._status is not None and self._length is None and error is None:

@@ -169,6 +169,8 @@ async def _if_awaited(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 def _size(response: web.StreamResponse) -> int:
+    if isinstance(response, replies.InParts):
+        return max(response.held, replies.PIECE + 1)
     body = response.body if isinstance(response, web.Response) else None
     return len(body) if isinstance(body, bytes) else 0
 
@@ -179,13 +181,23 @@ async def _deliver(
     """A long reply goes in pieces, which tells a slow reader from one that has stopped."""
     if request.method == "HEAD" or _size(response) <= replies.PIECE:
         return response
-    assert isinstance(response, web.Response)
-    assert isinstance(response.body, bytes)
-    body = memoryview(response.body)
     stream = web.StreamResponse(status=response.status, headers=response.headers)
-    connection.unsent = stream.content_length = len(body)
     with contextlib.suppress(ConnectionError):
-        await stream.prepare(request)
-        for start in range(0, len(body), replies.PIECE):
-            await stream.write(body[start : start + replies.PIECE])
+        if isinstance(response, replies.InParts):
+            await stream.prepare(request)
+            async for part in response.parts:
+                connection.unsent = response.held + len(part)
+                await _write(stream, part)
+                del part  # before the next is made
+        else:
+            assert isinstance(response, web.Response)
+            assert isinstance(response.body, bytes)
+            connection.unsent = stream.content_length = len(response.body)
+            await stream.prepare(request)
+            await _write(stream, response.body)
     return stream
+
+
+async def _write(stream: web.StreamResponse, data: bytes) -> None:
+    for start in range(0, len(data), replies.PIECE):
+        await stream.write(data[start : start + replies.PIECE])

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -14,12 +14,12 @@ from rankwatch.agent import memory
 from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.cluster.asking import DEADLINE
 from rankwatch.agent.cluster.client import JobClient
-from rankwatch.agent.evidence import profiles, questions, stacks
+from rankwatch.agent.evidence import profiles, questions, stacks, traces
 from rankwatch.agent.evidence.gather import Answers, Question, by_reason
 from rankwatch.agent.host import Host
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.web import doctor, queries
-from rankwatch.agent.web.replies import as_json, download, too_many
+from rankwatch.agent.web.replies import InParts, as_json, download, download_headers, too_many
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.options import SOURCE_NAME
 from rankwatch.ranks import in_words, to_ranges
@@ -37,25 +37,32 @@ class EvidenceRoutes:
         self._host = host
         self._profiling: set[str] = set()
 
-    async def trace(self, request: web.Request) -> web.Response:
+    async def trace(self, request: web.Request) -> web.StreamResponse:
         job, query = self._select(request, ["json", "pickle", "tar", "perfetto"])
         if query.format == "pickle" and query.rank is None:
             raise queries.bad("format=pickle is one rank's file: add rank=N, or use format=tar")
         if len(query.ranks or range(job.world_size or 0)) > _MAX_TRACES:
             raise queries.bad(f"ask for at most {_MAX_TRACES} traces, such as rank=0-1023")
-        answers = await _ask(request, job, questions.TRACE, query)
+        deadline = DEADLINE + traces.deadline(job.workers.values())
+        answers = await _ask(request, job, questions.TRACE, query, deadline)
         found, errors, rank = answers.found, answers.errors, query.rank
+        held = sum(map(len, found.values()))
+        if query.format in ("tar", "perfetto") and not found:
+            lines = [
+                f"{in_words(ranks)}: no trace: {why}\n" for why, ranks in by_reason(errors).items()
+            ]
+            raise web.HTTPServiceUnavailable(text="".join(lines))
         if query.format == "tar":
-            return download(await asyncio.to_thread(trace.to_tar, found), "trace.tar", errors)
+            return InParts(_tar(found), held, download_headers("trace.tar", errors))
         if query.format == "perfetto":
             return download(await asyncio.to_thread(_timeline, found), "collectives.json", errors)
-        encode = trace.to_pickle if query.format == "pickle" else trace.to_json
-        encoded = {n: await memory.one_at_a_time(encode, one) for n, one in found.items()}
         if rank is None:
-            return _as_json(job, answers, ranks={n: msgspec.Raw(one) for n, one in encoded.items()})
+            return InParts(_whole_job(job.run, answers), held, {"Content-Type": "application/json"})
         if query.format == "pickle":
-            return download(encoded[rank], f"rank_{rank}")
-        return as_json(msgspec.Raw(encoded[rank]))
+            return download(
+                await memory.one_at_a_time(trace.to_pickle, found[rank]), f"rank_{rank}"
+            )
+        return as_json(msgspec.Raw(await memory.one_at_a_time(trace.to_json, found[rank])))
 
     async def stacks(self, request: web.Request) -> web.Response:
         job, query = self._select(request, ["text", "json"], ["rank", "native", "subprocesses"])
@@ -159,8 +166,24 @@ def _wanted(job: JobClient, query: queries.Query) -> frozenset[int] | None:
     return query.ranks and frozenset(filter(job.has_rank, query.ranks))
 
 
-def _timeline(traces: Mapping[int, bytes]) -> bytes:
-    spans = {rank: timeline.spans(read_dump(trace.to_json(one))) for rank, one in traces.items()}
+async def _tar(found: Mapping[int, bytes]) -> AsyncIterator[bytes]:
+    for rank, packed in found.items():
+        yield await memory.one_at_a_time(trace.to_tar_member, rank, packed)
+    yield trace.END_OF_TAR
+
+
+async def _whole_job(run: str, answers: Answers[bytes]) -> AsyncIterator[bytes]:
+    """In the shape of ``_as_json``."""
+    about = {"run": run, "no_data": list(answers.errors), "errors": answers.errors}
+    yield msgspec.json.encode(about).removesuffix(b"}") + b',"ranks":{'
+    for index, (rank, packed) in enumerate(answers.found.items()):
+        yield b'%s"%d":' % (b"," if index else b"", rank)
+        yield await memory.one_at_a_time(trace.to_json, packed)
+    yield b"}}\n"
+
+
+def _timeline(found: Mapping[int, bytes]) -> bytes:
+    spans = {rank: timeline.spans(read_dump(trace.to_pickle(one))) for rank, one in found.items()}
     return timeline.of_collectives(spans, is_live=True)
 
 

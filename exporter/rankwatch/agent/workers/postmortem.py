@@ -51,7 +51,8 @@ class Postmortem:
                 self._saved[path.name.removeprefix(runtime.LAST_TRACE)] = path.read_bytes()
 
     def traces(self) -> list[Part]:
-        saved = {name: Part.of(name, dump, frames=True) for name, dump in self._saved_dumps()}
+        dumps = self._saved_dumps()
+        saved = {name: Part.of(name, dump.source, frames=True) for name, dump in dumps}
         return list((self.rescued | saved).values())
 
     def recordings(self) -> dict[str, Recording]:

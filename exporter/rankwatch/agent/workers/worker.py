@@ -15,7 +15,7 @@ from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.agent.recorders.base import ReadPolicy, Recorder
 from rankwatch.agent.recorders.recorder_set import RecorderSet
-from rankwatch.agent.recorders.requests import Read, Request
+from rankwatch.agent.recorders.requests import Request
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
 from rankwatch.agent.sources.host import HostEvidence
@@ -383,8 +383,7 @@ class Worker:
 
     async def read_trace(self, request: Request) -> Part:
         self._observe(request, dump := await request.send(self.client))
-        is_complete = request.gives is Read.EVERYTHING
-        return Part.of(request.backend, dump, frames=request.frames, complete=is_complete)
+        return request.as_part(dump.source)
 
     def _observe(self, request: Request, dump: Dump) -> None:
         self.poll()  # the dump may show groups that the journal has only just announced

@@ -17,8 +17,8 @@ import rankwatch
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.asking import DEADLINE
 from rankwatch.agent.cluster.client import JobClient
-from rankwatch.agent.evidence import questions, stacks
-from rankwatch.agent.evidence.gather import Answers, Question, by_reason
+from rankwatch.agent.evidence import questions, stacks, traces
+from rankwatch.agent.evidence.gather import Answers, Question, by_reason, is_late
 from rankwatch.agent.monitor.incident_trigger import Incident
 from rankwatch.agent.sinks.incidents import storage
 from rankwatch.catalogue import State
@@ -44,6 +44,7 @@ class Capture:
         self._job = job
         self._workers = dict(job.workers)
         self._has_verdict = False
+        self._traced: set[int] = set()
         self._settings = job.settings
         self._max_bytes = job.settings.incident_bytes or DEFAULT_INCIDENT_BYTES
         began = datetime.datetime.fromtimestamp(time.time(), datetime.timezone.utc)
@@ -71,7 +72,7 @@ class Capture:
             )
             await self._save_stacks_of_children(*await event.diagnosis())
             await self._save_native_stacks(*await event.diagnosis())
-            self._manifest.complete = self.problem is None
+            self._manifest.complete = self.problem is None and not self._has_missed_a_trace()
             await self._save_report()
             await self._save_manifest()
             if self._has_verdict:  # an incident that could not be written must not cost an old one
@@ -145,9 +146,10 @@ class Capture:
             saved.set()
             return
         plain, framed = questions.INCIDENT_TRACES[self._manifest.trigger == "request"]
-        await self._step("trace", plain, order, self._write_traces)
+        limit = DEADLINE + traces.deadline(self._workers.values())
+        await self._step("trace", plain, order, self._write_traces, limit)
         await self._step("stacks", questions.STACKS, order, self._write_stacks)
-        await self._step("trace-with-frames", framed, order, self._write_traces)
+        await self._step("trace-with-frames", framed, order, self._write_traces, limit)
         saved.set()
         await self._step("workers", questions.DETAILS, order, self._write_json)
         await self._step("hosts", questions.HOST, order, self._write_hosts)
@@ -155,10 +157,15 @@ class Capture:
         for name in sorted({n for w in self._workers.values() for n in w.user_sources}):
             await self._step(f"source-{name}", questions.user_source(name), order, self._write_json)
         await self._step_again("stacks", questions.STACKS, self._write_stacks, order)
-        await self._step_again("trace-with-frames", framed, self._write_traces, order)
+        await self._step_again("trace-with-frames", framed, self._write_traces, order, limit)
 
     async def _step_again(
-        self, name: str, question: Question[Any], write: _Write, ranks: Collection[int]
+        self,
+        name: str,
+        question: Question[Any],
+        write: _Write,
+        ranks: Collection[int],
+        deadline: float = DEADLINE,
     ) -> None:
         """Ask again those that missed the deadline on a busy host, if they are standing still."""
         details = self._gathered["workers"].found
@@ -169,7 +176,12 @@ class Capture:
         ]
         if missed:
             await asyncio.sleep(_RETRY_AFTER)
-            await self._step(name, question, missed, write)
+            await self._step(name, question, missed, write, deadline)
+
+    def _has_missed_a_trace(self) -> bool:
+        """Whether one that a rank could have given came too late. A frozen rank has none."""
+        errors = self._gathered["trace"].errors
+        return any(is_late(errors[rank]) for rank in errors.keys() - self._traced)
 
     def _choose(self, step: str, ranks: Collection[int], verdict: Verdict) -> list[int]:
         chosen = _nearest(ranks, verdict)
@@ -225,10 +237,12 @@ class Capture:
         else:
             self._manifest.missing.pop(name, None)
 
-    async def _write_traces(self, step: str, traces: Mapping[int, bytes]) -> None:
-        for rank, packed in traces.items():
+    async def _write_traces(self, step: str, found: Mapping[int, bytes]) -> None:
+        for rank, packed in found.items():
             pickled = await memory.one_at_a_time(trace.to_pickle, packed)
-            if not await self._write(f"rank_{rank}", pickled):
+            if await self._write(f"rank_{rank}", pickled):
+                self._traced.add(rank)
+            else:
                 self._gathered[step].errors[rank] = "it could not be written"
 
     async def _write_json(self, step: str, found: Mapping[int, Any]) -> None:
