@@ -86,6 +86,8 @@ class Rank(_Process):
         super().__init__(job, directory, host=host.name, launcher=launcher)
         self.rank, self.trains, self.holds_gil, self.next_op = rank, True, False, "all_reduce"
         self.calls, self.requests = [], []
+        self.frames_take = self.entries_take = 0
+        """The seconds for a read through the probe with frames, and for one through the server."""
         self.stack = None
         """Pairs of function and file, innermost first, that replace its usual stack."""
         self.bytes_per_second = self.bytes_moved = self.p2p_seq_id = 0
@@ -164,6 +166,8 @@ class Rank(_Process):
                 while self.holds_gil:  # noqa: ASYNC110
                     await asyncio.sleep(STEP)
                 self.requests.append(words[0])
+                if words[0] == "frames" and self.frames_take:
+                    await asyncio.sleep(self.frames_take)
                 header, parts = self._probe_reply(*words)
                 header["parts"] = {name: len(part) for name, part in parts.items()}
                 writer.write(json.dumps(header).encode() + b"\n" + b"".join(parts.values()))
@@ -195,6 +199,8 @@ class Rank(_Process):
             if handler == trace:
                 entries = parse_qs(url.query).get("includecollectives") != ["false"]
                 self.requests += [f"{handler} with entries"] * entries
+                if entries and self.entries_take:
+                    await asyncio.sleep(self.entries_take)
                 body = self.dump(entries=entries, only_unfinished=self._kind == "hook")
             else:
                 reply = self.replies[handler] if handler else [trace, *self.replies]

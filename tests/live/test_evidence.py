@@ -126,6 +126,8 @@ def test_a_stopped_rank_is_listed_and_the_rest_still_answer(site, ranks):
         reply = site.answer("/trace", lambda reply: len(reply.json()["ranks"]) >= 2).json()
         assert (sorted(reply["ranks"]), reply["no_data"]) == (["0", "1"], [2])
         becomes(lambda: site.get("/trace?format=tar").headers[NO_DATA], "2")
+        named = 'attachment; filename="trace-without-rank-2.tar"'
+        becomes(lambda: site.get("/trace?format=tar").headers.get("Content-Disposition"), named)
         alone = site.get("/trace?rank=2")
         assert alone.status == 503
         assert alone.text == "rank 2: trace unavailable: the process is stopped\n"

@@ -33,6 +33,32 @@ def test_a_hang_is_saved_once_at_the_threshold(start_job, kind):
     assert notice.endswith(f"rankwatch diagnose {incident}")
 
 
+def test_a_full_ring_gets_more_time_and_its_reader_is_not_blamed(start_job):
+    job = start_job()
+    for rank in job.ranks:
+        rank.calls, rank.frames_take = rank.calls[:1] * 2000, 2.9
+    job.done = 2000
+    job.run_for(3)
+    hang(job)
+    states = set()
+    for _ in range(60):
+        job.run_for(0.25)
+        states |= set(job.hosts[0].metrics().states().values())
+    manifest = read(job.incidents()[0], "incident.json")
+    assert (manifest["complete"], manifest["missing"].get("trace-with-frames")) == (True, None)
+    assert states == {"stuck", "idle"}
+
+
+def test_an_incident_is_not_complete_if_a_trace_came_too_late(start_job):
+    job = start_job()
+    job.ranks[2].trains = False
+    job.run_for(15)
+    job.ranks[3].entries_take = job.ranks[3].frames_take = 600
+    job.run_for(60)
+    manifest = read(job.incidents()[0], "incident.json")
+    assert (manifest["complete"], list(manifest["missing"]["trace"])) == (False, ["3"])
+
+
 def test_a_second_hang_has_an_incident_of_its_own(start_job):
     job = start_job()
     hang(job)
