@@ -8,11 +8,13 @@ import hashlib
 import json
 import os
 import time
+import zlib
 from pathlib import Path
 
 import msgspec
 
 from rankwatch import runtime
+from rankwatch.agent.transport.channels import SLIGHT
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.cli.app import main
 
@@ -20,10 +22,12 @@ REPLIES = Path(os.environ["REPLIES"])
 _make_client = WorkerClient.__init__
 
 
-def write_down(worker, line, parts):
+def write_down(worker, line, parts, effort):
     folder, names = REPLIES / worker.name, {}
     (folder / "bodies").mkdir(parents=True, exist_ok=True)
     for part, body in parts.items():
+        if effort.deflate:
+            body = zlib.decompress(body)
         names[part] = hashlib.sha256(body).hexdigest()[:16]
         (folder / "bodies" / names[part]).write_bytes(body)
     with (folder / "replies.jsonl").open("a") as lines:
@@ -36,15 +40,17 @@ def make_recording_client(client, *args):
     _make_client(client, *args)
     ask, call = client.probe.ask, client.server.call
 
-    async def recorded_ask(request, takes=0):
-        header, parts = await ask(request, takes)
+    async def recorded_ask(request, effort=SLIGHT):
+        header, parts = await ask(request, effort)
         line = {"request": request, "header": msgspec.to_builtins(header)}
-        write_down(client.directory, line, parts)
+        write_down(client.directory, line, parts, effort)
         return header, parts
 
-    async def recorded_call(handler, parameters=None, on_device=False, takes=0):
-        body = await call(handler, parameters, on_device, takes)
-        write_down(client.directory, {"request": handler, "parameters": parameters}, {"": body})
+    async def recorded_call(handler, parameters=None, on_device=False, effort=SLIGHT):
+        body = await call(handler, parameters, on_device, effort)
+        write_down(
+            client.directory, {"request": handler, "parameters": parameters}, {"": body}, effort
+        )
         return body
 
     client.probe.ask, client.server.call = recorded_ask, recorded_call

@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import functools
 import gc
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import TypeVar
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
@@ -30,23 +30,12 @@ async def one_at_a_time(work: Callable[..., _T], *arguments: object) -> _T:
     raise the agent's memory for good. Under the GIL it would be no quicker either.
     """
     # A lock rather than one dedicated thread, whose results would pile up behind a busy loop.
-    async with _turn(asyncio.get_running_loop(), "work"):
+    async with _turn(asyncio.get_running_loop()):
         return await asyncio.to_thread(work, *arguments)
 
 
-@contextlib.asynccontextmanager
-async def large_reply(takes: float) -> AsyncIterator[None]:
-    """Has such replies come one after another. One that takes too long lets the next begin."""
-    loop = asyncio.get_running_loop()
-    await (turn := _turn(loop, "reply")).acquire()
-    with contextlib.ExitStack() as holding:
-        holding.callback(turn.release)
-        holding.callback(loop.call_later(takes, holding.close).cancel)
-        yield
-
-
-@functools.lru_cache(maxsize=2)
-def _turn(_: asyncio.AbstractEventLoop, purpose: str) -> asyncio.Lock:
+@functools.lru_cache(maxsize=1)
+def _turn(_: asyncio.AbstractEventLoop) -> asyncio.Lock:
     return asyncio.Lock()
 
 

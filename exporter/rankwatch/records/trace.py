@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,7 @@ class Trace:
                 config[names.get(name, name)] = {**described, "name": names.get(name, name)}
             for pg_id, counters in (raw.get("pg_status") or {}).items():
                 status[str(int(pg_id) + shift)] = {k: int(v) for k, v in counters.items()}
-            for entry in raw.get("entries") or ():
+            for entry in _using_up(list(raw.pop("entries", None) or ())):
                 name, desc = entry["process_group"]
                 moved = {
                     **entry,
@@ -128,6 +128,13 @@ class Trace:
             for name, group in self.groups.items()
             if any(backend.name in taken for backend in group.backends)
         }
+
+
+def _using_up(items: list[Any]) -> Iterator[Any]:
+    """Each item is freed once it has been used, so the list and its copy are never both held."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 def _unpack(packed: bytes) -> Any:

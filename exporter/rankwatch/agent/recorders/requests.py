@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
 from rankwatch.agent import memory
-from rankwatch.agent.transport.channels import Unavailable
+from rankwatch.agent.transport.channels import SLIGHT, Effort, Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.records.dump import Dump, read_dump, read_status_samples
 from rankwatch.records.replies import ProbeHeader
@@ -54,27 +54,30 @@ class Request:
 
     async def send(self, worker: WorkerClient) -> Dump:
         if self.is_for_status:
-            return read_dump(await self._fetch(worker))
+            return read_dump(await self._fetch(worker, SLIGHT))
         return await self.send_for(worker, read_dump)
 
     async def send_for(self, worker: WorkerClient, use: Callable[[bytes], _T]) -> _T:
-        # Reads through the probe are never taken in turns, since each holds up the whole job.
-        is_large = self.handler is not None and self.entries > _LARGE
-        async with memory.large_reply(self.takes) if is_large else contextlib.nullcontext():
-            return await memory.one_at_a_time(use, await self._fetch(worker))
+        effort = Effort(self.takes, deflate=self.entries > _LARGE)
+        reply = await self._fetch(worker, effort)
+        is_deflated = effort.deflate and bool(reply)
+        return await memory.one_at_a_time(
+            lambda: use(zlib.decompress(reply) if is_deflated else reply)
+        )
 
     def as_part(self, reply: bytes) -> Part:
         is_complete = self.gives is Read.EVERYTHING
         return Part.of(self.backend, reply, frames=self.frames, complete=is_complete)
 
-    async def _fetch(self, worker: WorkerClient) -> bytes:
+    async def _fetch(self, worker: WorkerClient, effort: Effort) -> bytes:
         if self.handler:
-            arguments = self.handler, self.parameters, self.calls_device
-            return await worker.server.call(*arguments, takes=self.takes)
+            return await worker.server.call(
+                self.handler, self.parameters, self.calls_device, effort
+            )
         if worker.probe_is_late:
             raise Unavailable("Python cannot run in the worker")
         line = f"{'frames' if self.frames else 'entries'} {self.backend}"
-        return (await worker.probe.ask(line, takes=self.takes))[1].get(self.backend, b"")
+        return (await worker.probe.ask(line, effort))[1].get(self.backend, b"")
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import functools
 import os
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 from rankwatch import runtime
+from rankwatch.agent.transport.bodies import Body
 from rankwatch.agent.transport.exchange import exchange
 from rankwatch.records import RecordError
 from rankwatch.records.replies import ProbeHeader, read_handlers, read_probe_header
@@ -23,10 +24,23 @@ from rankwatch.records.replies import ProbeHeader, read_handlers, read_probe_hea
 _T = TypeVar("_T")
 # A heartbeat lists each Gloo group, and asyncio's 64 KB would hold only a few thousand.
 _MAX_HEADER = 4 << 20
+_PIECE = 1 << 18
 
 
 class Unavailable(Exception):
     """A worker cannot give what was asked. The message says why, for a person."""
+
+
+class Effort(NamedTuple):
+    """What a request for many entries needs."""
+
+    seconds: float = 0.0
+    """How long the worker may take, before its silence counts."""
+    deflate: bool = False
+    """Whether the reply is returned compressed."""
+
+
+SLIGHT = Effort()
 
 
 class _Handle:
@@ -115,8 +129,10 @@ class ProbeChannel(_Channel):
     socket_name = runtime.PROBE_SOCKET
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def ask(self, request: str, takes: float = 0) -> tuple[ProbeHeader, dict[str, bytes]]:
-        header, parts = await self._send(lambda: self._exchange(request), takes)
+    async def ask(
+        self, request: str, effort: Effort = SLIGHT
+    ) -> tuple[ProbeHeader, dict[str, bytes]]:
+        header, parts = await self._send(lambda: self._exchange(request, effort), effort.seconds)
         if header.error:
             raise Unavailable(header.error)
         return header, parts
@@ -125,7 +141,7 @@ class ProbeChannel(_Channel):
         await super().close()
         self._hang_up()
 
-    async def _exchange(self, request: str) -> tuple[ProbeHeader, dict[str, bytes]]:
+    async def _exchange(self, request: str, effort: Effort) -> tuple[ProbeHeader, dict[str, bytes]]:
         try:
             if not self._streams:
                 path = self._socket_path()
@@ -133,7 +149,9 @@ class ProbeChannel(_Channel):
             reader, writer = self._streams
             writer.write(f"{request}\n".encode())
             header = read_probe_header(await reader.readline())
-            return header, {name: await reader.readexactly(n) for name, n in header.parts.items()}
+            return header, {
+                name: await _read(reader, n, effort) for name, n in header.parts.items()
+            }
         except (OSError, EOFError, RecordError, ValueError) as error:
             self._hang_up()
             raise Unavailable(f"the probe does not answer ({error})") from None
@@ -142,6 +160,13 @@ class ProbeChannel(_Channel):
         if self._streams:
             self._streams[1].close()
             self._streams = None
+
+
+async def _read(reader: asyncio.StreamReader, size: int, effort: Effort) -> bytes:
+    body = Body(deflate=effort.deflate)
+    while body.size != size:
+        body.add(await reader.readexactly(min(size - body.size, _PIECE)))
+    return body.take()
 
 
 class ServerChannel(_Channel):
@@ -165,19 +190,19 @@ class ServerChannel(_Channel):
         handler: str,
         parameters: Mapping[str, str] | None = None,
         on_device: bool = False,
-        takes: float = 0,
+        effort: Effort = SLIGHT,
     ) -> bytes:
         async def request() -> bytes:
             self.is_on_device = on_device
             try:
-                return await self._exchange("POST", handler, parameters)
+                return await self._exchange("POST", handler, parameters, effort.deflate)
             finally:
                 self.is_on_device = False
 
-        return await self._send(request, takes)
+        return await self._send(request, effort.seconds)
 
     async def _exchange(
-        self, method: str, handler: str, parameters: Mapping[str, str] | None
+        self, method: str, handler: str, parameters: Mapping[str, str] | None, deflate: bool = False
     ) -> bytes:
         # An idle connection is not kept: the server would poll it, at the worker's expense.
         connect = asyncio.get_running_loop().create_unix_connection
@@ -187,7 +212,9 @@ class ServerChannel(_Channel):
         try:
             with self._delaying_exit():
                 to_worker = functools.partial(connect, path=self._socket_path())
-                status, body = await exchange(to_worker, method, url, {"Host": "worker"})
+                status, body = await exchange(
+                    to_worker, method, url, {"Host": "worker"}, deflate=deflate
+                )
         except OSError as error:
             raise Unavailable(f"torch's worker server does not answer ({error})") from None
         if status != 200:

@@ -8,6 +8,8 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 
+from rankwatch.agent.transport.bodies import Body
+
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 Reply = tuple[int, bytes]
 
@@ -18,12 +20,21 @@ _LENGTH = re.compile(rb"\r\ncontent-length: *([0-9]{1,18})", re.IGNORECASE)
 
 
 async def exchange(
-    connect: Connect, method: str, path: str, headers: Mapping[str, str], body: bytes = b""
+    connect: Connect,
+    method: str,
+    path: str,
+    headers: Mapping[str, str],
+    body: bytes = b"",
+    *,
+    deflate: bool = False,
 ) -> Reply:
-    """The status and the body. Every failure is an OSError, and the caller sets the deadline."""
+    """The status and the body. Every failure is an OSError, and the caller sets the deadline.
+
+    With ``deflate``, the body of a reply with status 200 is returned compressed.
+    """
     fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     head = f"{method} {path} HTTP/1.1\r\n{fields}Content-Length: {len(body)}\r\nConnection: close"
-    reader = _Reader(head.encode() + b"\r\n\r\n" + body)
+    reader = _Reader(head.encode() + b"\r\n\r\n" + body, deflate)
     try:
         await connect(lambda: reader)
         reply = await reader.reply
@@ -36,12 +47,12 @@ async def exchange(
 
 
 class _Reader(asyncio.Protocol):
-    def __init__(self, request: bytes) -> None:
+    def __init__(self, request: bytes, deflate: bool) -> None:
         self.reply: asyncio.Future[Reply | str] = asyncio.get_running_loop().create_future()
         """Or why there is none."""
         self.transport: asyncio.WriteTransport | None = None
-        self._request = request
-        self._received = bytearray()
+        self._request, self._deflate = request, deflate
+        self._head, self._body = b"", Body()
         self._status: int | None = None
         self._length: int | None = None
 
@@ -51,36 +62,38 @@ class _Reader(asyncio.Protocol):
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
-        self._received += data
         if self._status is None:
-            self._read_head()
-        if self._status is None:
+            data = self._read_head(data)
+        if self._status is None or self.reply.done():
             return
-        if max(self._length or 0, len(self._received)) > _MAX_BODY:
+        body = self._body
+        body.add(data if self._length is None else data[: self._length - body.size])
+        if max(self._length or 0, body.size) > _MAX_BODY:
             self._finish(f"the reply is over {_MAX_BODY >> 20} MB")
-        elif self._length is not None and len(self._received) >= self._length:
-            del self._received[self._length :]
-            self._finish((self._status, bytes(self._received)))
+        elif body.size == self._length:
+            self._finish((self._status, body.take()))
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._status is not None and self._length is None and error is None:
-            self._finish((self._status, bytes(self._received)))
+            self._finish((self._status, self._body.take()))
         else:
             self._finish("the connection was closed before the reply was whole")
 
-    def _read_head(self) -> None:
-        end = self._received.find(b"\r\n\r\n", 0, _MAX_HEAD)
-        if end < 0 and len(self._received) < _MAX_HEAD:
-            return
-        head = bytes(self._received[: max(end, 0)])
+    def _read_head(self, data: bytes) -> bytes:
+        """Returns what follows the head, once that is whole."""
+        self._head += data
+        end = self._head.find(b"\r\n\r\n", 0, _MAX_HEAD)
+        if end < 0 and len(self._head) < _MAX_HEAD:
+            return b""
+        head, rest, self._head = self._head[: max(end, 0)], self._head[end + 4 :], b""
         if not (status := _STATUS.match(head)):
             self._finish("the reply is not HTTP")
-            return
+            return b""
         length = _LENGTH.search(head)
         self._status, self._length = int(status[1]), int(length[1]) if length else None
-        del self._received[: end + 4]
+        self._body = Body(deflate=self._deflate and self._status == 200)
+        return rest
 
     def _finish(self, reply: Reply | str) -> None:
         if not self.reply.done():
             self.reply.set_result(reply)
-        self._received.clear()
