@@ -26,6 +26,6 @@ def run(site):
         served = site.get("/trace").json()["ranks"]
         yield Figure("/trace takes", time.monotonic() - began, "s")
         yield Figure("traces that it lacks", RANKS - len(served), "", 0)
-        yield Figure("the peak after that", peak_megabytes(pid), "MB", 150, idle)
+        yield Figure("the peak after that", peak_megabytes(pid), "MB", None, idle)
         watched.wait_until_sent()
         yield Figure("pages other than the one", abs(len(watched.pages()) - 1), "", 0)

@@ -2,10 +2,12 @@
 
 import json
 import signal
+import subprocess
 
 import pytest
 
 from tests.harness.client import blame
+from tests.harness.site import RANKWATCH
 from tests.harness.virtual import KINDS
 
 
@@ -57,6 +59,8 @@ def test_an_incident_is_not_complete_if_a_trace_came_too_late(start_job):
     job.run_for(60)
     manifest = read(job.incidents()[0], "incident.json")
     assert (manifest["complete"], list(manifest["missing"]["trace"])) == (False, ["3"])
+    said = subprocess.run([*RANKWATCH, "diagnose", *job.incidents()], capture_output=True).stderr
+    assert b"no trace of rank 3: no answer within" in said
 
 
 def test_a_second_hang_has_an_incident_of_its_own(start_job):

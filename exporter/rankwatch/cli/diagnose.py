@@ -99,7 +99,7 @@ def _from_dumps(saved: Incident, found: Iterable[sources.Source], is_one_run: bo
     warnings = list(loaded.warnings)
     verdict = None
     if saved:
-        saved.check_format()
+        saved.check_manifest({snapshot.rank for snapshot in loaded.snapshots})
         verdict = saved.read(incident.VERDICT, Verdict)
         if verdict is None and (snapshots := saved.snapshots()):
             verdict = _diagnose(snapshots, saved.size)

@@ -1,6 +1,7 @@
 """Recognising a saved incident among the files that were named, also when it is partial."""
 
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -44,7 +45,8 @@ class Incident:
             elif not (path.name.endswith(_OTHER_FILES) or path.match("source-*.json")):
                 yield source
 
-    def check_format(self) -> None:
+    def check_manifest(self, traced: Collection[int]) -> None:
+        """``traced`` are the ranks whose traces were found."""
         manifest = self.read(incident.MANIFEST, _Header)
         if manifest and manifest.format > incident.FORMAT:
             raise Unusable(
@@ -52,6 +54,12 @@ class Incident:
             )
         if not (manifest and manifest.complete):
             self.warnings.append("the incident is partial: its capture did not finish")
+        for listed, why in manifest.missing.get("trace", {}).items() if manifest else ():
+            with contextlib.suppress(ValueError):
+                if lacking := ranks.from_ranges(listed).difference(traced):
+                    self.warnings.append(
+                        f"the incident has no trace of {ranks.in_words(lacking)}: {why}"
+                    )
 
     def snapshots(self) -> list[Snapshot] | None:
         return self.read(incident.SNAPSHOTS, list[Snapshot], _check)
@@ -108,3 +116,4 @@ class _Worker(msgspec.Struct):
 class _Header(msgspec.Struct):
     format: int
     complete: bool = False
+    missing: dict[str, dict[str, str]] = {}

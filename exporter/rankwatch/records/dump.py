@@ -23,6 +23,7 @@ MAX_MEMBERSHIPS = 20_000_000
 _MAX_VALUES_PER_BYTE, _MAX_CHARACTERS_PER_BYTE, _MAX_CHARACTERS = 16, 500, 1 << 30
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 _TOO_SHARED = "it repeats its own parts far more often than a dump does"
+_SLICE = 2000
 _CONTAINERS = {dict, list, tuple}
 
 Sizes = tuple[Annotated[tuple[Int64, ...], msgspec.Meta(max_length=256)], ...]
@@ -149,6 +150,7 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
         if not isinstance(raw, dict) or not raw.keys() & {"entries", "pg_status", "pg_config"}:
             raise ValueError("it has neither entries nor process groups")
         _check_extent(_with_one_entry(raw) if is_confined else raw, len(data), may_share)
+        _convert_in_place(raw.get("entries"))
         body = msgspec.convert(raw, _Body, strict=False, str_keys=True)
         config = _configs(body.pg_config or {})
         if body.entries and not body.entries[0].profiling_name:
@@ -198,6 +200,14 @@ def without_byte_order_mark(data: bytes) -> bytes:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # saved by PowerShell
         data = data.decode("utf-16").encode()
     return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _convert_in_place(entries: object) -> None:
+    """So that a large ring is never held twice, as dictionaries and as entries."""
+    if isinstance(entries, list) and len(entries) > _SLICE:
+        for start in range(0, len(entries), _SLICE):
+            part = slice(start, start + _SLICE)
+            entries[part] = msgspec.convert(entries[part], list[Entry], strict=False, str_keys=True)
 
 
 def _with_one_entry(raw: dict[str, Any]) -> dict[str, Any]:

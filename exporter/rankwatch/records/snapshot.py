@@ -109,6 +109,17 @@ class Track(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     issued: int | None = None
     """How many collectives it has called, where that can be more than it has enqueued."""
 
+    def shortened(self, history: int) -> "Track":
+        """With only that many of its finished operations."""
+        recent = self.finished_calls[-history:]
+        index = {old: new for new, old in enumerate(dict.fromkeys(recent))}
+        return msgspec.structs.replace(
+            self,
+            finished=self.finished[-history:],
+            finished_calls=tuple(index[old] for old in recent),
+            calls=tuple(self.calls[old] for old in index),
+        )
+
 
 class LastCall(msgspec.Struct, frozen=True, gc=False):
     group: str

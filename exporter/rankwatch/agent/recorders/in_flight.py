@@ -8,7 +8,7 @@ A CPU goes on enqueuing behind a GPU that is stuck. That leaves the oldest entri
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,8 @@ from rankwatch.records.tracks import Operation, Recording, Script, reduce
 _MAX_UNCONFIRMED = 4.0
 # The status lists every group that the process ever used. This many dead ones are remembered.
 _SPARE_IDS = 1000
+# Of a larger ring, only this many finished operations of each group are kept.
+_HISTORY = 2000
 _CLOCK_TOLERANCE = 1.0
 _MAX_READ_TIME = 60.0
 
@@ -206,7 +208,8 @@ class InFlightTracker:
         has_more = ring.has_frames or (ring.is_complete and not self._has_frames)
         if has_more or (shown, self._groups) != self._recorded:
             newer = reduce(ring.dump, self._renewed_since, script=self.script)
-            self.recording = newer.with_sites_of(self.recording)
+            tracks = {name: track.shortened(_HISTORY) for name, track in newer.tracks.items()}
+            self.recording = replace(newer, tracks=tracks).with_sites_of(self.recording)
             self._recorded, self._has_frames = (shown, self._groups), ring.has_frames
 
     def note_progress(self, at: float) -> None:

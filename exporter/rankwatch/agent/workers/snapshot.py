@@ -38,7 +38,7 @@ def build(
         track = track if track.pending else waits.get(name, track)
         if end and end.has_left:
             track = msgspec.structs.replace(track, pending=())
-        shown[name] = track if history is None else _shortened(track, history)
+        shown[name] = track if history is None else track.shortened(history)
     recordings = {one.backend: one.in_flight.recording for one in recorders} | saved
     newest = max(recordings.values(), key=lambda found: found.newest_ns, default=Recording({}))
     site, blocked = None, None
@@ -153,14 +153,3 @@ def group_tracks(
             track = msgspec.structs.replace(track, **known, **more, issued=issued)
             found[f"{group.name}:{backend}" if is_second else group.name] = track, is_complete
     return found
-
-
-def _shortened(track: Track, history: int) -> Track:
-    recent = track.finished_calls[-history:]
-    index = {old: new for new, old in enumerate(dict.fromkeys(recent))}
-    return msgspec.structs.replace(
-        track,
-        finished=track.finished[-history:],
-        finished_calls=tuple(index[old] for old in recent),
-        calls=tuple(track.calls[old] for old in index),
-    )
