@@ -54,6 +54,16 @@ def example_pods(cluster):
     return {job: [pod for pod in pods if job in pod["metadata"]["labels"].values()] for job in JOBS}
 
 
+def test_the_incidents_server_is_admitted_under_the_restricted_profile(cluster):
+    objects = rendered(yaml.safe_load((CHART / "ci/incidents-values.yaml").read_text()))
+    deployment = objects["Deployment"][0]
+    pod = {"apiVersion": "v1", "kind": "Pod", **deployment["spec"]["template"]}
+    pod["metadata"] = {"name": "incidents", "namespace": deployment["metadata"]["namespace"]}
+    text = yaml.safe_dump_all([deployment, objects["Service"][0], pod])
+    said = cluster.kubectl("create", "--dry-run=server", "--validate=strict", "-f-", text=text)
+    assert said.count("created") == 3
+
+
 def test_install_upgrade_and_uninstall(cluster):
     crds = [f"--filename={path}" for path in needs.recordings("crds").glob("*.yaml")]
     cluster.kubectl("apply", "--server-side", *crds)
