@@ -83,6 +83,17 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
     assert "Timed out" in (folder / "report.html").read_text()
 
 
+@pytest.mark.slow
+def test_the_report_of_a_hang_says_that_it_was_then_cancelled(site):
+    ranks = site.joined_puppets(2, "--stuck-after=3s", "--linger=1s")
+    ranks[0].begin("dist.barrier()")
+    ranks[1].begin(LOAD)
+    (folder,) = until(site.saved)
+    site.job.process.terminate()
+    site.job.wait()
+    becomes(lambda: "The job was cancelled" in (folder / "report.html").read_text(), True)
+
+
 def test_an_hour_later_the_holder_of_a_crashed_jobs_token_gets_the_whole_story(site):
     site.agent()
     token, holder = site.script("sesame", "token"), {"Authorization": "Bearer sesame"}
