@@ -37,38 +37,34 @@ groups:
         end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchRankCulprit{{
-        else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
-        $labels.run }}{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchRankCulprit
     expr: |
       max without (page) (
@@ -116,12 +112,11 @@ groups:
         end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchRankCulprit{{
-        else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
       logs: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
         (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])`
@@ -129,30 +124,27 @@ groups:
         {{ end }}{{ .Labels.pod }} --all-containers{{ end }}{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
-        $labels.run }}{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchCollectiveStuck
     expr: |
       max without (page, cause) (
@@ -194,30 +186,26 @@ groups:
         $job | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{
         end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{
         end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchInitStuck
     expr: |
       max without (page, cause) (
@@ -250,30 +238,26 @@ groups:
         | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
         }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end
-        }}'
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{
+        end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchCollectiveNearTimeout
     expr: |
       max without (page) (
@@ -304,30 +288,26 @@ groups:
         | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
         }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
         end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       max without (page) (
@@ -369,12 +349,12 @@ groups:
         end }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{
-        else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end
+        }}'
       logs: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
         (index $labels "pod_key") }}{{ with printf `last_over_time(torch_job_info{%[2]s, pod!=""}[1d])`
@@ -382,30 +362,27 @@ groups:
         {{ end }}{{ .Labels.pod }} --all-containers{{ end }}{{ end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels
-        "host") (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        "host") (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery
-        $labels.run }}{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
+        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
         "namespace") $labels.run }}{{ $place := printf "%s,host=%q,pod_key=%q" $job (index $labels "host")
-        (index $labels "pod_key") }}{{ with printf `((torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
+        (index $labels "pod_key") }}{{ with printf `(torch_job_info{%[2]s} or on () last_over_time(torch_job_info{%[2]s}[1d]))
         unless on (host) last_over_time(torch_job_page{%[1]s, cause="unreachable"}[11m]) or on () topk(1,
-        last_over_time(torch_job_page_text{%[1]s}[11m]))) unless on (instance, agent) vector(1) or on
-        () torch_job_info{%[1]s}` $job $place | query }}{{ $of := sortByLabel "instance" . | first }}{{
-        $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll
-        "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll
-        ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        last_over_time(torch_job_page_text{%[1]s}[11m]))` $job $place | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       max without (page) (
@@ -433,30 +410,26 @@ groups:
         | query }}{{ with first . }}{{ with label "incident" . }} The incident is saved in {{ . }}{{ end
         }}{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{
         end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/stacks?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(topk(1, last_over_time(torch_job_page_text{%[1]s}[11m])))
-        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
-        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
-        }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
-        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
-        exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `topk(1, last_over_time(torch_job_page_text{%[1]s}[11m]))`
+        $job | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance"
+        $of) (label "agent" $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2"
+        $agent) "29310" }}/trace?run={{ urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" ""
+        $agent }}, through ssh or kubectl exec{{ end }}'
   - record: run:rankwatch_stuck_after_seconds:min
     expr: |
       min by (cluster, namespace, run) (rankwatch_stuck_after_seconds)
@@ -608,27 +581,26 @@ groups:
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchRankCulprit{{ else }}alerts/runbooks/TorchRankCulprit.md{{
+        end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchCollectiveStuck
     expr: |
       (max by (cluster, namespace, run) (instance:torch_collective_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
@@ -650,28 +622,26 @@ groups:
         $job | query }}{{ with first . }} torch times out in {{ printf "%.0f" .Value | humanizeDuration
         }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{ end
-        }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchCollectiveStuck{{ else }}alerts/runbooks/TorchCollectiveStuck.md{{
+        end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchInitStuck
     expr: |
       (max by (cluster, namespace, run) (instance:torch_worker_rendezvous_stuck_seconds:max) unless on (cluster, namespace, run) run:torch_job_paused:max)
@@ -687,27 +657,26 @@ groups:
         for {{ printf "%.0f" $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%[1]s}`
         $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchInitStuck{{ else }}alerts/runbooks/TorchInitStuck.md{{
+        end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchCollectiveNearTimeout
     expr: |
       (run:torch_collective_near_timeout_seconds:min)
@@ -723,28 +692,26 @@ groups:
         $value | humanizeDuration }}.{{ with printf `run:torch_job_verdict:max{%[1]s}` $job | query }}{{
         with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchCollectiveNearTimeout{{ else }}alerts/runbooks/TorchCollectiveNearTimeout.md{{
         end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       (rank_reason:torch_worker_failed_seconds:last5m{reason=~"dead|backend"}
@@ -767,28 +734,26 @@ groups:
         "%.0f" $value | humanizeDuration }}. {{- end }}{{ end }}{{ with printf `run:torch_job_verdict:max{%[1]s}`
         $job | query }}{{ with first . }} The verdict: {{ .Labels.summary }}.{{ end }}{{ end }}'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{ end
-        }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/runbooks/TorchWorkerUnhealthy{{ else }}alerts/runbooks/TorchWorkerUnhealthy.md{{
+        end }}'
       status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
-        $labels "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless
-        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
-        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}http://{{
-        $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+        $labels "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job
+        | query }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of)
+        (label "agent" $of) }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
       stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
       trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
-        "namespace") $labels.run }}{{ with printf `(rankwatch_stuck_after_seconds{%[1]s}) unless on (instance,
-        agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel "instance"
-        . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
-        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
-        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+        "namespace") $labels.run }}{{ with printf `rankwatch_stuck_after_seconds{%[1]s}` $job | query
+        }}{{ $of := sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent"
+        $of) }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
+        urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
+        exec{{ end }}'
   - alert: TorchWorkerUnhealthy
     expr: |
       (

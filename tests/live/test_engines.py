@@ -58,6 +58,9 @@ def every_job():
     yield restarting.exposition(lambda rank: "failed")
     for run in ("saving", "idle", "slow", "restarting"):
         yield line(catalogue.JOB_INFO, 1, run=run, host="node-0", **OWNER)
+    evicted = {"run": "evicted", "host": "llm-1", "pod_key": "k"}
+    yield line(catalogue.JOB_INFO, 1, **evicted, pod="llm-1-x", node="gpu-3")
+    yield line(catalogue.EVICTED, 1, **evicted)
     released = FakeJob("0.1.0", 2)
     yield hung(released) + line(catalogue.CULPRIT, 1, run="0.1.0", host="node-0", **culprit)
 

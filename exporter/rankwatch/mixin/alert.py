@@ -101,7 +101,7 @@ class Alert:
                 "stacks": f"{local}/stacks{_OF_RUN}'{_WHERE}",
                 "trace": f"{local}/trace{_OF_RUN}'{_WHERE}",
             }
-            annotations |= {name: _at_agent(self.agent, text) for name, text in links.items()}
+            annotations |= {name: self._at_agent(self.agent, text) for name, text in links.items()}
         return {
             "alert": self.name,
             "expr": settings.select(tidy(self.expr)),
@@ -119,7 +119,13 @@ class Alert:
         file = f"alerts/runbooks/{self.name}.md"
         served = f"{settings.agent_url('{{ $agent }}')}/runbooks/{self.name}"
         query = self.runbook_agent or self.agent
-        return _at_agent(query, served, otherwise=file) if query else file
+        return self._at_agent(query, served, otherwise=file) if query else file
+
+    def _at_agent(self, query: str, text: str, otherwise: str = "") -> str:
+        """A series that came by OTLP may have no ``instance``. Those of a page have ``agent``."""
+        if not self.is_page:
+            query = f"({query}) unless on (instance, agent) vector(1) or on () {JOB_INFO}{{%s}}"
+        return _with(query, _AGENT + text, otherwise)
 
 
 def _finished(templates: Mapping[str, str], settings: Settings) -> dict[str, str]:
@@ -130,12 +136,6 @@ def _finished(templates: Mapping[str, str], settings: Settings) -> dict[str, str
             text = definition * (variable in text) + text
         found[name] = _selected(text, settings)
     return found
-
-
-def _at_agent(query: str, text: str, otherwise: str = "") -> str:
-    """A series that came by OTLP may have no ``instance``. Then the agent's own word is taken."""
-    addressed = f"({query}) unless on (instance, agent) vector(1) or on () {JOB_INFO}{{%s}}"
-    return _with(addressed, _AGENT + text, otherwise)
 
 
 def _selected(template: str, settings: Settings) -> str:
