@@ -174,6 +174,17 @@ def test_a_lost_host_that_comes_back_adds_no_page(watch, lost, heals):
     assert watcher.pages == [unreachable(*(rank.rank for rank in own))]
 
 
+def test_a_lost_host_pages_where_two_replicas_scrape_from_one_address(watch):
+    job, watcher = watch(hosts=2, interval=15)
+    job.run_for(3)
+    job.loop.create_task(watcher._keep_scraping())
+    job.run_for(30)
+    watcher.lose(job.hosts[1])
+    job.ranks[2].trains = False
+    assert watcher.until_paged() <= 45
+    assert watcher.pages == [unreachable(2, 3)]
+
+
 def test_a_page_outlasts_its_leader_and_the_next_agent_closes_it(watch):
     job, watcher = watch(hosts=2)
     job.ranks[2].trains = False

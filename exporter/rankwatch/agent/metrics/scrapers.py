@@ -3,12 +3,14 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rankwatch.agent.monitor.readers import LONGEST_INTERVAL
 
 _FORGET_AFTER = 300.0
 _MAX_SCRAPERS = 256
 _OVERDUE_AFTER = 1.5  # intervals
+_READS_KEPT = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Scrapers:
         """When the agent last listed itself for discovery, if it is listed."""
 
     def record(self, scraper: Scraper, now: float) -> None:
-        times = self._times.pop(scraper, None) or deque(maxlen=2)
+        times = self._times.pop(scraper, None) or deque(maxlen=_READS_KEPT)
         times.append(now)
         self._times[scraper] = times
         if len(self._times) > _MAX_SCRAPERS:
@@ -87,4 +89,6 @@ class Scrapers:
 
 
 def _interval(seen: deque[float]) -> float:
-    return min(seen[-1] - seen[0], LONGEST_INTERVAL) or LONGEST_INTERVAL
+    """The longest gap, since the replicas behind a proxy look like one uneven scraper."""
+    gaps = (later - earlier for earlier, later in pairwise(seen))
+    return min(max(gaps, default=0.0), LONGEST_INTERVAL) or LONGEST_INTERVAL
