@@ -82,7 +82,8 @@ class Rank(_Process):
     """Enters an all-reduce at every step, for as long as it ``trains``."""
 
     def __init__(self, job, host, rank):
-        directory, launcher = host.directory / f"worker-{rank}-0", host.launcher.directory.name
+        directory = host.directory / f"worker-{rank}-{job.restarts}"
+        launcher = host.launcher.directory.name
         super().__init__(job, directory, host=host.name, launcher=launcher)
         self.rank, self.trains, self.holds_gil, self.next_op = rank, True, False, "all_reduce"
         self.calls, self.requests = [], []
@@ -271,7 +272,7 @@ class VirtualHost:
 class VirtualJob:
     """Four ranks in one group, spread over ``hosts``. ``settings`` are the job's options."""
 
-    size, rank_type = 4, Rank
+    size, rank_type, restarts = 4, Rank, 0
 
     def __init__(self, directory, patch, *, hosts=1, kind="gloo", **settings):
         self.loop, self.kind, self.done, self.processes = _Loop(), kind, 0, {}
@@ -295,11 +296,20 @@ class VirtualJob:
         self.hosts = [VirtualHost(self, f"host{n}", directory / f"host{n}") for n in range(hosts)]
         per_host = self.size // hosts
         self.ranks = [self.rank_type(self, self.hosts[n // per_host], n) for n in range(self.size)]
-        self._write_roster(per_host)
-        self.loop.run_until_complete(self._listen())
+        self._write_roster(self.ranks)
+        self.loop.run_until_complete(self._listen(self.ranks))
         self._training = self.loop.create_task(self._train())
         for host in self.hosts:
             host.start_agent()
+
+    def restart(self, host):
+        """Starts new ranks in the place of a host's dead ones."""
+        per_host, self.done = self.size // len(self.hosts), 0
+        self.restarts += 1
+        own = slice(first := self.hosts.index(host) * per_host, first + per_host)
+        self.ranks[own] = [self.rank_type(self, host, old.rank) for old in self.ranks[own]]
+        self._write_roster(self.ranks[own])
+        self.loop.run_until_complete(self._listen(self.ranks[own]))
 
     def run_for(self, seconds):
         self.loop.run_until_complete(asyncio.sleep(seconds))
@@ -337,7 +347,8 @@ class VirtualJob:
     def _usage(self, pid, **_):
         return proc.Usage(moved=sum(r.bytes_moved for r in self.ranks if r.process.pid == pid))
 
-    def _write_roster(self, per_host):
+    def _write_roster(self, ranks):
+        per_host = self.size // len(self.hosts)
         peers = [
             Peer(
                 Roster(host.address, self.loop.time).own_id,
@@ -350,11 +361,11 @@ class VirtualJob:
             for index, host in enumerate(self.hosts)
         ]
         roster = msgspec.json.encode({"secret": "s", "store_host": "", "peers": peers})
-        for rank in self.ranks:
+        for rank in ranks:
             (rank.directory / runtime.ROSTER).write_bytes(roster)
 
-    async def _listen(self):
-        for rank in self.ranks:
+    async def _listen(self, ranks):
+        for rank in ranks:
             fd = os.open(rank.directory, os.O_RDONLY)
             for name, answer in [
                 (runtime.PROBE_SOCKET, rank.answer_as_probe),

@@ -255,6 +255,26 @@ def test_a_death_stays_open_after_the_job_has_gone(watch):
     assert watcher.firing == {(CULPRIT, "3", "dead"), (UNHEALTHY, "3", "dead")}
 
 
+def test_hosts_that_restart_one_after_the_other_add_no_page_and_the_next_crash_does(watch):
+    job, watcher = watch(hosts=2)
+
+    def crash(culprit):
+        job.ranks[culprit].raise_error("ValueError")
+        job.run_for(0.1)
+        for rank in job.ranks:
+            if rank.is_alive:
+                rank.raise_error("RuntimeError", lost_peer=True)
+        job.run_for(12)
+
+    crash(0)
+    for host in job.hosts:
+        job.restart(host)
+        job.run_for(10)
+    assert watcher.pages == [[(CULPRIT, "0", "dead")]]
+    crash(3)
+    assert (CULPRIT, "3", "dead") in watcher.pages[-1]
+
+
 def test_a_frozen_rank_pages_although_nobody_waits_for_it(watch):
     job, watcher = watch()
     for rank in job.ranks:

@@ -83,17 +83,6 @@ def scrape(job, host):
     return job.loop.run_until_complete(ask())
 
 
-def restart(job):
-    """The harness has one directory for each rank, so the new ranks spell their numbers anew."""
-
-    class Renamed(int):
-        def __format__(self, spec):
-            return f"{int(self)}-again"
-
-    job.ranks, job.done = [job.rank_type(job, job.hosts[0], Renamed(n)) for n in range(2)], 0
-    job.loop.run_until_complete(job._listen())
-
-
 def order_for(job, host):
     workers = tuple(worker.journal.name for worker in host.agent.runs["llm"].values())
     return Order(Stop(Verdict(status=Status.FAILED, summary="so I say"), 30), "stop", workers, 0)
@@ -371,7 +360,7 @@ def test_a_job_that_restarts_in_place_is_scraped_first_and_its_stop_is_shown_aft
     assert scrapes_of_the_page_before_the_stop(job) == 1
     assert (host.named(), host.metrics().reasons()[0]) == ({1: "absent"}, "restarting")
     assert json.loads(host.get("/diagnosis"))["will_restart"]
-    restart(job)
+    job.restart(job.hosts[0])
     job.run_for(2)
     assert (host.named(), host.metrics().reasons()) == ({1: "absent"}, {})
     assert 15 <= job.seconds_until(lambda: not host.named()) <= 20

@@ -81,6 +81,7 @@ class Pages:
         self._due_since = self._well_since = math.inf
         self._shows_at = self._stays_until = self._quiet_until = self._unread_at = -math.inf
         self._saved: Page | None = None
+        self._paged_ends: set[tuple[int, float]] = set()
 
     @property
     def is_delayed(self) -> bool:
@@ -99,12 +100,17 @@ class Pages:
         is_confirmed = bool(due) and (is_sure or now - self._due_since >= _CONFIRM_AFTER)
         page = self.current
         is_draft = page is not None and not (page.is_read or self._is_shared)
+        ends = {(one.rank, one.end.at) for one in found.snapshots if one.end and one.has_failed}
+        # Hosts restart at different moments, and what is left of the last attempt has paged.
+        is_confirmed &= not (self._is_of_past_attempt and ends & self._paged_ends)
         if is_confirmed and (page is None or is_draft or self._is_of_past_attempt):
             fresh = self._make(due, found.verdict, found.has_failure, found.is_partial)
             if page is None or self._is_of_past_attempt or _identity(page) != _identity(fresh):
                 self._open(replace(fresh, delay=_delay(fresh, found)), is_shared=False)
         if not (page := self.current):
             return
+        if not self._is_of_past_attempt:
+            self._paged_ends = ends
         if page_policy.is_ill(found):
             self._well_since = math.inf
             page = replace(page, has_failure=page.has_failure or found.has_failure)
