@@ -75,13 +75,6 @@ class JobClient:
     def user_sources(self) -> list[str]:
         return sorted({name for worker in self.workers.values() for name in worker.user_sources})
 
-    def place_of(self, rank: int) -> tuple[str, str]:
-        """The name of a rank's host, and its pod's IP address. Each is empty if it is not known."""
-        if rank in self.workers:
-            return self.workers[rank].info.hello.host, self.roster.own_pod_ip
-        peers = (peer for peer in reversed(self.roster.others) if rank in from_spans(peer.spans))
-        return next(((peer.hostname, peer.pod_ip) for peer in peers), ("", ""))
-
     def pod_key_of(self, rank: int) -> str:
         """Empty outside Kubernetes."""
         if rank in self.workers or not self.roster.own_pod_key:
