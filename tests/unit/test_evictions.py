@@ -1,5 +1,6 @@
 """Which stops are evictions. tests/cluster has the same on real pods."""
 
+import asyncio
 import os
 import signal
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from rankwatch import runtime
+from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.metrics.scrapers import Scraper
 
 
@@ -55,6 +57,19 @@ def test_pods_that_are_told_ahead_of_the_rest_are_evicted(pods, count, times, ex
     job = pods(count)
     tell_to_stop(job, times)
     assert evicted(job) == expected
+
+
+def test_a_report_that_is_slow_to_arrive_does_not_hide_an_eviction(pods, monkeypatch):
+    job, delays, call = pods(2), [0.9], JobClient.call
+
+    async def slow_at_first(self, peer, verb, *arguments):
+        if verb == "stopping" and delays:
+            await asyncio.sleep(delays.pop())
+        return await call(self, peer, verb, *arguments)
+
+    monkeypatch.setattr(JobClient, "call", slow_at_first)
+    tell_to_stop(job, {1: 0, 0: 1})
+    assert (evicted(job), delays) == ({1}, [])
 
 
 def test_outside_kubernetes_nothing_is_evicted(start_job, monkeypatch):

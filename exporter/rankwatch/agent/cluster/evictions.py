@@ -9,6 +9,7 @@ pods that were told ahead of the rest.
 import asyncio
 import math
 import time
+from collections import Counter
 
 import msgspec
 
@@ -16,6 +17,8 @@ from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.cluster.roster import Peer
 
 _JUDGES = 3
+# A report that is slow to arrive makes its stop seem later, so the quickest of a few counts.
+_REPEATS = 4
 _GAP = 0.6
 _REPORTED_WITHIN = 1.5
 _SHOWN_FOR = 120.0
@@ -34,7 +37,8 @@ class Evictions:
         self._job = job
         self._evicted: dict[Peer, float] = {}
         self._reports: dict[Peer, float] = {}
-        self._reported: float | None = None
+        self._heard_at = -math.inf
+        self._sent: Counter[float] = Counter()
 
     @property
     def recent(self) -> list[Peer]:
@@ -42,35 +46,36 @@ class Evictions:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._reports) or self._own_stop() not in (None, self._reported)
+        own = self._own_stop()
+        return bool(self._reports) or (own is not None and self._sent[own] < _REPEATS)
 
     def receive(self, report: StopReport) -> None:
         """An agent further down the roster does not hear from everyone, and so cannot judge."""
         roster = self._job.roster
-        if len(roster.predecessors) < _JUDGES:
-            at = time.monotonic() - report.seconds_ago
-            self._reports |= {peer: at for peer in roster.others if peer.id == report.agent}
+        pod = next((peer for peer in roster.others if peer.id == report.agent), None)
+        if pod and len(roster.predecessors) < _JUDGES:
+            self._heard_at = time.monotonic()
+            at = self._heard_at - report.seconds_ago
+            self._reports[pod] = min(at, self._reports.get(pod, at))
 
     async def step(self) -> None:
         job, own = self._job, self._own_stop()
-        if own is not None and own != self._reported:
+        if own is not None and self._sent[own] < _REPEATS:
             report = StopReport(job.roster.own_id, time.monotonic() - own)
             calls = (job.call(p, "stopping", report, bool) for p in job.roster.others[:_JUDGES])
             await asyncio.gather(*calls, return_exceptions=True)
-            self._reported = own
-        elif self._reports:
+            self._sent[own] += 1
+        elif self._reports and time.monotonic() - self._heard_at > _REPORTED_WITHIN:
             self._judge(own)
 
     def _judge(self, own: float | None) -> None:
-        """Of the first pods that were told with no gap between them, once no more can follow."""
+        """Of the first pods that were told with no gap between them."""
         job, together = self._job, []
         first = last = min(self._reports.values())
         for pod, at in sorted(self._reports.items(), key=lambda report: report[1]):
             if at - last < _GAP:
                 together.append(pod)
                 last = at
-        if time.monotonic() - last < _GAP + _REPORTED_WITHIN:
-            return
         for pod in together:
             del self._reports[pod]
         was_spared = own is None or own - last >= _GAP
