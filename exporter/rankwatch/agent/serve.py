@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -30,6 +31,10 @@ def serve(lock: AgentLock, options: Options) -> None:
     logs.configure()
     access.log_no_bad_requests()
     memory.configure()
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:  # as in a sidecar, whose root file system is read-only
+        tempfile.tempdir = str(lock.agent_dir.path)
     cert, key, authority = options.tls_cert_file, options.tls_key_file, options.tls_ca_file
     certificates = Certificates(cert, key, authority) if cert else None
     asyncio.run(_serve(lock, Settings(**options.of_job()), certificates))
