@@ -108,5 +108,3 @@ spec:
     command: [torchrun, train.py]
     numNodes: 2
     numProcPerNode: 1
-    env:
-      - {name: RANKWATCH_STUCK_AFTER, value: 5m}

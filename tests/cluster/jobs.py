@@ -14,19 +14,16 @@ from tests.harness.waiting import becomes, until
 
 EXAMPLES = ROOT / "examples/kubernetes"
 NAMESPACE, ROOTS_NAMESPACE = "ml", "baseline"
-_START_TIMEOUT = 240
+_TIMEOUT = 240
 # Importing torch takes a whole core, and a pod that starts far later than its peer is a hang.
 _starting = threading.Semaphore(2)
 
 
 def _objects(example, name, edits):
-    """As a user would edit it: the name, the images, the script and the threshold."""
+    """As a user would edit it: the name, the images and the script."""
     text = (EXAMPLES / f"{example}.yaml").read_text()
     text = re.sub(rf"(name|subdomain): {example}$", rf"\1: {name}", text, flags=re.M)
     text = re.sub(r"registry\.example\.com/(\w+):\S+", r"localhost/\1:test", text)
-    threshold = "- {name: RANKWATCH_STUCK_AFTER, value: 20s}"
-    text = re.sub(r"( *)- \{name: USER.*", rf"\g<0>\n\1{threshold}", text)
-    text = text.replace("STUCK_AFTER, value: 5m", "STUCK_AFTER, value: 20s")
     text = text.replace("requests: {cpu: 500m", "requests: {cpu: 10m")  # to fit on a small node
     for old, new in edits.items():
         assert old in text
@@ -84,7 +81,7 @@ class Job:
             found = self.query(f'torch_worker_state{{%s, state="running", pod!="{without}"}} == 1')
             return {int(labels["rank"]): labels["pod"] for labels, _ in found}
 
-        becomes(lambda: sorted(training()), [0, 1], _START_TIMEOUT)
+        becomes(lambda: sorted(training()), [0, 1], _TIMEOUT)
         self.pods = [pod for _, pod in sorted(training().items())]
 
     def execute(self, rank, *command):
@@ -109,7 +106,7 @@ class Job:
 
     def wait_until_gone(self):
         """Until the rules have seen that no agent of the job is left."""
-        becomes(lambda: self.query("torch_job_info{%s}"), [])
+        becomes(lambda: self.query("torch_job_info{%s}"), [], _TIMEOUT)
         until(lambda: set(self.phases()) <= {"Succeeded", "Failed"})
         self._monitoring.wait_for_evaluation()
 

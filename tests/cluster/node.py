@@ -115,6 +115,8 @@ def _cgroups():
             made.append(group)
             for file in ("cpuset.cpus", "cpuset.mems") if controllers == "cpuset" else ():
                 (group / file).write_text((group.parent / file).read_text())
+            if "cpu" in controllers.split(","):  # or the whole node would weigh as one process
+                (group / "cpu.shares").write_text("8192")
         join = "".join(f"echo $$ > '{group}/cgroup.procs'; " for group in made)
         yield ["sh", "-ec", join + 'exec "$@"', "sh"]
     finally:

@@ -13,6 +13,8 @@ from tests.cluster.jobs import EXAMPLES, ROOTS_NAMESPACE
 from tests.harness.kubernetes_operators import expanded
 from tests.harness.waiting import becomes, until
 
+SOONER = {"ON_STUCK, value: report": "STUCK_AFTER, value: 20s"}
+
 
 def assert_ends_cleanly(job):
     job.wait_until_gone()
@@ -24,7 +26,7 @@ def assert_ends_cleanly(job):
 
 @pytest.mark.parametrize("example", ["job", "job-sidecar", "job-init-container", "trainer"])
 def test_a_hang_is_one_page(start, example):
-    with start(example, f"{example}-hangs") as job:
+    with start(example, f"{example}-hangs", SOONER) as job:
         job.execute(1, "touch", "/tmp/hang")
         (alert,) = until(job.notifications)[0]["alerts"]
         labels, notes = alert["labels"], alert["annotations"]
@@ -65,6 +67,15 @@ def test_the_sidecar_outlives_a_container_that_runs_out_of_memory(start):
         assert alert["labels"].items() >= {"severity": "critical", "pod": job.pods[1]}.items()
         assert "out-of-memory" in alert["annotations"]["description"]
         assert "TorchPodEvicted" not in job.alerts()
+
+
+def test_the_sidecar_sees_a_rank_work_although_its_root_file_system_is_read_only(start):
+    """py-spy writes its samples to a temporary file."""
+    with start("job-sidecar", "works", SOONER) as job:
+        job.execute(1, "touch", "/tmp/work")
+        (alert,) = until(job.notifications)[0]["alerts"]
+        assert alert["labels"]["alertname"] == "TorchJobPaused"
+        assert "working" in alert["annotations"]["description"]
 
 
 def test_the_examples_have_the_variables_that_the_image_prints(cluster):

@@ -59,7 +59,7 @@ def _of_trainjob(name, trainer, runtime):
     node |= {key: trainer[key] for key in ("image", "command", "args") if key in trainer}
     index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
     added = [
-        *trainer["env"],
+        *trainer.get("env", []),
         {"name": "PET_NNODES", "value": str(trainer["numNodes"])},
         {"name": "PET_NPROC_PER_NODE", "value": str(trainer["numProcPerNode"])},
         {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index}}},
