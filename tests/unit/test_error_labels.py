@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.probe import exit_report
 
-VERDICT = "torch_job_verdict_info"
+VERDICT, PAGE_TEXT = "torch_job_verdict_info", "torch_job_page_text"
 MESSAGES = {
     "huge": "corrupt shard " + "x y " * 100_000,
     "many lines": "corrupt shard\n" + "a later line\n" * 10_000,
@@ -23,6 +24,11 @@ def fail(job, report):
     return job.hosts[0].get("/metrics")
 
 
+def labels(text):
+    samples = (one for family in text_string_to_metric_families(text) for one in family.samples)
+    return [(one.name, *label) for one in samples for label in one.labels.items()]
+
+
 @pytest.mark.parametrize("message", MESSAGES.values(), ids=MESSAGES)
 def test_the_first_line_is_in_the_summary_and_in_no_other_label(start_job, message):
     job = start_job()
@@ -30,7 +36,8 @@ def test_the_first_line_is_in_the_summary_and_in_no_other_label(start_job, messa
     (verdict,) = job.hosts[0].metrics().select(VERDICT)
     assert "ValueError: corrupt shard" in verdict.labels["summary"]
     assert len(verdict.labels["summary"]) <= 1000
-    assert text.count("corrupt shard") == 1
+    holders = [(name, label) for name, label, value in labels(text) if "corrupt shard" in value]
+    assert sorted(holders) == [(PAGE_TEXT, "summary"), (VERDICT, "summary")]
     assert "a later line" not in text
     (culprit,) = json.loads(job.hosts[0].get("/diagnosis"))["culprits"]
     assert culprit["error"].startswith("ValueError: corrupt shard")
@@ -40,7 +47,7 @@ def test_the_first_line_is_in_the_summary_and_in_no_other_label(start_job, messa
 def test_the_label_is_bounded_even_if_a_probe_does_not_cut_the_message(start_job):
     job = start_job()
     text = fail(job, {"error": "ValueError", "message": "x" * 20_000})
-    assert max(map(len, text.splitlines())) < 1200
+    assert max(len(value) for _, _, value in labels(text)) <= 1000
 
 
 def test_the_summary_stays_one_series_while_the_failure_lasts(start_job):

@@ -8,9 +8,10 @@ def main():
     dist.init_process_group("gloo")
     dist.barrier()
     print("FAULT", flush=True)
-    pair = dist.new_group([0, 3] if dist.get_rank() in (0, 3) else [1, 2])
-    dist.all_reduce(torch.ones(4), group=pair)
-    dist.barrier()
+    while True:  # both pairs use the same keys of the store, and can miss each other by luck
+        pair = dist.new_group([0, 3] if dist.get_rank() in (0, 3) else [1, 2])
+        dist.all_reduce(torch.ones(4), group=pair)
+        dist.barrier()
 
 
 main()
