@@ -36,7 +36,8 @@ ClusterName=test
 SlurmctldHost=ctl
 SlurmUser=root
 StateSaveLocation={directory}/ctl/state
-SlurmdSpoolDir={directory}/%n/spool
+# It holds sockets, whose paths must be short. Each host has its own /run.
+SlurmdSpoolDir=/run/slurmd
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/none
 MpiDefault=none
@@ -60,7 +61,7 @@ class Node(namespaces.Host):
         self._cgroup.mkdir()
         shared = directory.parent
         setup = [
-            "mount -t tmpfs none /run; mkdir /run/munge /run/freezer",
+            "mount -t tmpfs none /run; mkdir /run/munge /run/freezer /run/slurmd",
             # The example asks for 8 GPUs, and Slurm takes any character device for one.
             "for n in 0 1 2 3 4 5 6 7; do ln -s /dev/null /run/gpu$n; done",
             *(_bind(shared / name, f"/etc/{name}") for name in ("passwd", "group")),

@@ -76,7 +76,10 @@ def test_the_shipped_rules_pass_the_shipped_tests(promtool):
     promtool("test", "rules", ROOT / "alerts/rankwatch.tests.yml")
 
 
-@pytest.mark.parametrize(("step", "label"), [(2, "cluster"), (30, "cluster"), (60, "namespace")])
+@pytest.mark.parametrize(
+    ("step", "label"),
+    [pytest.param(2, "cluster", marks=pytest.mark.slow), (30, "cluster"), (60, "namespace")],
+)
 def test_the_rules_hold_at_any_interval_and_for_jobs_that_share_a_name(
     promtool, tmp_path, step, label
 ):
