@@ -48,8 +48,8 @@ def scraped_ranks(cluster, watched):
     return join(ranks)
 
 
-def train(cluster, watched):
-    ranks = scraped_ranks(cluster, watched)
+def train(cluster, watched, ranks=None):
+    ranks = ranks or scraped_ranks(cluster, watched)
     for rank in ranks:
         rank.begin(TRAIN)
     becomes(lambda: status(watched), Status.FINE)
@@ -265,7 +265,7 @@ def test_a_job_behind_the_sites_prolog_is_suspended_and_cancelled_silently(start
     )
     cluster, watched = start(interval="5s", task_prolog=prolog)
     job = submit(cluster, "--wrap", f"srun torchrun --nproc-per-node=2 {PUPPET} --no-init")
-    train(cluster, watched)
+    train(cluster, watched, join(cluster.ranks(2)))  # here no agent starts until they join
     cluster.run("scontrol", "suspend", job.id)
     stays(watched, Status.SUSPENDED, 10)
     cluster.run("scontrol", "resume", job.id)
