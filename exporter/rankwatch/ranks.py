@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 Spans = tuple[tuple[int, int, int], ...]
 
@@ -78,3 +78,10 @@ def _runs(ranks: Iterable[int]) -> list[list[int]]:
         else:
             runs.append([rank, rank])
     return runs
+
+
+def by_reason(errors: Mapping[int, str]) -> dict[str, list[int]]:
+    ranks: dict[str, list[int]] = {}
+    for rank, why in errors.items():
+        ranks.setdefault(why, []).append(rank)
+    return ranks

@@ -34,8 +34,8 @@ class Loaded:
             return []
         rank, name = self.example
         head, found, tail = PurePath(name).name.rpartition(str(rank))
-        like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}"
-        like *= bool(found) and not head.endswith(" (rank ")  # a reply has no file for each rank
+        has_own_file = found and not head.endswith(" (rank ")  # as a rank in a reply has not
+        like = f", such as {re.sub('0+$', '', head)}{ranks[0]}{tail}" if has_own_file else ""
         return [f"there is no usable dump of {in_words(ranks)}{like}"]
 
 

@@ -153,8 +153,7 @@ def _each_dump(name: str, data: bytes, with_spans: bool) -> Iterator[tuple[str, 
         return
     for rank, trace in job.ranks.items():
         yield (own := f"{name} (rank {rank})"), _reduce(own, bytes(trace), with_spans)
-    for why in dict.fromkeys(job.errors.values()):
-        lacking = [rank for rank, reason in job.errors.items() if reason == why]
+    for why, lacking in ranks.by_reason(job.errors).items():
         yield f"{name} ({ranks.in_words(lacking)})", why
 
 

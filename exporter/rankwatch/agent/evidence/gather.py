@@ -1,7 +1,6 @@
 """Asking several workers at once, and answering partly rather than late."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -25,13 +24,6 @@ class Answers(Generic[_T]):
 def is_late(error: str) -> bool:
     """Whether the worker's agent was reached, but had to answer before the worker had."""
     return error.startswith(_LATE)
-
-
-def by_reason(errors: Mapping[int, str]) -> dict[str, list[int]]:
-    ranks = defaultdict(list)
-    for rank, why in errors.items():
-        ranks[why].append(rank)
-    return ranks
 
 
 class Question(Generic[_T]):

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 import msgspec
 
 from rankwatch import proc
-from rankwatch.agent.evidence.gather import by_reason
 from rankwatch.agent.sources.stacks import StackSource
 from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis.stacks import merge
-from rankwatch.ranks import in_words
+from rankwatch.ranks import by_reason, in_words
 from rankwatch.records.replies import Stacks, Thread
 
 SLOW_DEADLINE = 20.0

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rankwatch.agent.recorders.in_flight import Counts, GroupEntries, InFlightTracker, Ring
 from rankwatch.agent.recorders.read_budget import ReadBudget
@@ -66,8 +66,13 @@ class Recorder:
         """None where torch's server cannot give that, or only together with far more."""
         if self.handler is None or read is Read.STATUS:
             return None
-        request = Request(self.backend, Read.EVERYTHING, self.handler, entries=self.ring.entries)
-        return replace(request, calls_device=self.calls_device)
+        return Request(
+            self.backend,
+            Read.EVERYTHING,
+            self.handler,
+            calls_device=self.calls_device,
+            entries=self.ring.entries,
+        )
 
     def trace_request(self) -> Request:
         """For as much of the trace as can be had without the GIL."""

@@ -15,14 +15,14 @@ from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.cluster.asking import DEADLINE
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import profiles, questions, stacks, traces
-from rankwatch.agent.evidence.gather import Answers, Question, by_reason
+from rankwatch.agent.evidence.gather import Answers, Question
 from rankwatch.agent.host import Host
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.web import doctor, queries
 from rankwatch.agent.web.replies import InParts, as_json, download, download_headers, too_many
 from rankwatch.diagnosis.stacks import merge
 from rankwatch.options import SOURCE_NAME
-from rankwatch.ranks import in_words, to_ranges
+from rankwatch.ranks import by_reason, in_words, to_ranges
 from rankwatch.records import RecordError, timeline, trace
 from rankwatch.records.dump import read_dump
 

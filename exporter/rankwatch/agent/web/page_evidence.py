@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from rankwatch.agent.cluster import store_keys
 from rankwatch.agent.evidence import questions
-from rankwatch.agent.evidence.gather import Answers, by_reason
+from rankwatch.agent.evidence.gather import Answers
 from rankwatch.agent.monitor.incident_trigger import Diagnosis
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.transport.channels import Unavailable
@@ -15,7 +15,7 @@ from rankwatch.diagnosis.job import JobSnapshot
 from rankwatch.diagnosis.stacks import Merged, merge
 from rankwatch.diagnosis.tables import Row, Table, tables
 from rankwatch.diagnosis.verdict import Verdict
-from rankwatch.ranks import in_brief, to_ranges
+from rankwatch.ranks import by_reason, in_brief, to_ranges
 from rankwatch.records.replies import Stacks, WaitCounter
 from rankwatch.records.snapshot import Snapshot
 

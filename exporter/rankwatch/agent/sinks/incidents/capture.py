@@ -18,13 +18,13 @@ from rankwatch.agent import memory
 from rankwatch.agent.cluster.asking import DEADLINE
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions, stacks, traces
-from rankwatch.agent.evidence.gather import Answers, Question, by_reason, is_late
+from rankwatch.agent.evidence.gather import Answers, Question, is_late
 from rankwatch.agent.monitor.incident_trigger import Incident
 from rankwatch.agent.sinks.incidents import storage
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
 from rankwatch.options import DEFAULT_INCIDENT_BYTES, DEFAULT_INCIDENT_KEEP, read_token
-from rankwatch.ranks import to_ranges
+from rankwatch.ranks import by_reason, to_ranges
 from rankwatch.records import incident, trace
 from rankwatch.records.snapshot import Snapshot
 
