@@ -46,6 +46,29 @@ class Event(str, Enum):
     SUSPENDED = "suspended"
 
 
+class ThreadActivity(str, Enum):
+    """What a rank's training thread spends its time on."""
+
+    INPUT = "input"
+    GC = "gc"
+    CHECKPOINT = "checkpoint"
+    COMPILE = "compile"
+    WAIT = "wait"
+    GPU = "gpu"
+    OTHER = "other"
+
+
+ACTIVITY_WORDS = {
+    ThreadActivity.INPUT: "in its DataLoader",
+    ThreadActivity.GC: "in garbage collection",
+    ThreadActivity.CHECKPOINT: "in checkpoints",
+    ThreadActivity.COMPILE: "in compiling",
+    ThreadActivity.WAIT: "in waiting for other ranks",
+    ThreadActivity.GPU: "on its GPU",
+    ThreadActivity.OTHER: "in its own work",
+}
+"""Each completes "The rank spends the time ..."."""
+
 STATE_MEANINGS = {
     State.INITIALIZING: "`init_process_group` has not returned yet.",
     State.RUNNING: "None of the others.",
@@ -129,12 +152,15 @@ RENDEZVOUS = _metric(
     "Time spent in init_process_group so far. Absent before and after.",
 )
 STEPS = _metric(
-    "torch_worker_steps_total", "run rank", "Calls of rankwatch.step(). Absent until the first."
+    "torch_worker_steps_total",
+    "run rank",
+    "Calls of rankwatch.step(), or else optimizer steps, or else rounds of collectives. "
+    "Absent until the first.",
 )
 STEP_SECONDS = _metric(
     "torch_worker_step_seconds",
     "run rank",
-    "Mean time between the calls of rankwatch.step() in the last 30 s of stepping.",
+    "Mean time of a step in the last 30 s of stepping.",
 )
 STEP_RATE = _metric(
     "torch_worker_steps_per_second",
@@ -146,6 +172,17 @@ STRAGGLER_SCORE = _metric(
     "torch_worker_straggler_score",
     "run rank",
     "The share of recent time that the job lost to this rank; 0 where that may be chance.",
+)
+UNSCORED = _metric(
+    "torch_worker_unscored_info",
+    "run rank reason",
+    "1 while the rank can have no straggler score. The reason is a short sentence.",
+)
+TIME_SPENT = _metric(
+    "torch_worker_time_seconds_total",
+    "run rank activity",
+    "Where the training thread's time goes, by sampling: "
+    f"{', '.join(activity.value for activity in ThreadActivity)}.",
 )
 PHASE = _metric(
     "torch_worker_phase",
@@ -330,10 +367,32 @@ EXCUSED = _metric(
     "1 for an awaited rank that is working or in a pause, and for as long afterwards as "
     "torch_worker_paused.",
 )
+STRAGGLER_REASON = _metric(
+    "torch_job_straggler_info",
+    "run rank host activity site",
+    "1 for each of the costliest stragglers, with the activity and the line that take it longer "
+    "than its peers. One agent of the job exports it, and the next three.",
+)
+UNEVEN_WORK = _metric(
+    "torch_job_uneven_work_ratio",
+    "run",
+    "The share of time lost to whichever rank is last in each step, beyond any straggler's. "
+    "Absent until it has been measured.",
+)
+USUAL_STEP = _metric(
+    "torch_job_usual_step_seconds", "run", "The job's own norm for a step, once it is learned."
+)
+SLOWDOWN = _metric(
+    "torch_job_slowdown_ratio",
+    "run activity",
+    "How much longer steps take than the norm, and the activity that grew most. "
+    "Absent while they do not.",
+)
 COLLECTOR_SUPPORTED = _metric(
     "rankwatch_collector_supported",
     "run rank collector",
-    "Whether this worker's torch offers what the collector reads.",
+    "Whether this worker's torch offers what the collector reads. For the collector straggler, "
+    "whether the rank has a score.",
 )
 COLLECTOR_SUCCESS = _metric(
     "rankwatch_collector_success",
