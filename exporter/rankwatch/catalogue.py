@@ -367,6 +367,12 @@ EXCUSED = _metric(
     "1 for an awaited rank that is working or in a pause, and for as long afterwards as "
     "torch_worker_paused.",
 )
+NO_PROGRESS = _metric(
+    "torch_job_no_progress_seconds",
+    "run summary",
+    "How long no rank has made progress, once that is past the learned threshold and no pause or "
+    "work explains it. The summary names the suspect.",
+)
 STRAGGLER_REASON = _metric(
     "torch_job_straggler_info",
     "run rank host activity site",
@@ -416,6 +422,12 @@ GROUP_STUCK_AFTER = _metric(
     "rankwatch_group_stuck_after_seconds",
     "run group",
     "The threshold of a group whose own timeout makes it differ from the job's.",
+)
+LEARNED_THRESHOLD = _metric(
+    "rankwatch_learned_threshold_seconds",
+    "run",
+    "Five times the job's longest gap without progress, and at least 30 s. Each of its agents "
+    "exports it, once the job has warmed up.",
 )
 INCIDENTS = _metric(
     "rankwatch_incidents_total",

@@ -21,7 +21,7 @@ _MATCHER = re.compile(
 )
 # The first release had none of these, so a user's own label may have such a name.
 _ADDED_LATER = {"advice", "agent", "alert", "event", "members", "origin", "page"}
-_ADDED_LATER |= {"incident", "pod_ip", "pod_key", *catalogue.OWNER.split()}
+_ADDED_LATER |= {"activity", "incident", "pod_ip", "pod_key", *catalogue.OWNER.split()}
 EXPORTED_LABELS = {"le", *(name for m in catalogue.METRICS for name in m.labels)} - _ADDED_LATER
 _JOINED_ON = {"cluster", "namespace", "instance", "run"}
 
