@@ -144,7 +144,14 @@ def _abort_from_another_thread(pid):
         os.kill(int(thread.name), signal.SIGABRT)
 
 
+def _advance():
+    if has_moved := cluster.advance(time.time()):
+        changed.notify_all()
+    return has_moved
+
+
 def _run(rank, name, args, keywords):
+    _advance()
     result = (getattr(rank, name, None) or getattr(rank.process, name))(*args, **keywords)
     while inspect.isgenerator(result):
         try:
@@ -152,13 +159,11 @@ def _run(rank, name, args, keywords):
         except StopIteration as end:
             result = end.value
         else:
-            if cluster.advance(time.time()):
-                changed.notify_all()
-            else:
-                changed.wait(_STEP)
+            if not _advance():
+                changed.wait(min(cluster.next_end() - cluster.now, _STEP))
             if rank.process.gpu.is_gone:
                 raise EOFError
-    if cluster.advance(time.time()) or name in ("meet", "new_group", "call"):
+    if not _advance() and name in ("meet", "new_group", "call"):
         changed.notify_all()
     return result
 
@@ -228,8 +233,7 @@ def main():
     while not ranks or not all(rank.process.gpu.is_gone for rank in list(ranks.values())):
         time.sleep(_STEP)
         with changed:
-            if cluster.advance(time.time()):
-                changed.notify_all()
+            _advance()
             for rank in ranks.values():
                 rank.tick()
 

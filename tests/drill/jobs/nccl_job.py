@@ -4,6 +4,7 @@ Without a GPU, ``ddp`` and ``fsdp2`` run on Gloo.
 """
 
 import argparse
+import functools
 import itertools
 import os
 import socket
@@ -19,6 +20,8 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 IS_CULPRIT = RANK == 1
 AN_HOUR_OF_CYCLES = 6 * 10**12
 WIDTH = 2048
+CYCLES_PER_SECOND = 1.5e9  # the stand-in's; a real GPU is within a third of that
+LOSS = 0.2
 
 
 def say(line):
@@ -215,6 +218,52 @@ def graph_hang():
     _replay(stall_at=30)
 
 
+# Slow jobs, in which rank 1 costs a fifth of each step
+
+
+def slow_loader():
+    _train_slowly(lambda: time.sleep(_delay()), lambda: 0)
+
+
+def slow_gpu():
+    _train_slowly(lambda: None, _delay)
+
+
+def _delay():
+    if not IS_CULPRIT or time.monotonic() < joined_at + args.healthy_for:
+        return 0
+    _announce_fault()
+    return LOSS * args.step
+
+
+@functools.cache
+def _announce_fault():
+    say("FAULT")
+
+
+def _train_slowly(load, more_gpu_seconds):
+    from torch.nn.parallel import DistributedDataParallel
+    from torch.utils.data import DataLoader
+
+    class Batches:
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, index):
+            load()
+            return torch.randn(8, 64, device=device)
+
+    model = DistributedDataParallel(_layers(64))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for batch in DataLoader(Batches(), batch_size=None):
+        loss = model(batch).square().mean()
+        torch.cuda._sleep(int(((1 - LOSS) * args.step + more_gpu_seconds()) * CYCLES_PER_SECOND))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+
 # Healthy jobs
 
 
@@ -330,6 +379,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("scenario")
 parser.add_argument("--steps", type=int, default=300, help="of a healthy job")
 parser.add_argument("--seconds", type=float, default=10, help="of a timed job")
+parser.add_argument("--step", type=float, default=0.2, help="seconds, once a slow job is slow")
+parser.add_argument("--healthy-for", type=float, default=0, help="seconds before it is")
 parser.add_argument("--timeout", type=float, default=600)
 parser.add_argument("--bind", action="store_true", help="give init_process_group the device")
 args = parser.parse_args()
@@ -339,6 +390,7 @@ if gpus := torch.cuda.device_count():
     torch.cuda.set_device(device)
 timeout = timedelta(seconds=args.timeout)
 dist.init_process_group(backend, timeout=timeout, device_id=device if args.bind else None)
+joined_at = time.monotonic()
 globals()[args.scenario]()
 dist.barrier()
 dist.destroy_process_group()

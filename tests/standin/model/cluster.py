@@ -1,5 +1,6 @@
 """GPUs with their streams, and the places where ranks meet: what CUDA and NCCL do."""
 
+import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -88,6 +89,11 @@ class Gpu:
                 queue.popleft().after, has_moved = (), True
         return has_moved
 
+    def ends(self):
+        """When the kernels that are running will have done their own work."""
+        running = (queue[0] for queue in self._streams.values() if queue)
+        return [k.started_at + k.seconds for k in running if k.started_at is not None]
+
     def _runs_to_its_end(self, kernel):
         cluster, pairs = self._cluster, list(zip(kernel.turns, kernel.exchanges, strict=True))
         if kernel.started_at is None:
@@ -117,10 +123,19 @@ class Cluster:
         return self.gpus[-1]
 
     def advance(self, now):
-        self.now, has_moved = now, False
-        while sum(gpu.advance() for gpu in self.gpus):
-            has_moved = True
-        return has_moved
+        """It stops at each kernel's end on the way, so durations are exact however late this is."""
+        has_moved = False
+        while True:
+            self.now = min(self.next_end(), now)
+            while sum(gpu.advance() for gpu in self.gpus):
+                has_moved = True
+            if self.now == now:
+                return has_moved
+
+    def next_end(self):
+        return min(
+            (at for gpu in self.gpus for at in gpu.ends() if at > self.now), default=math.inf
+        )
 
     def arrive(self, place, rank, amount=None):
         self._arrived[place][rank] = object() if self.is_network_down else amount

@@ -63,6 +63,4 @@ _C = SimpleNamespace(
     ),
 )
 
-from torch import distributed, nn  # noqa: E402, F401
-
-optim = SimpleNamespace(SGD=nn.Optimizer)
+from torch import distributed, nn, optim  # noqa: E402, F401

@@ -27,16 +27,5 @@ class Module:
         self.after_backward()
 
 
-class Optimizer:
-    def __init__(self, parameters, lr):
-        pass
-
-    def zero_grad(self):
-        pass
-
-    def step(self):
-        _hub.blocked("compute", spins=True)()
-
-
 Sequential = Linear = ReLU = Module
 functional = SimpleNamespace(mse_loss=lambda outputs, targets: outputs)
