@@ -74,6 +74,26 @@ inhibit_rules:
   - cluster
   - namespace
   - run
+- source_matchers:
+  - alertname=~"TorchJobPaused|TorchJobIdle"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
+  - alertname="TorchJobStalled"
+  - severity!="critical"
+  equal:
+  - cluster
+  - namespace
+  - run
+- source_matchers:
+  - alertname=~"TorchStraggler|TorchJobStalled"
+  target_matchers:
+  - alertname=~"Torch.*|Rankwatch.*"
+  - alertname="TorchJobSlow"
+  - severity!="critical"
+  equal:
+  - cluster
+  - namespace
+  - run
 receivers:
 - name: rankwatch-pages
 - name: rankwatch-warnings

@@ -797,6 +797,50 @@ groups:
         . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
         or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
         }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+  - alert: TorchJobStalled
+    expr: |
+      (
+        max by (cluster, namespace, run) (torch_job_no_progress_seconds)
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}The job has stood still for far longer than is usual for it.'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run
+        }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account
+        {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{
+        $labels.run }}{{ end }} has made no progress for {{ printf "%.0f" $value | humanizeDuration }}{{
+        with printf `max(rankwatch_learned_threshold_seconds{%[1]s})` $job | query }}{{ with first . }},
+        and its learned threshold is {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}{{ end }}.{{
+        with printf `topk(1, torch_job_no_progress_seconds{%[1]s})` $job | query }}{{ with first . }}
+        So far, {{ .Labels.summary }}.{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, torch_job_no_progress_seconds{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchJobStalled{{ else }}alerts/runbooks/TorchJobStalled.md{{ end
+        }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, torch_job_no_progress_seconds{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, torch_job_no_progress_seconds{%[1]s})) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, torch_job_no_progress_seconds{%[1]s})) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: TorchJobPaused
     expr: |
       (
@@ -903,11 +947,20 @@ groups:
     annotations:
       summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
         end }}: {{ end }}One rank slows the rest.'
-      description: The other ranks of {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run }}{{
-        with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account {{
-        . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{ $labels.run
-        }}{{ end }} wait for rank {{ $labels.rank }} on {{ $labels.host }}, which loses {{ printf "%.2f"
-        $value }} rank-hours per hour.
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}In {{ with index $labels "job_name" }}{{ . }} (job {{ $labels.run
+        }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account" }}, account
+        {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{ else }}{{
+        $labels.run }}{{ end }}, rank {{ $labels.rank }} on {{ $labels.host }} {{ with printf `100 * max(torch_worker_straggler_score{%[1]s,
+        rank=%[2]q})` $job $labels.rank | query }}{{ with first . }}costs the job {{ printf "%.0f" .Value
+        }}%{{ end }}{{ else }}slows the job{{ end }}{{ with printf `topk(1, torch_job_straggler_info{%[1]s,
+        rank=%[2]q})` $job $labels.rank | query }}{{ with first . }}{{ if eq (label "activity" .) "input"
+        }}, in its DataLoader{{ else if eq (label "activity" .) "gc" }}, in garbage collection{{ else
+        if eq (label "activity" .) "checkpoint" }}, in checkpoints{{ else if eq (label "activity" .) "compile"
+        }}, in compiling{{ else if eq (label "activity" .) "wait" }}, in waiting for other ranks{{ else
+        if eq (label "activity" .) "gpu" }}, on its GPU{{ else if eq (label "activity" .) "other" }},
+        in its own work{{ end }}{{ with label "site" . }}, at {{ . }}{{ end }}{{ end }}{{ end }}. That
+        loses {{ printf "%.2f" $value }} rank-hours per hour.'
       runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
         $labels "namespace") $labels.run }}{{ with printf `(topk(1, rank:torch_worker_straggler_score:nonzero{%[1]s}))
         unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
@@ -933,6 +986,58 @@ groups:
         }}curl ''http://localhost:{{ or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{
         urlquery $labels.run }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl
         exec{{ end }}'
+  - alert: TorchJobSlow
+    expr: |
+      (
+        max by (cluster, namespace, run) (torch_job_slowdown_ratio)
+      )
+      * on (cluster, namespace, run) group_left (user, account, job_name, partition)
+        topk by (cluster, namespace, run) (1, run_user:torch_job_info:group)
+    for: 15s
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ with index $labels "job_name" }}{{ . }}{{ with index $labels "user" }} of {{ . }}{{
+        end }}: {{ end }}Steps take longer than is usual for this job.'
+      description: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}Steps of {{ with index $labels "job_name" }}{{ . }} (job {{
+        $labels.run }}{{ with index $labels "user" }} of {{ . }}{{ end }}{{ with index $labels "account"
+        }}, account {{ . }}{{ end }}{{ with index $labels "partition" }}, partition {{ . }}{{ end }}){{
+        else }}{{ $labels.run }}{{ end }} take {{ with printf `topk(1, 100 * torch_job_slowdown_ratio{%[1]s})`
+        $job | query }}{{ with first . }}{{ printf "%.0f" .Value }}% {{ end }}{{ end }}longer than {{
+        with printf `max(torch_job_usual_step_seconds{%[1]s})` $job | query }}{{ with first . }}the usual
+        {{ printf "%.3g" .Value }} s{{ end }}{{ else }}usual{{ end }}.{{ with printf `topk(1, 100 * torch_job_slowdown_ratio{%[1]s})`
+        $job | query }}{{ with first . }}{{ if eq (label "activity" .) "input" }} What grew most is the
+        time that a rank spends in its DataLoader.{{ else if eq (label "activity" .) "gc" }} What grew
+        most is the time that a rank spends in garbage collection.{{ else if eq (label "activity" .) "checkpoint"
+        }} What grew most is the time that a rank spends in checkpoints.{{ else if eq (label "activity"
+        .) "compile" }} What grew most is the time that a rank spends in compiling.{{ else if eq (label
+        "activity" .) "wait" }} What grew most is the time that a rank spends in waiting for other ranks.{{
+        else if eq (label "activity" .) "gpu" }} What grew most is the time that a rank spends on its
+        GPU.{{ else if eq (label "activity" .) "other" }} What grew most is the time that a rank spends
+        in its own work.{{ end }}{{ end }}{{ end }}'
+      runbook_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, 100 * torch_job_slowdown_ratio{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/runbooks/TorchJobSlow{{ else }}alerts/runbooks/TorchJobSlow.md{{ end }}'
+      status_url: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index
+        $labels "namespace") $labels.run }}{{ with printf `(topk(1, 100 * torch_job_slowdown_ratio{%[1]s}))
+        unless on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of :=
+        sortByLabel "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of)
+        }}http://{{ $agent }}/?run={{ urlquery $labels.run }}{{ end }}'
+      stacks: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, 100 * torch_job_slowdown_ratio{%[1]s})) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/stacks?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
+      trace: '{{ $job := printf "cluster=%q,namespace=%q,run=%q" (index $labels "cluster") (index $labels
+        "namespace") $labels.run }}{{ with printf `(topk(1, 100 * torch_job_slowdown_ratio{%[1]s})) unless
+        on (instance, agent) vector(1) or on () torch_job_info{%[1]s}` $job | query }}{{ $of := sortByLabel
+        "instance" . | first }}{{ $agent := or (label "instance" $of) (label "agent" $of) }}curl ''http://localhost:{{
+        or (reReplaceAll "^.*?(:([0-9]+))?$" "$2" $agent) "29310" }}/trace?run={{ urlquery $labels.run
+        }}''  # on {{ reReplaceAll ":[0-9]+$" "" $agent }}, through ssh or kubectl exec{{ end }}'
   - alert: RankwatchAgentDown
     expr: |
       group by (cluster, namespace, run, instance, host, user, account, job_name, partition) (

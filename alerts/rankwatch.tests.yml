@@ -2775,6 +2775,177 @@ tests:
   - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
     eval_time: 300s
     exp_samples: []
+- name: a straggler stays one alert while its reason changes
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x12 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x12 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x12 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x12 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x12 stale
+  - series: torch_worker_info{attempt="0", host="node", instance="node:29310", rank="1", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_worker_straggler_score{instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ 0.17+0x8 stale
+  - series: torch_job_straggler_info{activity="gc", host="node", instance="node:29310", rank="1", run="llm"}
+    values: _ _ _ _ _ _ _ _ 1+0x3 stale
+  - series: torch_job_straggler_info{activity="input", host="node", instance="node:29310", rank="1", run="llm",
+      site="a.py:1"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 1 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x12 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x12 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x12 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x12 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples:
+    - labels: '{alertname="TorchStraggler", host="node", rank="1", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{alertname="TorchStraggler", host="node", rank="1", run="llm", severity="warning"}'
+      value: 1
+- name: a slow job stays one alert while the share that grew changes
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x20 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x20 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x20 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x20 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x20 stale
+  - series: torch_job_slowdown_ratio{activity="input", instance="node:29310", run="llm"}
+    values: _ _ _ _ 0.3+0x7 stale
+  - series: torch_job_slowdown_ratio{activity="gc", instance="node:29310", run="llm"}
+    values: _ _ _ _ _ _ _ _ _ _ _ _ 0.2+0x7 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x20 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x20 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x20 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x20 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x20 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 75s
+    exp_samples:
+    - labels: '{alertname="TorchJobSlow", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples:
+    - labels: '{alertname="TorchJobSlow", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 285s
+    exp_samples:
+    - labels: '{alertname="TorchJobSlow", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+- name: a stall stays one alert while its text and its leader change
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x16 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x16 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x16 stale
+  - series: torch_job_no_progress_seconds{instance="node:29310", run="llm", summary="rank 1 is late"}
+    values: _ _ _ _ 0+15x7 stale
+  - series: torch_job_no_progress_seconds{instance="b:1", run="llm", summary="it is lost"}
+    values: _ _ _ _ _ _ _ _ 0+15x7 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x16 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x16 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x16 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x16 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x16 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 45s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples:
+    - labels: '{alertname="TorchJobStalled", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples:
+    - labels: '{alertname="TorchJobStalled", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 225s
+    exp_samples:
+    - labels: '{alertname="TorchJobStalled", run="llm", severity="warning"}'
+      value: 1
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
 - name: a collector that keeps failing warns
   interval: 15s
   input_series:

@@ -19,6 +19,16 @@ from tests.harness.waiting import becomes, until
 OWNER = {"user": "ada", "account": "", "job_name": '{{ "a" }} 100% ü', "partition": "gpu"}
 # These wait for a minute or more before they fire.
 HELD = {"RankwatchAgentDown", "RankwatchBlind"}
+TEXTS = {
+    ("slow", "TorchStraggler"): "In slow, rank 1 on node-0 costs the job 18%. "
+    "That loses 0.37 rank-hours per hour.",
+    ("explained", "TorchStraggler"): "In explained, rank 1 on node-0 costs the job 18%, in its "
+    "DataLoader, at load (train.py:12). That loses 0.37 rank-hours per hour.",
+    ("slowed", "TorchJobSlow"): "Steps of slowed take 30% longer than the usual 0.25 s. "
+    "What grew most is the time that a rank spends in garbage collection.",
+    ("stalled", "TorchJobStalled"): "stalled has made no progress for 1m 15s, and its learned "
+    "threshold is 30s. So far, rank 1 is in <a>.",
+}
 
 
 def hung(job):
@@ -52,12 +62,22 @@ def every_job():
         yield from decided(name.name, name)
     yield hung(FakeJob("saving", 2).add(catalogue.PAUSED, 1, rank=1))
     yield FakeJob("idle", 2).exposition(lambda rank: "idle")
-    yield FakeJob("slow", 2).exposition(scores=lambda rank: 0.25 * rank)
+    for run in ("slow", "explained"):
+        yield FakeJob(run, 2).exposition(scores=lambda rank: 0.184 * rank)
+    for rank, activity in enumerate(["gc", "input"]):
+        why = {"host": "node-0", "activity": activity, "site": "load (train.py:12)"}
+        yield line(catalogue.STRAGGLER_REASON, 1, run="explained", rank=rank, **why)
+    yield FakeJob("slowed", 2).add(catalogue.USUAL_STEP, 0.25).exposition()
+    yield line(catalogue.SLOWDOWN, 0.304, run="slowed", activity="gc")
+    yield FakeJob("stalled", 2).add(catalogue.LEARNED_THRESHOLD, 30).exposition()
+    yield line(catalogue.NO_PROGRESS, 75, run="stalled", summary="rank 1 is in <a>")
     restarting = FakeJob("restarting", 1)
     restarting.add(catalogue.WORKER_UNHEALTHY, 1, rank=0, reason="restarting")
     yield restarting.exposition(lambda rank: "failed")
-    for run in ("saving", "idle", "slow", "restarting"):
+    for run in ("saving", "idle", "restarting"):
         yield line(catalogue.JOB_INFO, 1, run=run, host="node-0", **OWNER)
+    for run in ("slow", "explained", "slowed", "stalled"):
+        yield line(catalogue.JOB_INFO, 1, run=run, host="node-0")
     evicted = {"run": "evicted", "host": "llm-1", "pod_key": "k"}
     yield line(catalogue.JOB_INFO, 1, **evicted, pod="llm-1-x", node="gpu-3")
     yield line(catalogue.EVICTED, 1, **evicted)
@@ -88,3 +108,4 @@ def test_vmalert_sends_what_prometheus_sends(tmp_path, age):
     assert expected["pod", "TorchRankCulprit"][0]["node"] == "gpu-3"
     assert expected["idle", "TorchJobIdle"][0]["job_name"] == OWNER["job_name"]
     assert ("0.1.0", "TorchRankCulprit") in expected
+    assert {key: expected[key][1]["description"] for key in TEXTS} == TEXTS

@@ -1,8 +1,8 @@
 """An alert, and the pieces of Prometheus's template language that its text is made from.
 
 A query in a template has ``%s`` where the matchers for the alert's own job go, and ``%[2]s`` for
-those of the host or pod that it names. A label that may be absent is read with ``index``, since
-vmalert 1.79 gives no empty string for ``$labels.name``.
+those of the host or pod that it names, or else ``%[2]q`` for its rank. A label that may be absent
+is read with ``index``, since vmalert 1.79 gives no empty string for ``$labels.name``.
 """
 
 import dataclasses
@@ -177,6 +177,6 @@ def each(query: str, start: str, label: str) -> str:
 
 def _with(query: str, text: str, otherwise: str) -> str:
     alternative = "{{ else }}" + otherwise if otherwise else ""
-    arguments = "$job $place" if "%[2]s" in query else "$job"
+    arguments = "$job" + " $place" * ("%[2]s" in query) + " $labels.rank" * ("%[2]q" in query)
     asking = f"printf `{query.replace('%s', '%[1]s')}` {arguments} | query"
     return "{{ with " + asking + " }}" + text + alternative + "{{ end }}"

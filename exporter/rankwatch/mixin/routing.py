@@ -13,6 +13,10 @@ _BY_ORIGIN = {
     "rankwatch-authors": 'origin="code"',
     "rankwatch-operators": 'origin=~"machine|network|storage"',
 }
+_SAID_BETTER_BY = {
+    "TorchJobStalled": "TorchJobPaused|TorchJobIdle",
+    "TorchJobSlow": "TorchStraggler|TorchJobStalled",
+}
 
 
 def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
@@ -25,6 +29,11 @@ def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
         ("TorchRankCulprit", [not_the_culprit]),
         *((name, [f'alertname=~"{"|".join(rest[n:])}"']) for n, name in enumerate(rest[:-1], 1)),
         ("Torch.*", [f'severity!="{page}"', not_the_culprit]),
+    ]
+    inhibitions = [([f'alertname=~"{name}"', is_page], targets) for name, targets in silences]
+    inhibitions += [
+        ([f'alertname=~"{names}"'], [f'alertname="{lesser}"', f'severity!="{page}"'])
+        for lesser, names in _SAID_BETTER_BY.items()
     ]
     return {
         "route": {
@@ -45,11 +54,11 @@ def config(settings: Settings = DEFAULTS) -> dict[str, Any]:
         },
         "inhibit_rules": [
             {
-                "source_matchers": [f'alertname=~"{source}"', is_page],
+                "source_matchers": sources,
                 "target_matchers": [f'alertname=~"{_OURS}"', *targets],
                 "equal": job,
             }
-            for source, targets in silences
+            for sources, targets in inhibitions
         ],
         "receivers": [{"name": name} for name in (*RECEIVERS, *_BY_ORIGIN)],
     }

@@ -7,12 +7,13 @@ from rankwatch import catalogue
 from rankwatch.catalogue import (
     COLLECTOR_SUCCESS,
     CURRENT_STATE,
+    NO_PROGRESS,
     PAUSED,
     PHASE,
     STUCK_AFTER,
 )
-from rankwatch.mixin import events, evictions, fallbacks, pages, records, summaries
-from rankwatch.mixin.alert import RUN, Alert, duration, each, tidy
+from rankwatch.mixin import events, evictions, fallbacks, pages, performance, records, summaries
+from rankwatch.mixin.alert import RUN, Alert, duration, each, first, tidy
 from rankwatch.mixin.fallbacks import LEFT, VERDICT
 from rankwatch.mixin.records import (
     EXCUSED,
@@ -22,8 +23,6 @@ from rankwatch.mixin.records import (
     LONGEST_WAIT,
     OWNER,
     OWNERS,
-    RANK_HOURS_LOST,
-    SLOW,
     STATES,
     STUCK,
 )
@@ -51,6 +50,20 @@ ALERTS = [
         is_lesser=True,
     ),
     Alert(
+        "TorchJobStalled",
+        "warning",
+        f"max by ({JOB}) ({NO_PROGRESS})",
+        "The job has stood still for far longer than is usual for it.",
+        f"{RUN} has made no progress for {_DURATION}"
+        + first(
+            f"max({catalogue.LEARNED_THRESHOLD}{{%s}})",
+            f", and its learned threshold is {duration('.Value')}",
+        )
+        + "."
+        + first(f"topk(1, {NO_PROGRESS}{{%s}})", " So far, {{ .Labels.summary }}."),
+        agent=f"topk(1, {NO_PROGRESS}{{%s}})",
+    ),
+    Alert(
         "TorchJobPaused",
         "warning",
         f"max by ({JOB}) ({STUCK} or {LATE_INIT}) and on ({JOB}) {EXCUSED}",
@@ -76,18 +89,7 @@ ALERTS = [
         f"No rank of {RUN} has made progress for its threshold.{VERDICT}",
         agent=_ANY_AGENT,
     ),
-    Alert(
-        "TorchStraggler",
-        "warning",
-        RANK_HOURS_LOST,
-        "One rank slows the rest.",
-        f"""
-        The other ranks of {RUN} wait for rank {{{{ $labels.rank }}}} on {{{{ $labels.host }}}},
-        which loses {{{{ printf "%.2f" $value }}}} rank-hours per hour.
-        """,
-        agent=f"topk(1, {SLOW}{{%s}})",
-        hold="6s",
-    ),
+    *performance.ALERTS,
     *events.ALERTS,
     *evictions.ALERTS,
     Alert(

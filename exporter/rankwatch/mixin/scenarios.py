@@ -280,6 +280,31 @@ class _Scenarios(Scenario):
         self.expect_change(66, self.job.alert("TorchStraggler", "warning", rank="1", host="node"))
         self.expect_change(300)
 
+    def a_straggler_stays_one_alert_while_its_reason_changes(self) -> None:
+        where: dict[str, Any] = {"rank": "1", "host": "node"}
+        self.job.put(catalogue.WORKER_INFO, 1, attempt="0", **where)
+        self.job.put(catalogue.STRAGGLER_SCORE, 0.17, 60, rank="1")
+        self.job.put(catalogue.STRAGGLER_REASON, 1, 120, 180, activity="gc", **where)
+        self.job.put(catalogue.STRAGGLER_REASON, 1, 180, activity="input", site="a.py:1", **where)
+        for at in (120, 180):
+            self.expect(at, self.job.alert("TorchStraggler", "warning", **where))
+
+    def a_slow_job_stays_one_alert_while_the_share_that_grew_changes(self) -> None:
+        self.job.put(catalogue.SLOWDOWN, 0.3, 60, 180, activity="input")
+        self.job.put(catalogue.SLOWDOWN, 0.2, 180, 300, activity="gc")
+        slow = self.job.alert("TorchJobSlow", "warning")
+        self.expect_change(75, slow)
+        self.expect(180, slow)
+        self.expect_change(300)
+
+    def a_stall_stays_one_alert_while_its_text_and_its_leader_change(self) -> None:
+        self.job.put(catalogue.NO_PROGRESS, None, 60, 180, summary="rank 1 is late")
+        self.job.put(catalogue.NO_PROGRESS, None, 120, 240, summary="it is lost", instance="b:1")
+        stalled = self.job.alert("TorchJobStalled", "warning")
+        self.expect_change(60, stalled)
+        self.expect(120, stalled)
+        self.expect_change(240)
+
     def a_collector_that_keeps_failing_warns(self) -> None:
         self.job.put(catalogue.COLLECTOR_SUCCESS, 1, rank="0", collector="collectives")
         self.job.put(catalogue.COLLECTOR_SUCCESS, 0, 60, 300, rank="0", collector="collectives")
