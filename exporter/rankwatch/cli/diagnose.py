@@ -15,9 +15,9 @@ import msgspec
 
 from rankwatch import log
 from rankwatch.cli import remote
-from rankwatch.diagnosis import engine
+from rankwatch.diagnosis import engine, late_ranks
 from rankwatch.diagnosis.tables import Table, tables
-from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
+from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Straggler, Verdict
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
 from rankwatch.log import printable
@@ -81,6 +81,7 @@ def from_files(paths: Sequence[Path], *, is_one_run: bool = False) -> Finding:
         return dumps
     is_named = any(logs.files[event.at.file].is_named for event in logs.events)
     verdict = with_dumps.combine(dumps.verdict, verdict, is_named=is_named, is_saved=bool(saved))
+    verdict = msgspec.structs.replace(verdict, stragglers=dumps.verdict.stragglers)
     return Finding(verdict, dumps.snapshots, [*dumps.warnings, *logs.warnings], dumps.size)
 
 
@@ -111,7 +112,24 @@ def _from_dumps(saved: Incident, found: Iterable[sources.Source], is_one_run: bo
     if verdict is None:
         verdict = _diagnose(loaded.snapshots, loaded.size)
         warnings += loaded.name_the_missing(verdict.no_data)
+    if not verdict.stragglers:  # an agent's, in a saved verdict, rest on more
+        verdict = _with_stragglers(verdict, loaded)
     return Finding(verdict, loaded.snapshots, warnings, loaded.size)
+
+
+def _with_stragglers(verdict: Verdict, loaded: load.Loaded) -> Verdict:
+    with limits.in_proportion_to(loaded.size, "comparing the durations"):
+        losses = late_ranks.losses(loaded.durations)
+    hosts = {snapshot.rank: snapshot.host for snapshot in loaded.snapshots}
+    size = len({*hosts, *verdict.no_data})
+    slow = tuple(
+        Straggler(rank, round(loss, 3), round(loss * size, 2), hosts[rank])
+        for rank, loss in sorted(losses.items(), key=lambda found: -found[1])
+        if loss
+    )
+    is_healthy = slow and verdict.status is Status.HEALTHY
+    summary = f"nothing is stuck, but {slow[0].describe()}" if is_healthy else verdict.summary
+    return msgspec.structs.replace(verdict, summary=summary, stragglers=slow)
 
 
 def _diagnose(snapshots: Sequence[Snapshot], size: int) -> Verdict:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from rankwatch.dumps import Unusable, leftovers, limits, naming, reading
 from rankwatch.dumps.sources import Source
 from rankwatch.ranks import in_words
+from rankwatch.records.durations import Durations
 from rankwatch.records.snapshot import Snapshot, Track
 from rankwatch.records.timeline import Span
 
@@ -28,6 +29,7 @@ class Loaded:
     spans: Mapping[int, Sequence[Span]] = field(default_factory=dict)
     size: int = 0
     """The size of the records that were taken from the files, in bytes."""
+    durations: Mapping[int, Durations] = field(default_factory=dict)
 
     def name_the_missing(self, ranks: Sequence[int]) -> list[str]:
         if not ranks:
@@ -66,7 +68,9 @@ def load(
         for rank, found in by_rank.items()
     ]
     spans = {rank: [span for file in own for span in file.spans] for rank, own in by_rank.items()}
-    return Loaded(snapshots, warnings, (min(by_rank), by_rank[min(by_rank)][0].name), spans, size)
+    timed = {rank: file.timed for rank, own in by_rank.items() for file in own if file.timed}
+    example = min(by_rank), by_rank[min(by_rank)][0].name
+    return Loaded(snapshots, warnings, example, spans, size, timed)
 
 
 def _host(folder: PurePath) -> str | None:

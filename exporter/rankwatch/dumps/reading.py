@@ -21,7 +21,7 @@ import msgspec
 from rankwatch import ranks
 from rankwatch.dumps import Unusable, limits
 from rankwatch.dumps.sources import Source
-from rankwatch.records import JSON_ERRORS, RecordError, timeline
+from rankwatch.records import JSON_ERRORS, RecordError, durations, timeline
 from rankwatch.records.dump import read_dump, without_byte_order_mark
 from rankwatch.records.trace import JobTraces
 from rankwatch.records.tracks import Recording, reduce
@@ -33,6 +33,7 @@ _MAX_MEMORY = 4 << 30
 # All files together may take this much time beyond what their sizes explain.
 _SPARE_SECONDS, _SECONDS_PER_FILE = 30.0, 0.02
 _MAX_GROWTH = 8
+_DURATIONS_OF_THE_LAST = 300.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class File:
     times: tuple[int, ...] = ()
     """The first and the last moment that its entries show, by its host's clock."""
     has_lost_entries: bool = False
+    timed: durations.Durations | None = None
 
 
 _Found = list[tuple[str, File | str]]
@@ -168,4 +170,5 @@ def _reduce(name: str, data: bytes, with_spans: bool) -> File:
     # A rank that comes early enqueues long before its peers do, but it finishes with them.
     last = max(*times, *(entry.time_discovered_completed_ns or 0 for entry in dump.entries))
     has_lost_entries = dump.entries[0].record_id != 0
-    return File(name, reduce(dump), rank, spans, 0, (min(times), last), has_lost_entries)
+    timed = durations.reduce(dump, _DURATIONS_OF_THE_LAST)
+    return File(name, reduce(dump), rank, spans, 0, (min(times), last), has_lost_entries, timed)

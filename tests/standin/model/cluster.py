@@ -33,6 +33,9 @@ class Kernel:
     """The kernels on other streams that it waits for."""
     turns: tuple = ()
     started_at: float | None = None
+    due_at: float | None = None
+    """When its own work ends, and then when its transfer does."""
+    has_met: bool = False
     ended_at: float | None = None
 
 
@@ -90,28 +93,29 @@ class Gpu:
         return has_moved
 
     def ends(self):
-        """When the kernels that are running will have done their own work."""
-        running = (queue[0] for queue in self._streams.values() if queue)
-        return [k.started_at + k.seconds for k in running if k.started_at is not None]
+        return [queue[0].due_at for queue in self._streams.values() if queue and queue[0].due_at]
 
     def _runs_to_its_end(self, kernel):
         cluster, pairs = self._cluster, list(zip(kernel.turns, kernel.exchanges, strict=True))
         if kernel.started_at is None:
-            kernel.started_at = cluster.now
+            kernel.started_at, kernel.due_at = cluster.now, cluster.now + kernel.seconds
             for turn, exchange in pairs:
                 cluster.arrive(turn, self._rank, exchange.amount)
-        if cluster.now < kernel.started_at + kernel.seconds:
+        if pairs and not kernel.has_met:
+            kernel.has_met = all(cluster.have_met(turn, one.ranks) for turn, one in pairs)
+            kernel.due_at = cluster.now + cluster.transfer_seconds if kernel.has_met else None
+        if kernel.due_at is None or cluster.now < kernel.due_at:
             return False
         if kernel.fails:
             self.error = "device-side assert triggered"
-        elif all(cluster.have_met(turn, exchange.ranks) for turn, exchange in pairs):
+        else:
             kernel.ended_at = cluster.now
         return kernel.ended_at is not None
 
 
 class Cluster:
-    def __init__(self, now=1e9):
-        self.now = now
+    def __init__(self, now=1e9, transfer_seconds=0.0):
+        self.now, self.transfer_seconds = now, transfer_seconds
         self.gpus = []
         self.is_dump_wanted = False
         """The key in the store by which a rank that timed out has all ranks dump."""
