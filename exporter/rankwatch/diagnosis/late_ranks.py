@@ -15,7 +15,7 @@ MIN_LOSS = 0.05
 _MIN_SECONDS, _MIN_SLICES = 1.0, 12
 _PAUSE = 3.0  # times as long as nine in ten slices
 _MAX_PEERS = 32
-_CHANCE = 1e-6
+_CHANCE = 0.0001
 
 
 def losses(by_rank: Mapping[int, Durations]) -> dict[int, float]:
@@ -95,4 +95,6 @@ class _Comparison:
         count, whole = len(leads), sum(leads)
         thirds = (sum(leads[count * n // 3 : count * (n + 1) // 3]) for n in range(3))
         error = math.dist(leads, [whole / count] * count) * math.sqrt(count / (count - 1))
-        return whole > needed * error and min(thirds) >= whole / 6
+        # An error that is estimated from few slices needs a wider margin, as in Student's t.
+        margin = math.sqrt((count - 1) * math.expm1(needed**2 / (count - 1)))
+        return whole > margin * error and min(thirds) >= whole / 6
