@@ -42,6 +42,7 @@ def start(
     runtime_dir: str | os.PathLike[str] | None = None,
     nccl_entries: str | None = None,
     entry_reads: str | None = None,
+    gpu_timing: bool | None = None,
     spawn_agent: bool | None = None,
 ) -> None:
     """Export this process, or the ranks that it goes on to spawn.

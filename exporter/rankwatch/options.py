@@ -355,6 +355,10 @@ class OptionTable(Generic[PathT]):
         "Periodic reads of the whole ring, for figures by op.", "auto",
         docs="See [figures by op](slow-jobs.md#figures-by-op).",
     )
+    gpu_timing: bool | None = _option(
+        _switch, "", "Have NCCL time its collectives, which shows a slow GPU.", "off",
+        docs="See [what it risks](torch.md#gpu-timing).", commands=("run", "env"),
+    )
     spawn_agent: bool = _option(
         _switch, "", "Start an agent if there is none. Turn off for a sidecar.",
         of_job=False, commands=("run", "env"), unset=True,

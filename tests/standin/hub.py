@@ -42,6 +42,12 @@ class Rank:
         group = yield from self.process.new_group(*args)
         return group and (group.uid, group.backend, self.process.bound_device)
 
+    def set_variables(self, env):
+        self.process.env = env
+
+    def enable_timing(self, uid):
+        self.process.groups[uid].is_timed = True
+
     def call(self, uid, name, *args, **keywords):
         work = yield from getattr(self.process.groups[uid], name)(*args, **keywords)
         self._works.append(work)

@@ -6,10 +6,13 @@ Import this only once the script has loaded torch.distributed.
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from rankwatch.probe import imports
+from rankwatch.probe.patching import call_before
 
 # These call NCCL, or a kernel of their own that needs other ranks, without a process group.
 _DIRECT_CALLERS = (
@@ -53,6 +56,33 @@ def _patch() -> None:
             return replay(*args, **kwargs)
 
         cuda.CUDAGraph.replay = counted
+
+
+def on_capture(begins: Callable[[object], None], ended: Callable[[object], None]) -> bool:
+    """Call back with the graph before and after each capture. Returns whether that is possible.
+
+    This is a patch because only a thread that captures can ask CUDA whether it does.
+    """
+
+    def patch(kind: Any) -> None:
+        end = kind.capture_end
+
+        @functools.wraps(end)
+        def hooked(graph: object, *args: object, **kwargs: object) -> object:
+            try:
+                return end(graph, *args, **kwargs)
+            finally:
+                ended(graph)
+
+        call_before(kind, "capture_begin", lambda graph, *_, **__: begins(graph))
+        kind.capture_end = hooked
+
+    with contextlib.suppress(AttributeError):  # older torch has only the other class
+        patch(torch.accelerator.Graph)
+    with contextlib.suppress(AttributeError):
+        patch(torch.cuda.CUDAGraph)
+        return True
+    return False
 
 
 def calls_nccl_directly() -> bool:

@@ -105,7 +105,7 @@ class _Session:
         if not {environment.LAUNCHER, options.variable("targets_dir")} <= os.environ.keys():
             targets_dir.check(self._options, self._warn)  # otherwise the launcher did this
         if self._worker:
-            self._worker.journal.write_settings(self._options)
+            self._worker.configure(self._options)
         elif launched := identity.launched_as(os.environ):
             self._export(launched, None, initialising=False)
         imports.after_torch(self.attach)

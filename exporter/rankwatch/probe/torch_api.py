@@ -32,6 +32,7 @@ _LAUNCHER_API = "torch.distributed.elastic.multiprocessing.api"
 _PROFILER = "torch.autograd.profiler"
 _PEER_ARGUMENTS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _BUFFER_SIZE = 2000
+_TRUE = ("1", "y", "yes", "t", "true")
 _LOG_LEVEL_ERROR = 2
 _CALLBACK_GRACE = 0.25
 _TRACES_SAVED_WITHIN = 1.0
@@ -239,6 +240,16 @@ def enable_recorder() -> None:
     os.environ[_buffer_variables()[0]] = str(_BUFFER_SIZE)
 
 
+def enable_timing() -> bool:
+    """Have NCCL time each operation from now on. False if the user has turned that off."""
+    if os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1").lower() not in _TRUE:
+        return False
+    for group in live_groups().copy():  # the others read the variable when they are made
+        with contextlib.suppress(AttributeError, RuntimeError):  # its backend has no timing
+            group._enable_collectives_timing()
+    return True
+
+
 def buffer_size() -> int:
     """How many entries a recorder keeps. 0 where it is off."""
     name, size = environment.buffer_size(_buffer_variables())
@@ -249,7 +260,7 @@ def is_blocking_wait(backend: str) -> bool:
     """Whether the older NCCL backend runs without its watchdog, which is what keeps the status."""
     chosen = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
     is_older = backend == "nccl" and recorder_kind(backend) == "device"
-    return is_older and chosen.lower() in ("1", "y", "yes", "t", "true")
+    return is_older and chosen.lower() in _TRUE
 
 
 def recorder_fix() -> str:

@@ -35,6 +35,7 @@ from rankwatch.probe.status_sampler import StatusSampler, without_members
 from rankwatch.probe.supervisor import Warn
 
 if TYPE_CHECKING:
+    from rankwatch.probe.gpu_timing import GpuTiming
     from rankwatch.probe.groups import GroupWatch
 
 _LOCK_TIMEOUT = 1.0
@@ -88,7 +89,8 @@ class Worker:
             restarts_left=identity.has_restarts_left(os.environ),
             owner=identity.owner(os.environ),
         )
-        self.journal.write_settings(options)
+        self._timing: GpuTiming | None = None
+        self.configure(options)
         self._sigterm: SigtermTrace | None = None
         self._directory = self._open_directory()
         path = self._socket_path(runtime.PROBE_SOCKET)
@@ -97,6 +99,10 @@ class Worker:
             path, self._answer, self._while_disconnected, self._between_requests
         )
         progress.publish_to(self.journal.directory / runtime.PHASES)
+
+    def configure(self, options: Options) -> None:
+        self._wants_timing = options.gpu_timing
+        self.journal.write_settings(options)
 
     def serve(self) -> None:
         service.start_thread(self._serve)
@@ -127,6 +133,10 @@ class Worker:
         if not self._groups:
             self._groups = groups.GroupWatch(self.journal, self._warn)
             self._start_server()
+        if self._wants_timing and not self._timing:
+            from rankwatch.probe.gpu_timing import GpuTiming
+
+            self._timing = GpuTiming(self.journal.directory, self._let_server_finish)
 
     def _start_server(self) -> None:
         from rankwatch.probe import torch_api
@@ -216,6 +226,11 @@ class Worker:
             else:
                 return
 
+    def _let_server_finish(self) -> None:
+        if not self._closing:
+            self._wait_for_server()
+            fcntl.flock(self._directory.fileno(), fcntl.LOCK_UN)
+
     def _serve(self) -> None:
         try:
             self._service.serve_forever()
@@ -244,6 +259,8 @@ class Worker:
             if self.journal.restore():
                 self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
                 progress.publish_to(directory / runtime.PHASES)
+            if self._timing:
+                self._timing.allow_reads()
             if not (directory / runtime.PROBE_SOCKET).exists():
                 old, self._directory = self._directory, self._open_directory()
                 old.close()

@@ -7,6 +7,7 @@ other members. The totals are noted at round sequence numbers, which all members
 import array
 import bisect
 import itertools
+import struct
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -54,7 +55,7 @@ class GroupDurations(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def _at(self, total: Total, seq: int) -> float:
         offset = 4 * ((seq - self.first) // self.stride * len(Total) + total)
-        return array.array("f", self.packed[offset : offset + 4])[0]
+        return float(struct.unpack_from("f", self.packed, offset)[0])
 
 
 class Durations(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -317,14 +317,33 @@ def capture_while_pending():
         time.sleep(9)
     pending = dist.all_reduce(ones(), async_op=True)
     if not IS_CULPRIT:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin()
-            loss += 1
-            time.sleep(8)
-            graph.capture_end()
-        graph.replay()
+        _capture_slowly(graph, loss, 8)
     pending.wait()
     train(30)
+
+
+def frequent_captures():
+    """Rank 0 nearly always captures with an all_reduce pending, though never in a stall."""
+    train(30)
+    loss = ones()
+    loss += 1
+    for _ in range(12):
+        graph = torch.cuda.CUDAGraph()
+        time.sleep(1.5 * IS_CULPRIT)
+        pending = dist.all_reduce(ones(), async_op=True)
+        if not IS_CULPRIT:
+            _capture_slowly(graph, loss, 1.4)
+        pending.wait()
+        loss.sum().item()
+
+
+def _capture_slowly(graph, loss, seconds):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        loss += 1
+        time.sleep(seconds)
+        graph.capture_end()
+    graph.replay()
 
 
 def many_groups():

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwatch.agent.recorders.in_flight import Counts, GroupEntries, InFlightTracker, Ring
 from rankwatch.agent.recorders.read_budget import ReadBudget
 from rankwatch.agent.recorders.requests import Read, Request
 from rankwatch.agent.recorders.ring_size import RingSize
+from rankwatch.agent.recorders.timed_reads import TimedReads
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.options import DEFAULT_STUCK_AFTER
 from rankwatch.records import tracks
@@ -28,6 +29,7 @@ class ReadPolicy:
     nccl_entries: str | None = None
     entry_reads: str | None = None
     script: tracks.Script = tracks.UNKNOWN_SCRIPT
+    gpu_timing: bool | None = None
 
 
 class Recorder:
@@ -48,6 +50,7 @@ class Recorder:
         self.in_flight = InFlightTracker(backend, now)
         self.budget = ReadBudget(now)
         self.ring = RingSize()
+        self.timed = TimedReads()
         self.hides_waits_until = -math.inf
         """Until then its status misses some waiting, so the rank must get no straggler score."""
         self.issued: Mapping[str, int] = {}
@@ -159,6 +162,20 @@ class Recorder:
         is_safe = not self.calls_device and self.server_request(Read.EVERYTHING) is not None
         choice = self.policy.entry_reads or "auto"
         return self.may_read_unasked and (choice == "on" or (choice == "auto" and is_safe))
+
+    def timed_request(self) -> Request | None:
+        """The read for ``--gpu-timing``. One that queries the GPU never holds the GIL."""
+        is_wanted = self.policy.gpu_timing and self.backend.startswith(("nccl", "xccl"))
+        if not (is_wanted and self.may_read_unasked) or self.policy.entry_reads == "off":
+            return None
+        by_probe = None if self.calls_device else self.probe_request()
+        request = self.server_request(Read.EVERYTHING) or by_probe
+        return request and replace(request, is_for_durations=True)
+
+    def claim_timed_read(self, wall: float) -> float | None:
+        """The seconds until that read, if it is nearly due. A quiet ring is left alone."""
+        has_news = self.in_flight.changed_at >= self.timed.read_at
+        return self.timed.claim(self.budget.cost(self.ring.entries), wall) if has_news else None
 
     def claim_periodic_read(self, now: float) -> bool:
         """Whether to read the whole ring for the figures by op. A quiet ring is left alone."""

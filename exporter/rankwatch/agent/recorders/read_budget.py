@@ -34,7 +34,7 @@ class ReadBudget:
 
     def charge(self, read: Read, entries: int, now: float) -> None:
         """Call after every attempt, whether it worked or not."""
-        cost = self._cost(entries)
+        cost = self.cost(entries)
         if read is Read.UNFINISHED:
             self.is_cheap = cost < _CHEAP
         if cost >= _CHEAP:
@@ -46,7 +46,7 @@ class ReadBudget:
     def note_ring_read(self, entries: int, now: float) -> None:
         spread = random.uniform(0.9, 1.1)  # so that the agent does not hold all its rings at once
         self.ring_read_at = now
-        self.ring_period = max(self._cost(entries) / _PERIODIC_INCOME * spread, _MIN_PERIOD)
+        self.ring_period = max(self.cost(entries) / _PERIODIC_INCOME * spread, _MIN_PERIOD)
 
-    def _cost(self, entries: int) -> float:
+    def cost(self, entries: int) -> float:
         return _COST_PER_READ + self.status_cost + entries * _COST_PER_ENTRY

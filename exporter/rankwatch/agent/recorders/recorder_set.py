@@ -113,7 +113,9 @@ class RecorderSet:
             self.threads.observe(dump.entries, self._policy.script.thread, self.groups)
             for one in self:
                 one.in_flight.set_background(self.threads.background_groups())
-            if ring.is_complete and recorder.is_read_periodically:
+            if request.is_for_durations:
+                recorder.timed.observe(dump, now)
+            if request.is_for_durations or (ring.is_complete and recorder.is_read_periodically):
                 self.op_totals.observe(recorder.backend, dump, ring.operations)
                 recorder.budget.note_ring_read(len(dump.entries), now)
         if request.is_for_status and recorder.in_flight.status_interval:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
+from rankwatch import runtime
 from rankwatch.agent import memory
 from rankwatch.agent.transport.channels import SLIGHT, Effort, Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
@@ -46,6 +47,8 @@ class Request:
     """Whether it stands in for the heartbeat's status. Its reply is then small, and urgent."""
     entries: int = 0
     """How many the reply is expected to have."""
+    is_for_durations: bool = False
+    """The worker must then allow it, which it does not during a CUDA graph capture."""
 
     @property
     def takes(self) -> float:
@@ -70,10 +73,12 @@ class Request:
         return Part.of(self.backend, reply, frames=self.frames, complete=is_complete)
 
     async def _fetch(self, worker: WorkerClient, effort: Effort) -> bytes:
+        permit = runtime.MAY_READ_DURATIONS if self.is_for_durations else None
         if self.handler:
             return await worker.server.call(
-                self.handler, self.parameters, self.calls_device, effort
+                self.handler, self.parameters, self.calls_device, effort, permit
             )
+        worker.probe.require(permit)
         if worker.probe_is_late:
             raise Unavailable("Python cannot run in the worker")
         line = f"{'frames' if self.frames else 'entries'} {self.backend}"

@@ -71,7 +71,7 @@ class _Channel:
     socket_name: str
 
     def __init__(self, directory: Path, clock: Callable[[], float]) -> None:
-        self._clock = clock
+        self._path, self._clock = directory, clock
         self._directory = _Handle(directory, os.O_RDONLY | os.O_DIRECTORY)
         self._socket = _Handle(directory / self.socket_name, os.O_PATH)
         self._turn = asyncio.Lock()
@@ -89,6 +89,11 @@ class _Channel:
         """Do not count the time since then, in which the agent itself had paused the worker."""
         if self._asked_at is not None:
             self._asked_at += self._clock() - max(since, self._asked_at)
+
+    def require(self, permit: str | None) -> None:
+        """``permit`` is a file by which the worker allows a request."""
+        if permit and not os.path.exists(self._path / permit):
+            raise Unavailable("the worker does not allow this read at present")
 
     async def close(self) -> None:
         self._closed = True
@@ -191,18 +196,24 @@ class ServerChannel(_Channel):
         parameters: Mapping[str, str] | None = None,
         on_device: bool = False,
         effort: Effort = SLIGHT,
+        permit: str | None = None,
     ) -> bytes:
         async def request() -> bytes:
             self.is_on_device = on_device
             try:
-                return await self._exchange("POST", handler, parameters, effort.deflate)
+                return await self._exchange("POST", handler, parameters, effort.deflate, permit)
             finally:
                 self.is_on_device = False
 
         return await self._send(request, effort.seconds)
 
     async def _exchange(
-        self, method: str, handler: str, parameters: Mapping[str, str] | None, deflate: bool = False
+        self,
+        method: str,
+        handler: str,
+        parameters: Mapping[str, str] | None,
+        deflate: bool = False,
+        permit: str | None = None,
     ) -> bytes:
         # An idle connection is not kept: the server would poll it, at the worker's expense.
         connect = asyncio.get_running_loop().create_unix_connection
@@ -211,6 +222,7 @@ class ServerChannel(_Channel):
         url = f"/handler/{handler}" + (f"?{urlencode(parameters)}" if parameters else "")
         try:
             with self._delaying_exit():
+                self.require(permit)  # a worker that withdraws it then waits for the lock
                 to_worker = functools.partial(connect, path=self._socket_path())
                 status, body = await exchange(
                     to_worker, method, url, {"Host": "worker"}, deflate=deflate

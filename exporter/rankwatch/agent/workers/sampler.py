@@ -1,6 +1,8 @@
 """Sending a worker the reads that are due. The replies go to the caller, which applies them."""
 
+import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Callable
 
 from rankwatch import plugins
@@ -63,6 +65,10 @@ class Sampler:
                     entries = len(reply[1].entries)
                 finally:
                     recorder.budget.charge(read, entries, self._clock())
+            elif timed := recorder.timed_request():
+                if (wait := recorder.claim_timed_read(time.time())) is not None:
+                    await asyncio.sleep(wait)
+                    yield timed, await timed.send(client)
             elif recorder.claim_periodic_read(self._clock()) and not client.probe_is_late:
                 yield await self._read(recorder, Read.EVERYTHING)
 

@@ -47,6 +47,7 @@ from rankwatch.catalogue import Event, Reason, State
 from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import RecordError, journal
 from rankwatch.records.dump import Dump
+from rankwatch.records.durations import Durations
 from rankwatch.records.incident import Expiry, StatusSample
 from rankwatch.records.snapshot import End, Snapshot, Track
 from rankwatch.records.trace import Part
@@ -180,6 +181,10 @@ class Worker:
 
     def wait_load(self) -> Load:
         return self._recorders.load()
+
+    def durations(self) -> Durations | None:
+        recent = (recorder.timed.latest(self._running_time()) for recorder in self._recorders)
+        return next(filter(None, recent), None)
 
     def saved_traces(self) -> list[Part]:
         return self._postmortem.traces()
@@ -344,7 +349,9 @@ class Worker:
             self._rendezvous_began = None if since is None else self._on_our_clock(since)
         threshold = min(map(info.stuck_after, info.groups.values()), default=info.stuck_after())
         chosen = info.settings
-        policy = ReadPolicy(threshold, chosen.nccl_entries, chosen.entry_reads, info.script)
+        policy = ReadPolicy(
+            threshold, chosen.nccl_entries, chosen.entry_reads, info.script, chosen.gpu_timing
+        )
         on = info.switched_on.values()
         self._recorders.observe_journal(on, info.groups, info.renewed_since(), policy)
         self._admit_groups(self._progress(self._running_time()))

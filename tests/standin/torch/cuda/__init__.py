@@ -47,7 +47,16 @@ def _sleep(cycles):
     _hub.call("compute", cycles / _CYCLES_PER_SECOND)
 
 
+Stream, stream = object, contextlib.nullcontext
+
+
 class CUDAGraph:
+    def capture_begin(self):
+        _hub.call("begin_capture")
+
+    def capture_end(self):
+        self.number = _hub.call("end_capture")
+
     def replay(self):
         _hub.blocked("replay", self.number, spins=True)()
 
@@ -55,6 +64,6 @@ class CUDAGraph:
 @contextlib.contextmanager
 def graph(captured):
     synchronize()
-    _hub.call("begin_capture")
+    captured.capture_begin()
     yield
-    captured.number = _hub.call("end_capture")
+    captured.capture_end()

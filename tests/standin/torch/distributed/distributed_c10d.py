@@ -39,6 +39,9 @@ class ProcessGroup:
     def _get_backend(self, device):
         return self._backend
 
+    def _enable_collectives_timing(self):
+        _hub.call("enable_timing", self.uid)
+
     def _get_sequence_number_for_group(self):
         return _hub.call("sequence_number", self.uid)
 
@@ -108,6 +111,7 @@ def split_group(parent_pg=None, split_ranks=None, timeout=_TIMEOUT, group_desc="
 
 def _new_process_group_helper(global_ranks_in_group, group_name, desc, timeout, device_id=None):
     details, device = (group_name, desc, global_ranks_in_group), device_id and device_id.index
+    _hub.call("set_variables", dict(os.environ))
     made = _hub.blocked("new_group", *details, timeout.total_seconds(), device)()
     if made and made[2] is not None:
         torch.cuda.make_context(made[2])
