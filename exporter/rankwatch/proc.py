@@ -113,6 +113,16 @@ def own_descriptors() -> list[int]:
     return sorted(map(int, os.listdir("/proc/self/fd")))
 
 
+def path_to_descriptor(descriptor: int) -> str:
+    """A short path to a file that we have open. It also works once the file has been removed."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def seen_by(pid: int, path: str) -> str:
+    """An absolute path as that process sees it, since it may have other mounts."""
+    return f"/proc/{pid}/root{path}"
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal, and not by a debugger."""
     return _stat_fields(_read(f"/proc/{pid}/stat"))[:1] == [b"T"]
@@ -191,16 +201,21 @@ class Mount(NamedTuple):
     options: str
 
 
-def mounts(pid: int) -> list[Mount]:
+def mounts(pid: int) -> tuple[Mount, ...]:
     """As that process sees them. This touches none of the file systems."""
+    return _parse_mounts(_read(f"/proc/{pid}/mountinfo"))
+
+
+@functools.lru_cache(maxsize=2)  # the ranks of a host share one table, and a sidecar has another
+def _parse_mounts(table: bytes) -> tuple[Mount, ...]:
     found = []
-    for line in _read(f"/proc/{pid}/mountinfo").splitlines():
+    for line in table.splitlines():
         own, _, shared = line.partition(b" - ")
         _, _, device, root, point, flags, *_ = map(_unescape, own.split(b" "))
         kind, source, options, *_ = map(_unescape, shared.split(b" "))
         is_writable = flags.startswith("rw") and options.startswith("rw")
         found.append(Mount(device, root, point, is_writable, kind, source, options))
-    return found
+    return tuple(found)
 
 
 def path_of(pid: int, descriptor: int | None) -> str | None:
@@ -272,6 +287,10 @@ def has_kernel_pids() -> bool:
     with contextlib.suppress(OSError):
         return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
     return False
+
+
+def has_nvidia_driver(root: os.PathLike[str]) -> bool:
+    return os.path.exists(os.path.join(root, "proc/driver/nvidia"))
 
 
 def nvidia_gpus(root: os.PathLike[str]) -> dict[str, str]:

@@ -30,6 +30,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwatch import proc
 from rankwatch.options import Address, Options, group_id, parse_address
 
 LAST_SCRAPE_AFTER_STOP = 25.0
@@ -332,7 +333,7 @@ def journal_holder(directory: Path) -> int | None:
 
 def socket_path(directory_fd: int, name: str) -> str:
     """A path to a socket that stays under the limit of 107 bytes, however deep the directory."""
-    return f"/proc/self/fd/{directory_fd}/{name}"
+    return f"{proc.path_to_descriptor(directory_fd)}/{name}"
 
 
 def _default_roots() -> list[Path]:

@@ -1,4 +1,4 @@
-"""When a wait counts as stuck. A worker's state, the verdict and incidents all go by this module.
+"""When a wait counts as stuck. Workers' states, verdicts, pages and incidents go by this module.
 
 A wait is measured as a share of its threshold, since groups can have different thresholds.
 """
@@ -58,6 +58,21 @@ def is_near_timeout(waited: float, timeout: float | None) -> bool:
     return waited > 0.8 * (timeout or math.inf)
 
 
+def is_stuck_unrecorded(snapshot: Snapshot) -> bool:
+    """Whether a rank has been in a wait that is not recorded for its whole threshold."""
+    stall = snapshot.stall
+    return stall is not None and stall.held_in is not None and stall.seconds >= stall.threshold
+
+
+def is_stuck_in_rendezvous(snapshot: Snapshot) -> bool:
+    return snapshot.in_rendezvous and is_stuck(snapshot.waited)
+
+
+def is_job_stuck(stalled: float, snapshots: Sequence[Snapshot]) -> bool:
+    """``stalled`` is in seconds, as ``unrecorded_stall`` gives it."""
+    return 0 < _longest_threshold(snapshots) <= stalled
+
+
 def is_held_back(verdict: Verdict) -> bool:
     """Whether it would not be healthy if its waits were longer. It need not have suspects."""
     return verdict.summary.startswith(SHORT_WAIT)
@@ -84,14 +99,17 @@ def unrecorded_stall(verdict: Verdict, snapshots: Sequence[Snapshot]) -> float |
         return None
     if not (verdict.waits or verdict.culprits or verdict.suspects or verdict.cause):
         return None
-    threshold = max((s.stall.threshold for s in snapshots if s.stall), default=0.0)
-    return longest_wait(verdict, snapshots) * threshold or None
+    return longest_wait(verdict, snapshots) * _longest_threshold(snapshots) or None
 
 
 def time_left(snapshots: Sequence[Snapshot]) -> float | None:
     """Until torch times out the first of the waits that are not recorded."""
     timed = ((s.stall.timeout, s.waited_seconds) for s in snapshots if s.stall)
     return min((limit - waited for limit, waited in timed if limit and waited), default=None)
+
+
+def _longest_threshold(snapshots: Sequence[Snapshot]) -> float:
+    return max((s.stall.threshold for s in snapshots if s.stall), default=0.0)
 
 
 def _is_recorded(snapshot: Snapshot) -> bool:

@@ -1,1 +1,5 @@
-"""The loop that makes a job's verdict, and decides when it is worth acting on."""
+"""Where a hang becomes a page.
+
+``verdict_loop`` diagnoses the job, ``policy`` decides whether that is worth acting on,
+``page_policy`` picks the alerts, and ``pages`` opens and closes the page that holds them.
+"""

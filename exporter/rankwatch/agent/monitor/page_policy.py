@@ -83,17 +83,12 @@ def is_ill(found: Findings) -> bool:
 def has_recovered(found: Findings, *, after_failure: bool) -> bool:
     """Whether a job that is not ill is seen to move or to have ended. Silence shows neither."""
     living = [one for one in found.snapshots if not one.end]
-    if any(one.state is State.FROZEN or _is_still_held(one) for one in living):
+    # An agent that starts again counts a wait that is not recorded from zero.
+    if any(one.state is State.FROZEN or stuck.is_stuck_unrecorded(one) for one in living):
         return False
     if not found.is_partial:
         return True
     return all(map(policy.is_moving, living)) if living else not after_failure
-
-
-def _is_still_held(snapshot: Snapshot) -> bool:
-    """An agent that starts again counts a wait that is not recorded from zero."""
-    stall = snapshot.stall
-    return stall is not None and stall.held_in is not None and stall.seconds >= stall.threshold
 
 
 def _exported(found: Findings) -> Verdict | None:
@@ -115,10 +110,10 @@ def _unrecorded_stall(found: Findings) -> float:
 
 def _long_waits(found: Findings) -> Iterator[PageAlert]:
     living = [one for one in found.snapshots if not one.end]
-    threshold = max((s.stall.threshold for s in living if s.stall), default=0.0)
-    if any(symptoms(s).is_stuck for s in living) or 0 < threshold <= _unrecorded_stall(found):
+    is_recorded = any(symptoms(s).is_stuck for s in living)
+    if is_recorded or stuck.is_job_stuck(_unrecorded_stall(found), living):
         yield PageAlert.STUCK
-    if any(s.in_rendezvous and stuck.is_stuck(s.waited) for s in living):
+    if any(map(stuck.is_stuck_in_rendezvous, living)):
         yield PageAlert.INIT
 
 

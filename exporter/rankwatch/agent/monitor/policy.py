@@ -1,6 +1,7 @@
 """What is worth acting on: when to diagnose a job, read its stacks, export, and save an incident.
 
-Whether a wait is stuck at all is decided in ``diagnosis/stuck.py``.
+Whether a wait is stuck at all is decided in ``diagnosis/stuck.py``. ``page_policy.py`` turns what
+is exported into alerts.
 """
 
 import re
@@ -100,9 +101,7 @@ def incident_trigger(verdict: Verdict, snapshots: Sequence[Snapshot]) -> str | N
         return None if all(found.rank in declared for found in verdict.culprits) else "pause"
     if verdict.cause is Cause.DEAD:
         return "death"
-    is_stuck = any(
-        s.state is State.STUCK or (s.in_rendezvous and stuck.is_stuck(s.waited)) for s in snapshots
-    )
+    is_stuck = any(s.state is State.STUCK or stuck.is_stuck_in_rendezvous(s) for s in snapshots)
     is_stuck |= any(culprit.error for culprit in verdict.culprits)
     is_stuck |= bool(verdict.waits) and any(snapshot.unseen for snapshot in snapshots)
     return "stuck" if is_stuck or verdict.cannot_heal or verdict.cause is Cause.INIT else None

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
-from rankwatch import runtime
+from rankwatch import proc, runtime
 from rankwatch.agent.transport.bodies import Body
 from rankwatch.agent.transport.exchange import exchange
 from rankwatch.records import RecordError
@@ -105,7 +105,7 @@ class _Channel:
 
     def _socket_path(self) -> str:
         """It stays under the limit of 107 bytes, and also leads to a socket that was removed."""
-        return f"/proc/self/fd/{self._socket.fileno()}"
+        return proc.path_to_descriptor(self._socket.fileno())
 
     async def _send(self, exchange: Callable[[], Coroutine[Any, Any, _T]], takes: float = 0) -> _T:
         await self._turn.acquire()

@@ -60,7 +60,7 @@ def directories(pid: int, controller: str) -> Iterator[tuple[int, PurePosixPath,
         for mount in proc.mounts(viewer):
             if _version_of(mount, controller) != version or not path.is_relative_to(mount.root):
                 continue
-            top, below = Path(f"/proc/{viewer}/root{mount.point}"), path.relative_to(mount.root)
+            top, below = Path(proc.seen_by(viewer, mount.point)), path.relative_to(mount.root)
             # A path that leads upwards is outside this mount, whose top is then another's cgroup.
             for own in () if ".." in below.parts else (below, *below.parents):
                 yield version, mount.root / own, top / own

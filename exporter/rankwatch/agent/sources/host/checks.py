@@ -29,7 +29,7 @@ def without_agent() -> list[Check]:
         os.close(kernel_log.open_log())
     except OSError as error:
         unreadable["kernel-log"] = error.strerror or str(error)
-    has_gpus = (reading.ROOT / "proc/driver/nvidia").exists()
+    has_gpus = proc.has_nvidia_driver(reading.ROOT)
     if has_gpus and (problem := _try_nvml(library)):
         unreadable["nvml"] = problem
     state = HostState((), library.gpus, infiniband.read_ports(), proc.pressure(), unreadable)

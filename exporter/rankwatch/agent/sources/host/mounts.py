@@ -53,7 +53,7 @@ def resolve(path: str, pid: int, mounts: Sequence[Mount]) -> str:
         target, mount = None, holding(step, mounts)
         if mount and is_local(mount):
             with contextlib.suppress(OSError, ValueError):
-                target = os.readlink(f"/proc/{pid}/root{step}")
+                target = os.readlink(proc.seen_by(pid, step))
         if target is None:
             done = step
         else:
@@ -72,7 +72,7 @@ def measure(mount: Mount, viewers: Sequence[int]) -> os.statvfs_result:
         table = proc.mounts(pid)
         for same in (other for other in table if other.device == mount.device):
             if holding(same.point, table) is same:
-                path = f"/proc/{pid}/root{same.point}"
+                path = proc.seen_by(pid, same.point)
                 return os.statvfs(path) if is_local(mount) else _measure_in_child(path)
     raise Unavailable("the agent has no such mount")
 
