@@ -12,8 +12,8 @@ from rankwatch.agent.web.live_status import LiveStatus
 from rankwatch.catalogue import State
 from rankwatch.demo.processes import free_port
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link, Status, Verdict
-from rankwatch.pages import runbook
-from rankwatch.pages.verdicts import headline
+from rankwatch.webui import runbook
+from rankwatch.webui.verdicts import headline
 from tests.harness import needs, proxy
 from tests.harness.browser import PHONE, check_looks, chromium, new_page
 from tests.harness.site import FAULTY_JOB, RANKWATCH, together, torchrun

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from rankwatch import pages
+from rankwatch import webui
 from rankwatch.diagnosis.stacks import Merged, merge
 from rankwatch.diagnosis.verdict import Verdict
 from rankwatch.incidents import gaps, timeline
 from rankwatch.incidents.folder import Folder
-from rankwatch.pages import runbook, verdicts, wait_graph
 from rankwatch.records import incident
 from rankwatch.records.replies import Stacks
+from rankwatch.webui import runbook, verdicts, wait_graph
 
 _STEPS = {
     "ranks": "all evidence",
@@ -61,7 +61,7 @@ def render(
     alert = verdict and verdicts.runbook_for(verdict)
     traces = [name for name in sizes if name.startswith("rank_")]
     first_traces = {f"rank_{rank}" for rank in sorted(blamed)[:8]}.union(traces[:8])
-    return pages.render(
+    return webui.render(
         "report.html",
         __package__,
         name=path.name,

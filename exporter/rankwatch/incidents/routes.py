@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import msgspec
 from aiohttp import web
 
-from rankwatch import pages
+from rankwatch import webui
 from rankwatch.access import is_from_browser
 from rankwatch.incidents import index, report, timeline
 from rankwatch.incidents.folder import Folder
@@ -73,7 +73,7 @@ class IncidentRoutes:
             return f"./incidents?{urlencode({k: v for k, v in query.items() if v})}".rstrip("?")
 
         text = await asyncio.to_thread(
-            pages.render,
+            webui.render,
             "list.html",
             __package__,
             shown=shown,
@@ -164,7 +164,7 @@ def _bad(why: str) -> web.HTTPBadRequest:
 
 
 def _html(body: bytes) -> web.Response:
-    return web.Response(body=body, content_type="text/html", charset="utf-8", headers=pages.HEADERS)
+    return web.Response(body=body, content_type="text/html", charset="utf-8", headers=webui.HEADERS)
 
 
 def _open(path: Path, file: str | None) -> IO[bytes]:

@@ -10,7 +10,7 @@ from aiohttp import web
 from rankwatch import access, log
 from rankwatch.incidents.reader import Scope
 from rankwatch.incidents.routes import IncidentRoutes
-from rankwatch.pages import runbook
+from rankwatch.webui import runbook
 
 
 def make_app(directory: Path, token_file: Path | None) -> web.Application:

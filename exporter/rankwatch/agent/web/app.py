@@ -11,7 +11,7 @@ from rankwatch.agent.web.incidents import IncidentRoutes
 from rankwatch.agent.web.open_routes import OpenRoutes
 from rankwatch.agent.web.peers import PeerRoutes
 from rankwatch.agent.web.status_page import StatusPage
-from rankwatch.pages import runbook
+from rankwatch.webui import runbook
 
 _MAX_REQUEST = 16 << 20
 

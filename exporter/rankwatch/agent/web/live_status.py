@@ -14,10 +14,10 @@ from rankwatch.agent.workers.view import WorkerView
 from rankwatch.catalogue import WAITING_AFTER, State
 from rankwatch.diagnosis import engine, stuck
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
-from rankwatch.pages.verdicts import Headline, headline
-from rankwatch.pages.wording import duration
 from rankwatch.ranks import in_words
 from rankwatch.records.snapshot import Snapshot
+from rankwatch.webui.verdicts import Headline, headline
+from rankwatch.webui.wording import duration
 
 # However many pages are open, the job's other agents are asked for this many ranks a second.
 _RANKS_PER_SECOND = 200

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwatch.agent.web.live_status import LiveStatus
-from rankwatch.pages.wait_graph import ranks_of
 from rankwatch.ranks import to_ranges
+from rankwatch.webui.wait_graph import ranks_of
 
 _MAX_CELLS, _MAX_NUMBERED = 20_000, 256
 _NO_DATA = "unknown"

@@ -20,7 +20,7 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from rankwatch import pages
+from rankwatch import webui
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.web import access, incidents, live_status, page_evidence, queries, rank_grid
@@ -150,7 +150,7 @@ class StatusPage:
 
 
 def render(content: Content, template: str = "status.html") -> str:
-    return pages.render(
+    return webui.render(
         template,
         __package__,
         content=content,
@@ -172,4 +172,4 @@ def _headers() -> dict[str, str]:
     digest = base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode()
     policy = f"; script-src 'sha256-{digest}'; connect-src 'self'"
     name = "Content-Security-Policy"
-    return {**pages.HEADERS, name: pages.HEADERS[name] + policy}
+    return {**webui.HEADERS, name: webui.HEADERS[name] + policy}

@@ -6,7 +6,7 @@ import itertools
 
 from aiohttp import web
 
-from rankwatch import access, pages, runbooks
+from rankwatch import access, runbooks, webui
 
 
 async def answer(request: web.Request) -> web.Response:
@@ -17,13 +17,13 @@ async def answer(request: web.Request) -> web.Response:
     if not access.is_from_browser(request):
         return web.Response(text=known[name], headers={"Vary": "Accept"})
     text = await asyncio.to_thread(page, name)
-    return web.Response(text=text, content_type="text/html", headers=pages.HEADERS)
+    return web.Response(text=text, content_type="text/html", headers=webui.HEADERS)
 
 
 @functools.cache
 def page(name: str, home: str | None = "../") -> str:
     """A whole page. ``home`` is the address that its header leads back to."""
-    return pages.render("runbook.html", name=name, body=body(name), home=home)
+    return webui.render("runbook.html", name=name, body=body(name), home=home)
 
 
 @functools.cache

@@ -9,8 +9,8 @@ import functools
 from typing import TYPE_CHECKING
 
 import rankwatch
-from rankwatch.pages import verdicts, wait_graph, wording
 from rankwatch.ranks import in_words
+from rankwatch.webui import verdicts, wait_graph, wording
 
 if TYPE_CHECKING:
     import jinja2

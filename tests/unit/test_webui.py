@@ -6,9 +6,9 @@ import pytest
 
 from rankwatch import runbooks
 from rankwatch.diagnosis.verdict import Cause, Culprit, Link, Status, Straggler, Verdict
-from rankwatch.pages import runbook, wait_graph, wording
-from rankwatch.pages.verdicts import runbook_for
 from rankwatch.ranks import to_ranges
+from rankwatch.webui import runbook, wait_graph, wording
+from rankwatch.webui.verdicts import runbook_for
 from tests.unit.snapshots import call, held, in_collective, judged, still
 
 
