@@ -75,7 +75,7 @@ class BlockedThreads:
             threads = [(pid, pid) for pid in processes]
             threads += [(pid, n) for pid in processes for n in proc.threads(pid) if n != pid]
         before, self._asleep, found = self._asleep, {}, []
-        table: list[proc.Mount] = []
+        table: tuple[proc.Mount, ...] = ()
         for pid, thread in threads[:_MAX_THREADS]:
             if sleep := proc.sleep_of(pid, thread):
                 earlier, since = before.get(thread, (None, now))
