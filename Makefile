@@ -6,14 +6,18 @@ MATRIX ?= 3.10:2.6 3.12:2.9 3.11:2.13 3.15:2.16
 OWN_PATH := $(PATH)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+# Otherwise each start of pytest compiles its plugins and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cluster test-drill test-gpu test-slow test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
 
+# tests/conftest.py decides the order of the files.
 test: setup
-	$(BIN)/pytest --numprocesses=5 --dist=loadfile --ignore=tests/drill -m 'not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses=5 --dist=loadfile --no-loadscope-reorder \
+		--ignore=tests/drill -m 'not slow' $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses=4 --ignore=tests/drill -m slow $(ARGS)
@@ -30,10 +34,8 @@ test-cluster: setup
 test-gpu:
 	@PATH='$(OWN_PATH)' PYTHONPATH="exporter:$$PYTHONPATH" $(PYTHON) -m tests.gpu $(ARGS)
 
-# promtool alone would take most of its minute, so the rules are left to `make test`.
 test-unit: setup
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow' \
-		tests/unit --ignore=tests/unit/test_rules.py $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow' tests/unit $(ARGS)
 
 test-matrix: setup
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv

@@ -10,12 +10,37 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness.site import Site  # noqa: E402
 from tests.harness.virtual import VirtualJob  # noqa: E402
 
+# Each takes minutes, and would end long after the rest if it began late.
+LONGEST_FILES = [
+    "live/test_slurm.py",
+    "live/test_site_wide_slurm.py",
+    "live/test_steady_pages.py",
+    "live/test_status_page.py",
+    "programs/test_rules.py",
+]
+
 
 def pytest_configure():
     """Both spare the processes that the tests start some work."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     paths = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("harness") / "quick_import")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_collection_modifyitems(items):
+    """Order the files so that `make test` keeps its cores busy to the end.
+
+    The live tests often wait and the others never do, so the two kinds are mixed evenly. The last
+    fifth has no live tests, so that all processes finish together.
+    """
+    tests = Path(__file__).parent
+    files = list(dict.fromkeys(item.path for item in items))
+    live = [path for path in files if path.parent == tests / "live"]
+    others = [path for path in files if path not in live]
+    place = {path: 0.8 * n / len(live) for n, path in enumerate(live)}
+    place |= {path: n / len(others) for n, path in enumerate(others)}
+    place |= {tests / name: -1 for name in LONGEST_FILES}
+    items.sort(key=lambda item: place[item.path])
 
 
 def pytest_collection_finish():

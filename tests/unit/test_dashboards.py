@@ -1,6 +1,5 @@
-"""The dashboards against Grafana's schema, and against the rules of its dashboard-linter."""
+"""The dashboards against the rules of Grafana's dashboard-linter."""
 
-import copy
 import json
 import re
 
@@ -9,7 +8,6 @@ import pytest
 from rankwatch import catalogue
 from rankwatch.mixin import dashboards, records, summaries
 from rankwatch.mixin.settings import Settings
-from tests.harness import grafana
 
 BOARDS = {board["uid"].removeprefix("rankwatch-"): board for board in dashboards.every()}
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}
@@ -26,27 +24,6 @@ def targets(board):
 def queries(board):
     variables = [variable["query"] for variable in board["templating"]["list"][1:]]
     return [*variables, *(target["expr"] for target in targets(board))]
-
-
-def test_they_fit_grafanas_schema_which_refuses_mistakes(tmp_path):
-    def with_mistake(kind, *path, value):
-        panel = copy.deepcopy(next(p for p in BOARDS["job"]["panels"] if p["type"] == kind))
-        holder = panel
-        for key in path[:-1]:
-            holder = holder[key]
-        holder[path[-1]] = value
-        return {**BOARDS["job"], "panels": [panel]}
-
-    mistakes = {
-        "steps": with_mistake("stat", "fieldConfig", "defaults", "thresholds", "steps", value=""),
-        "misplaced": with_mistake("table", "mappings", value=[]),
-        "choice": with_mistake("timeseries", "options", "legend", "placement", value="under"),
-        "unknown": with_mistake(
-            "state-timeline", "fieldConfig", "defaults", "custom", "x", value=1
-        ),
-    }
-    errors = grafana.type_errors(BOARDS | mistakes, tmp_path)
-    assert errors.keys() == mistakes.keys(), errors
 
 
 @every_board

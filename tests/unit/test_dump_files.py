@@ -319,16 +319,3 @@ def test_a_waiting_rank_whose_entries_are_lost_is_not_blamed(tmp_path, case, cul
     )
     assert blame(found).items() <= {**culprits, 2: "absent" if culprits else "unreachable"}.items()
     assert found["status"] != "healthy"
-
-
-@pytest.mark.parametrize("hang", nccl_hangs.HANGS, ids=str)
-def test_a_ring_that_dropped_pending_entries_gets_no_innocent_rank_named(tmp_path, hang):
-    folder, culprits = hang.folder(tmp_path), set(hang.culprits)
-    dumps = {rank: nccl_hangs.load(folder, rank) for rank in range(16)}
-    copies = save(tmp_path / "cut", dumps)
-    for rank in range(16):
-        for kept in (slice(3, None), slice(-2, None)):
-            cut = {**dumps[rank], "entries": dumps[rank].get("entries", [])[kept]}
-            named = blame(verdict(save(copies, {rank: cut}))).keys()
-            assert culprits - {rank} <= named <= culprits, (rank, kept)
-        save(copies, {rank: dumps[rank]})

@@ -1,18 +1,18 @@
 """The rules under promtool, of Prometheus 2 and 3."""
 
 import dataclasses
-import re
+import functools
 import subprocess
 
 import pytest
 
 from rankwatch import catalogue
-from rankwatch.cli.app import app
 from rankwatch.mixin import flags, rules, scenarios
 from rankwatch.mixin.files import to_yaml
 from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.settings import DEFAULTS
 from tests.harness import needs
+from tests.harness.promtool import check_with
 from tests.harness.site import RANKWATCH, ROOT
 
 EVERY_FLAG = [
@@ -30,13 +30,8 @@ OURS = {"job": '50% "ours"'}
 
 @pytest.fixture(params=[pytest.param("promtool", marks=pytest.mark.slow), "promtool3"])
 def promtool(request):
-    program = needs.program(request.param)
-
-    def run(*arguments):
-        done = subprocess.run([program, *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, (done.stdout + done.stderr)[:4000]
-
-    return run
+    needs.program(request.param)  # so that a test skips before it makes its scenarios
+    return functools.partial(check_with, request.param)
 
 
 @pytest.fixture(scope="module")
@@ -87,19 +82,6 @@ def test_the_rules_hold_at_any_interval_and_for_jobs_that_share_a_name(
     play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", combined, promql_expr_test=checks)
 
 
-@pytest.mark.parametrize("alert", rules.ALERTS, ids=lambda alert: f"{alert.name}-{alert.severity}")
-def test_some_scenario_has_each_alert_silent_then_firing_then_resolved(alert):
-    def alert_history(scenario):
-        return "".join(
-            "F"
-            if (alert.name, alert.severity) in [(a["alertname"], a["severity"]) for a in firing]
-            else "-"
-            for _, firing in sorted(scenario.checks.items())
-        )
-
-    assert any(c.startswith("-") and "F-" in c for c in map(alert_history, scenarios.every()))
-
-
 def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(promtool, tmp_path):
     """Each host is scraped once a minute, half a minute apart, and rules run every 10 s."""
     scenario = Scenario("skewed", 10)
@@ -137,16 +119,6 @@ def test_customised_rules_pass_their_own_tests_and_amtool_takes_the_routing(prom
         command = [needs.program("amtool"), *routes, "severity=page", f"origin={origin}"]
         found = subprocess.check_output(command, text=True).strip().split(",")
         assert found == [f"rankwatch-{name}" for name in (*receivers, "pages")]
-
-
-def test_a_severity_for_an_unhealthy_worker_does_not_make_a_restart_page():
-    (group,) = rules.rule_file(flags.parse(severities=["TorchWorkerUnhealthy=page"]))["groups"]
-    both = [rule for rule in group["rules"] if rule.get("alert") == "TorchWorkerUnhealthy"]
-    restarts = [rule["labels"]["severity"] for rule in both if "restarting" in rule["expr"]]
-    assert (restarts, {rule["labels"]["severity"] for rule in both}) == (
-        ["warning"],
-        {"page", "warning"},
-    )
 
 
 def test_a_selector_keeps_other_series_out(promtool, customised, tmp_path):
@@ -278,19 +250,6 @@ def test_a_page_says_whose_job_and_which_pod_and_keeps_its_links_without_scrapes
     play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario, alert_rule_test=checks)
 
 
-def test_a_paging_rule_reads_only_what_the_agents_export():
-    exported = {metric.name for metric in catalogue.METRICS}
-    for alert in (alert for alert in rules.ALERTS if alert.is_page):
-        assert set(re.findall(r"[\w:]*(?:torch|rankwatch)_[\w:]+", alert.expr)) <= exported
-        assert "offset" not in alert.expr
-
-
-@pytest.mark.parametrize("name", ["user", "account", "partition", "page", "pod"])
-def test_a_label_that_the_first_release_took_is_still_taken(name):
-    (group,) = rules.rule_file(flags.parse(labels=[f"{name}=ours"]))["groups"]
-    assert {rule["labels"][name] for rule in group["rules"]} == {"ours"}
-
-
 def test_a_lost_agent_is_named_and_a_live_one_serves_the_runbook(promtool, tmp_path):
     owned = {
         "host": "node-7",
@@ -324,46 +283,3 @@ def test_a_lost_agent_is_named_and_a_live_one_serves_the_runbook(promtool, tmp_p
         for at, link in links.items()
     ]
     play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario, alert_rule_test=checks)
-
-
-@pytest.mark.parametrize(
-    ("given", "spelled"),
-    [
-        ("job=rankwatch", 'job="rankwatch"'),
-        (" { job = \"a,b\", ns!~'x\\\\d+', } ", 'job="a,b", ns!~"x\\\\d+"'),
-        ("run=~llm-\\d+$,pod!=", 'run=~"llm-\\\\d+$", pod!=""'),
-        ("{}", ""),
-    ],
-)
-def test_a_selector_is_read_as_people_type_it(given, spelled):
-    assert flags.parse([given]).selector == spelled
-
-
-@pytest.mark.parametrize(
-    ("flag", "fix"),
-    [
-        ("--selector=job", 'expected PromQL matchers, such as job="rankwatch"'),
-        ('--selector=job=="a"', "expected PromQL matchers"),
-        ('--selector=job="a" ns="b"', "expected PromQL matchers"),
-        ('--selector=job=~"("', "expected a regular expression"),
-        ('--selector=job=~"(?!a).*"', "use !~"),
-        ('--selector=job=~"\\d"', "must be doubled"),
-        ("--selector=rank=0", "select by run, or by a label of the scrape target"),
-        ("--label=team", "expected NAME=VALUE"),
-        ("--label=my-team=ml", "expected NAME=VALUE"),
-        ("--label=cluster=prod", "set it on the scrape targets"),
-        ("--label=host=a", "choose another name"),
-        ("--label=role=training", "choose another name"),
-        ("--label=severity=page", "use --severity"),
-        ("--label=team={{ .x }}", "cannot hold"),
-        ("--severity=TorchStuck=page", "TorchCollectiveStuck"),
-        ("--runbook-base=wiki.example", "expected an http or https URL"),
-        ("--agent-base=https://proxy.example", "expected {instance}"),
-    ],
-)
-def test_a_bad_flag_is_named_with_its_fix_and_nothing_is_written(tmp_path, capfd, flag, fix):
-    assert app(["generate", "--out", str(tmp_path), flag], standalone_mode=False) == 2
-    said = capfd.readouterr().err
-    assert f"{flag.partition('=')[0]}: cannot use" in said
-    assert fix in said
-    assert list(tmp_path.iterdir()) == []

@@ -1,7 +1,5 @@
 """The dashboards' recording rules over simulated hours, under promtool of Prometheus 2 and 3."""
 
-import subprocess
-
 import pytest
 
 from rankwatch import catalogue
@@ -11,7 +9,7 @@ from rankwatch.mixin.files import to_yaml
 from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.records import RANKS
 from rankwatch.mixin.summaries import BLAME, STATUS, SUMMARY, WORST, Status
-from tests.harness import needs
+from tests.harness.promtool import check_with
 
 
 @pytest.fixture(params=["promtool", "promtool3"])
@@ -31,9 +29,7 @@ def play(request, tmp_path):
         document = {"rule_files": ["rules.yml"], "evaluation_interval": "1m", "tests": [test]}
         (tmp_path / "rules.yml").write_text(to_yaml(rules.rule_file()))
         (tmp_path / "tests.yml").write_text(to_yaml(document))
-        command = [needs.program(request.param), "test", "rules", tmp_path / "tests.yml"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, (done.stdout + done.stderr)[:4000]
+        check_with(request.param, "test", "rules", tmp_path / "tests.yml")
 
     return run
 
