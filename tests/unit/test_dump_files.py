@@ -72,9 +72,6 @@ def test_hung_nccl_jobs(tmp_path, hang):
     found = verdict(folder)
     assert (blame(found), found["warnings"]) == (culprits, [])
     assert found["victims"] == sorted(set(range(16)) - culprits.keys())
-    for victim in found["victims"]:
-        rest = [folder / f"_dump_{rank}" for rank in range(16) if rank != victim]
-        assert blame(verdict(*rest)) == culprits, f"without rank {victim}"
 
 
 def test_the_text_leads_with_one_sentence_and_the_evidence_can_be_checked():

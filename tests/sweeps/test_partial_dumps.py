@@ -1,10 +1,18 @@
-"""Dumps of hung NCCL jobs, with each rank's ring in turn cut short."""
+"""Dumps of hung NCCL jobs, with each rank's in turn left out or cut short."""
 
 import pytest
 
 from tests.harness import nccl_hangs
 from tests.harness.client import blame
 from tests.unit.test_dump_files import save, verdict
+
+
+@pytest.mark.parametrize("hang", nccl_hangs.HANGS, ids=str)
+def test_no_single_victims_dump_is_needed(tmp_path, hang):
+    folder = hang.folder(tmp_path)
+    for victim in sorted(set(range(16)) - hang.culprits.keys()):
+        rest = [folder / f"_dump_{rank}" for rank in range(16) if rank != victim]
+        assert blame(verdict(*rest)) == hang.culprits, f"without rank {victim}"
 
 
 @pytest.mark.parametrize("hang", nccl_hangs.HANGS, ids=str)
