@@ -1142,7 +1142,8 @@ groups:
       or group by (cluster, namespace, run) (run:torch_job_paused:max and on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 5
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state=~"initializing"}) * 2
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"} unless on (cluster, namespace, run) run_state:torch_worker_state:count{state=~"running"}) * 4
-      or group by (cluster, namespace, run) (rank_host:torch_worker_straggler_rank_hours:ratio) * 3
+      or group by (cluster, namespace, run) (torch_job_no_progress_seconds and on (cluster, namespace, run) run_state:torch_worker_state:count{state!~"exited|failed"}) * 4
+      or group by (cluster, namespace, run) (rank_host:torch_worker_straggler_rank_hours:ratio or torch_job_slowdown_ratio) * 3
       or group by (cluster, namespace, run) (run_state:torch_worker_state:count{state!~"exited|failed"}) * 1
       or group by (cluster, namespace, run) (last_over_time(torch_job_evicted_info[2m]) and on (cluster, namespace, run) (run_state:torch_worker_state:count or run:torch_job_status:code > 0 != 7 != 6)) * -3
       or group by (cluster, namespace, run) (torch_job_event_info{event="cancelled"} or ((last_over_time(torch_job_event_info{event="cancelled"}[5m]) and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_stopping[5m]) == 1 or up{rankwatch_event=~"cancelled"} and on (cluster, namespace, run, instance) last_over_time(rankwatch_run_live_workers[5m])) and on (cluster, namespace, run) last_over_time(run:torch_job_status:code[5m]) >= -1 != 0 != 7 unless on (cluster, namespace, run) run_state:torch_worker_state:count)) * -2
@@ -1158,12 +1159,15 @@ groups:
         or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, last_over_time(torch_job_verdict_info{status="failed"}[10m])) and on (cluster, namespace, run) run:torch_job_status:code == 7
         or on (cluster, namespace, run) label_replace(topk by (cluster, namespace, run) (1, last_over_time(torch_job_info[15m]) and on (cluster, namespace, run, pod_key) last_over_time(torch_job_evicted_info[5m])), "summary", "the pod $1 was evicted or deleted", "pod", "(.+)") and on (cluster, namespace, run) run:torch_job_status:code == -3
         or on (cluster, namespace, run) label_replace(label_join(topk by (cluster, namespace, run) (1, rank_host:torch_worker_straggler_rank_hours:ratio), "summary", " on ", "rank", "host"), "summary", "the other ranks wait for rank $1", "summary", "(.*)") and on (cluster, namespace, run) run:torch_job_status:code == 3
+        or on (cluster, namespace, run) label_replace(topk by (cluster, namespace, run) (1, torch_job_slowdown_ratio{activity!=""}), "summary", "steps take longer than is usual for this job; the activity that grew most is $1", "activity", "(.+)") and on (cluster, namespace, run) run:torch_job_status:code == 3
+        or on (cluster, namespace, run) topk by (cluster, namespace, run) (1, torch_job_no_progress_seconds) and on (cluster, namespace, run) run:torch_job_status:code == 4
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -3, "summary", "one of the job's pods was evicted or deleted", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -2, "summary", "the job was told to stop, as by scancel, a time limit or a requeue", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == -1, "summary", "the job was suspended, and has not run since", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 0, "summary", "every rank has ended cleanly", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 1, "summary", "the job is making progress", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 2, "summary", "ranks are in init_process_group", "", "")
+        or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 3, "summary", "steps take longer than is usual for this job", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 4, "summary", "no rank is making progress", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 5, "summary", "the job is in a known pause", "", "")
         or on (cluster, namespace, run) label_replace(run:torch_job_status:code == 6, "summary", "the job's agents stopped answering while its ranks were running", "", "")
@@ -1225,7 +1229,40 @@ groups:
       topk by (cluster, namespace, run) (5, max by (cluster, namespace, run, rank) (rank:torch_worker_straggler_score:nonzero))
   - record: run:torch_worker_straggler_score:max
     expr: |
-      max by (cluster, namespace, run) (rank:torch_worker_straggler_score:nonzero or torch_worker_straggler_score{rank=~"[0-9]{1,2}|.*01"})
+      max by (cluster, namespace, run) (rank:torch_worker_straggler_score:nonzero or torch_worker_straggler_score{rank=~"[0-9]{1,2}|.*01"} unless on (cluster, namespace, run) torch_worker_unscored_info)
+  - record: run:torch_job_uneven_work_ratio:max
+    expr: |
+      max by (cluster, namespace, run) (torch_job_uneven_work_ratio)
+  - record: run_activity:torch_worker_time_seconds:ratio_rate3m
+    expr: |
+      sum by (cluster, namespace, run, activity) (rate(torch_worker_time_seconds_total{rank=~"[0-9]{1,2}|.*01"}[3m]))
+      / on (cluster, namespace, run) group_left () (sum by (cluster, namespace, run) (rate(torch_worker_time_seconds_total{rank=~"[0-9]{1,2}|.*01"}[3m])) > 0)
+  - record: run_since:torch_job_rank_seconds:max
+    expr: |
+      max by (cluster, namespace, run, since) (torch_job_rank_seconds_total)
+  - record: run_since_cause:torch_job_lost_seconds:max
+    expr: |
+      max by (cluster, namespace, run, since, cause) (
+        torch_job_lost_seconds_total * on (cluster, namespace, run, instance) group_left (since)
+        topk by (cluster, namespace, run, instance) (1, group by (cluster, namespace, run, instance, since) (torch_job_rank_seconds_total))
+      )
+  - record: run_cause:torch_job_lost_seconds:ratio_delta5m
+    expr: |
+      clamp(
+        sum by (cluster, namespace, run, cause) (delta(run_since_cause:torch_job_lost_seconds:max[5m]))
+        / on (cluster, namespace, run) group_left () (sum by (cluster, namespace, run) (delta(run_since:torch_job_rank_seconds:max[5m])) > 0),
+        0, 1
+      )
+      and on (cluster, namespace, run) run_since:torch_job_rank_seconds:max
+  - record: run:torch_worker_step_seconds:avg
+    expr: |
+      avg by (cluster, namespace, run) (torch_worker_step_seconds{rank=~"[0-9]{1,2}|.*01"})
+  - record: run:torch_job_usual_step_seconds:max
+    expr: |
+      max by (cluster, namespace, run) (torch_job_usual_step_seconds)
+  - record: run:rankwatch_learned_threshold_seconds:max
+    expr: |
+      max by (cluster, namespace, run) (rankwatch_learned_threshold_seconds)
   - record: run:torch_worker_steps_per_second:avg
     expr: |
       avg by (cluster, namespace, run) (torch_worker_steps_per_second{rank=~"[0-9]{1,2}|.*01"})

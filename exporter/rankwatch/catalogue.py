@@ -58,6 +58,18 @@ class ThreadActivity(str, Enum):
     OTHER = "other"
 
 
+class Loss(str, Enum):
+    """What a job loses time to."""
+
+    STARTUP = "startup"
+    HANG = "hang"
+    RESTART = "restart"
+    CHECKPOINT = "checkpoint"
+    INPUT = "input"
+    STRAGGLER = "straggler"
+    UNEVEN = "uneven"
+
+
 ACTIVITY_WORDS = {
     ThreadActivity.INPUT: "in its DataLoader",
     ThreadActivity.GC: "in garbage collection",
@@ -393,6 +405,17 @@ SLOWDOWN = _metric(
     "run activity",
     "How much longer steps take than the norm, and the activity that grew most. "
     "Absent while they do not.",
+)
+LOST = _metric(
+    "torch_job_lost_seconds_total",
+    "run cause",
+    "Rank-seconds that the job has lost, over all its attempts: to "
+    f"{', '.join(cause.value for cause in Loss)}. One agent of the job exports it, and the next.",
+)
+COUNTED = _metric(
+    "torch_job_rank_seconds_total",
+    "run since",
+    "All rank-seconds that have been counted, lost or not. The label since is when that began.",
 )
 COLLECTOR_SUPPORTED = _metric(
     "rankwatch_collector_supported",

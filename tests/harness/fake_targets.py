@@ -51,6 +51,11 @@ class FakeJob:
         said = {"summary": f"it is rank {rank}", "origin": origin, "advice": "Mend it"}
         return self.add(catalogue.VERDICT, 1, status="stuck", cause=cause, **said)
 
+    def loses(self, counted, since="2026-01-01T00:00:00Z", **hours):
+        for cause in catalogue.Loss:
+            self.add(catalogue.LOST, 3600 * hours.get(cause.value, 0), cause=cause.value)
+        return self.add(catalogue.COUNTED, 3600 * counted, since=since)
+
     def host(self, rank):
         return f"node-{rank // _HOST_SIZE}"
 
@@ -90,7 +95,13 @@ class FakeJob:
         yield own(catalogue.WORKER_INFO, 1, host=self.host(rank), gpu_uuid=f"GPU-{rank}")
         yield own(catalogue.WORKER_HEALTHY, int(state not in ("gil", "frozen", "failed")))
         yield own(catalogue.LAST_PROGRESS, _waited(state))
-        yield own(catalogue.STRAGGLER_SCORE, score)
+        if score is None:
+            yield own(catalogue.UNSCORED, 1, reason="it makes no steps")
+        else:
+            yield own(catalogue.STRAGGLER_SCORE, score)
+        for activity in catalogue.ThreadActivity:
+            seconds = "{now}" if activity.value in ("input", "other") else 0
+            yield own(catalogue.TIME_SPENT, seconds, activity=activity.value)
         yield own(catalogue.CURRENT_STATE, 1, state=state)
         for known in catalogue.State:
             yield own(catalogue.WORKER_STATE, int(known.value == state), state=known.value)

@@ -135,7 +135,9 @@ def shows_the_hang(fleet, job):
     # The counter moves once a second, as often as it is scraped here, so one step may show none.
     until(lambda: 0.6 < job.lines("Time spent waiting", "value")["default_pg (0)"] < 0.7)
     # A score needs 30 s of progress.
-    absent = {"Lost to stragglers", "Time lost to stragglers"}
+    absent = {"Lost to stragglers", "Time lost to stragglers", "Time lost to uneven work"}
+    absent |= {"Stragglers", "Ranks without a score", "Time by activity"}
+    absent |= {"Goodput", "Where the time went", "Time lost"}
     if needs.torch_release() >= (2, 15):  # where entries are not read periodically
         absent.add("Data passed to collectives")
     becomes(lambda: job.empty_panels() - absent, set())
@@ -152,7 +154,8 @@ def shows_the_hang(fleet, job):
     sentence = until(agreed_sentence)
     becomes(lambda: list(map(fleet.text, ("Stuck", "Failed", "Fine"))), list("100"))
     becomes(lambda: fleet.lines("Ranks by state")["stuck"], "2")
-    becomes(fleet.empty_panels, {"Hosts blamed", "Hosts of stragglers"})
+    absent = {"Hosts blamed", "Hosts of stragglers"}
+    becomes(fleet.empty_panels, absent | {"GPU-hours lost by cause", "GPU-hours lost by job"})
     return sentence
 
 
@@ -186,7 +189,8 @@ def shows_a_victim(rank):
     becomes(lambda: rank.rows("This rank", "GPU"), [(f"GPU-{UUID}",)])
     shown = {title: rank.lines(title) for title in GPU_PANELS}
     assert shown == {title: {"GPU 1": text} for title, text in GPU_PANELS.items()}
-    becomes(lambda: rank.empty_panels() - {"Phases", "Straggler score"}, set())
+    absent = {"Phases", "Straggler score", "Behind the score", "Time by activity"}
+    becomes(lambda: rank.empty_panels() - absent, set())
 
 
 def shows_the_death(fleet, job, browser):

@@ -33,11 +33,17 @@ def small_jobs():
     paused = FakeJob("saving", 2, **ML).add(catalogue.PAUSED, 1, rank=0)
     for metric, value in [(catalogue.PHASE, 1), (catalogue.PHASE_REMAINING, 90)]:
         paused.add(metric, value, rank=0, phase="checkpoint", source="declared")
+    straggling = FakeJob("1234567", 4, **ML).loses(100, straggler=20, startup=5)
+    straggling.add(
+        catalogue.STRAGGLER_REASON, 1, rank=3, host="node-0", activity="gc", site="a.py:3"
+    )
+    straggling.add(catalogue.UNEVEN_WORK, 0.05).add(catalogue.USUAL_STEP, 2)
+    straggling.add(catalogue.STEP_SECONDS, 2.5, rank=0).add(catalogue.LEARNED_THRESHOLD, 30)
     return [
-        FakeJob("llm", 2).exposition(),
+        FakeJob("llm", 2).exposition(scores=lambda rank: 0 if rank else None),
         hung(FakeJob("llm", 2, **ML).blames(1, "absent", "code"), 1),
         FakeJob("llm", 4, cluster="west", namespace="ml").exposition(),
-        FakeJob("1234567", 4, **ML).exposition(scores=lambda rank: 0.25 * (rank == 3)),
+        straggling.exposition(scores=lambda rank: 0.25 * (rank == 3)),
         hung(paused, 0),
         hung(
             FakeJob("pod", 2, cluster="east", namespace="k8s", node="gpu-9").blames(0, "absent"), 0
@@ -45,7 +51,9 @@ def small_jobs():
         FakeJob("new", 2, **ML).exposition(lambda rank: "initializing"),
         FakeJob("waiting", 2, **ML).exposition(lambda rank: "idle"),
         FakeJob("done", 2, **ML).exposition(lambda rank: "exited"),
-        FakeJob("crashed", 2, **ML).exposition(lambda rank: "failed"),
+        FakeJob("crashed", 2, **ML)
+        .loses(300, hang=30, startup=10)
+        .exposition(lambda rank: "failed"),
     ]
 
 
@@ -178,6 +186,41 @@ def test_only_evidence_counts_against_a_host_and_a_pod_counts_as_its_node(world)
     assert (blame["Rank"]["text"], blame["Job"]["text"]) == ("3", "1234567")
     then = world.open(blame["Last named"]["link"])
     assert then.lines("Time lost to stragglers") == {"rank 3": "25%"}
+
+
+def test_lost_time_is_shown_by_cause_and_by_job(world):
+    fleet = world.open(url("fleet"))
+    assert fleet.rows("GPU-hours lost by cause", "Cause", "GPU-hours", "Share") == [
+        ("hang", "30", "7.50%"),
+        ("straggler", "20", "5%"),
+        ("startup", "15", "3.75%"),
+    ]
+    assert fleet.rows("GPU-hours lost by job", "Job", "GPU-hours", "Goodput", "Main cause") == [
+        ("crashed", "40", "86.7%", "hang"),
+        ("1234567", "25", "75%", "straggler"),
+    ]
+    job = world.open(fleet.row("GPU-hours lost by job", Job="1234567")["Job"]["link"])
+    assert job.text("Goodput") == "75%"
+    went = job.rows("Where the time went", "Cause", "GPU-hours", "Share")
+    assert went == [("straggler", "20", "20%"), ("startup", "5", "5%")]
+    assert world.open(url("job", run="new")).text("Goodput") is None
+
+
+def test_a_straggler_has_its_reason_and_a_rank_without_a_score_gives_no_zero(world):
+    job, rank = (world.open(url(name, run="1234567", rank=3)) for name in ("job", "rank"))
+    named = job.rows("Stragglers", "Rank", "Costs the job", "Activity", "Line", "Host")
+    assert named == [("3", "25%", "gc", "a.py:3", "node-0")]
+    assert rank.rows("Behind the score", "Activity", "Line") == [("gc", "a.py:3")]
+    assert job.lines("Time lost to uneven work") == {"uneven work": "5%"}
+    assert job.lines("Step time", "value") == {"step": 2.5, "usual": 2}
+    assert job.lines("Oldest operation in flight", "value")["learned threshold"] == 30
+    for board in (job, rank):
+        shares = board.lines("Time by activity", "value")
+        assert shares == dict.fromkeys(shares, 0) | {"input": 0.5, "other": 0.5}
+    job, rank = (world.open(url(name, run="llm", rank=0, cluster="")) for name in ("job", "rank"))
+    assert job.text("Lost to stragglers") is rank.text("Straggler score") is None
+    assert job.rows("Ranks without a score", "Ranks", "Why") == [("1", "it makes no steps")]
+    assert rank.rows("Behind the score", "No score") == [("it makes no steps",)]
 
 
 def test_a_large_job_shows_a_few_ranks_and_the_culprit_is_among_them(world):

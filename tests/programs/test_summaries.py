@@ -8,7 +8,7 @@ from rankwatch.mixin.event_scenarios import leave_note
 from rankwatch.mixin.files import to_yaml
 from rankwatch.mixin.promtool import Scenario, ScrapedJob
 from rankwatch.mixin.records import RANKS
-from rankwatch.mixin.summaries import BLAME, STATUS, SUMMARY, WORST, Status
+from rankwatch.mixin.summaries import BLAME, LOST_SHARE, STATUS, SUMMARY, WORST, Status
 from tests.harness.promtool import check_with
 
 
@@ -123,6 +123,43 @@ def test_the_status_says_which_pod_was_evicted_unless_the_job_runs_again(play):
         scenario,
         *((at, shown, statuses) for at in (180, 1140)),
         (1140, f"group by (summary) ({fleet_query('Jobs', 4)})", sentences),
+    )
+
+
+def test_a_job_that_has_slowed_or_stalled_is_not_called_fine(play):
+    scenario = Scenario("slow", 60)
+    job_of(scenario, 120, run="slowed").put(catalogue.SLOWDOWN, 0.2, activity="input")
+    job_of(scenario, 120, run="stalled").put(catalogue.NO_PROGRESS, 40, summary="it is rank 1")
+    slower = "steps take longer than is usual for this job; the activity that grew most is input"
+    said = {f'run="slowed", summary="{slower}"': 1, 'run="stalled", summary="it is rank 1"': 1}
+    statuses = {'run="slowed"': int(Status.SLOW), 'run="stalled"': int(Status.IDLE)}
+    play(
+        scenario,
+        (60, f"sum by (run) ({STATUS})", statuses),
+        (60, f"group by (run, summary) ({SUMMARY})", said),
+    )
+
+
+def test_lost_time_is_counted_once_across_leaders_and_anew_after_its_file_is_lost(play):
+    scenario = Scenario("lost", 60)
+    # The second leader starts from a slightly older copy, while the first is still scraped.
+    for instance, since, start, stop, counted, hang in [
+        ("a", "first", 0, 120, 2, 1),
+        ("a", "first", 120, 300, 6, 2),
+        ("b", "first", 240, 360, 5.5, 1.5),
+        ("b", "first", 360, 480, 10, 3),
+        ("c", "second", 600, 720, 10, 1),
+    ]:
+        own = {"run": "llm", "instance": instance}
+        scenario.put(catalogue.COUNTED, own | {"since": since}, 3600 * counted, start, stop)
+        scenario.put(catalogue.LOST, own | {"cause": "hang"}, 3600 * hang, start, stop)
+    hours, goodput = (f"sum({fleet_query('GPU-hours lost by job', n)})" for n in (0, 1))
+    play(
+        scenario,
+        (420, f"round(sum({LOST_SHARE}), 0.01)", {"": 0.25}),
+        (900, hours, {"": 4}),
+        (900, goodput, {"": 0.8}),
+        (900, hours.replace("2h", "10m"), {"": 2}),
     )
 
 

@@ -15,9 +15,12 @@ from rankwatch.catalogue import (
     EVICTED,
     FAULTY_HOST,
     HOST_IN_FLIGHT,
+    NO_PROGRESS,
     RUN_LIVE_WORKERS,
     RUN_STOPPING,
+    SLOWDOWN,
     STRAGGLER_SCORE,
+    UNSCORED,
     VERDICT,
     WORKER_INFO,
     WORKER_STATE,
@@ -73,6 +76,14 @@ EPISODE = "host_role:torch_job_blame_start:timestamp"
 SLOWEST = "rank:torch_worker_straggler_score:topk"
 SLOWNESS = "run:torch_worker_straggler_score:max"
 STEP_RATE = "run:torch_worker_steps_per_second:avg"
+STEP_TIME = "run:torch_worker_step_seconds:avg"
+USUAL_STEP = "run:torch_job_usual_step_seconds:max"
+LEARNED_THRESHOLD = "run:rankwatch_learned_threshold_seconds:max"
+UNEVEN_WORK = "run:torch_job_uneven_work_ratio:max"
+ACTIVITIES = "run_activity:torch_worker_time_seconds:ratio_rate3m"
+COUNTED = "run_since:torch_job_rank_seconds:max"
+LOST = "run_since_cause:torch_job_lost_seconds:max"
+LOST_SHARE = "run_cause:torch_job_lost_seconds:ratio_delta5m"
 BYTE_RATE = "run:torch_collective_bytes:rate5m"
 GROUPS = "group:torch_process_group_info:max"
 GROUP_OLDEST = "group:torch_collective_oldest_in_flight_seconds:max"
@@ -127,7 +138,8 @@ _STATUSES = [
     (Status.PAUSED, f"{EXCUSED} and on ({JOB}) {_ALIVE} unless on ({JOB}) {_in('running')}"),
     (Status.STARTING, _in("initializing")),
     (Status.IDLE, f"{_ALIVE} unless on ({JOB}) {_in('running')}"),
-    (Status.SLOW, RANK_HOURS_LOST),
+    (Status.IDLE, f"{NO_PROGRESS} and on ({JOB}) {_ALIVE}"),
+    (Status.SLOW, f"{RANK_HOURS_LOST} or {SLOWDOWN}"),
     (Status.FINE, _ALIVE),
     (Status.EVICTED, f"last_over_time({EVICTED}[2m]) and on ({JOB}) ({STATES} or {_JUST_GONE})"),
     (Status.CANCELLED, f"{_CANCELLED} or ({_WAS_CANCELLED})"),
@@ -143,6 +155,7 @@ _SENTENCES = {
     Status.FINISHED: "every rank has ended cleanly",
     Status.FINE: "the job is making progress",
     Status.STARTING: "ranks are in init_process_group",
+    Status.SLOW: "steps take longer than is usual for this job",
     Status.IDLE: "no rank is making progress",
     Status.PAUSED: "the job is in a known pause",
     Status.LOST: "the job's agents stopped answering while its ranks were running",
@@ -155,6 +168,13 @@ _STRAGGLER = labelled(
     "the other ranks wait for rank $1",
     "summary",
     "(.*)",
+)
+_SLOWER = labelled(
+    f'topk by ({JOB}) (1, {SLOWDOWN}{{activity!=""}})',
+    "summary",
+    "steps take longer than is usual for this job; the activity that grew most is $1",
+    "activity",
+    "(.+)",
 )
 _EVICTED_POD = labelled(
     f"topk by ({JOB}) (1, {evictions.PODS})",
@@ -172,6 +192,8 @@ _SUMMARY_SOURCES = [
     f" and on ({JOB}) {_is(Status.FAILED)}",
     f"{_EVICTED_POD} and on ({JOB}) {_is(Status.EVICTED)}",
     f"{_STRAGGLER} and on ({JOB}) {_is(Status.SLOW)}",
+    f"{_SLOWER} and on ({JOB}) {_is(Status.SLOW)}",
+    f"topk by ({JOB}) (1, {NO_PROGRESS}) and on ({JOB}) {_is(Status.IDLE)}",
     *(labelled(_is(status), "summary", sentence) for status, sentence in _SENTENCES.items()),
 ]
 
@@ -241,6 +263,8 @@ def _by_group(operation: str, expr: str) -> str:
     """
 
 
+_TIME_SPENT = f"rate({_sampled(catalogue.TIME_SPENT)}[3m])"
+
 RECORDS = {
     STATUS: _either(f"group by ({JOB}) ({expr}) * {status:d}" for status, expr in _STATUSES),
     # One series for each job. Its value tells a dashboard which sentence was the last.
@@ -269,7 +293,35 @@ RECORDS = {
     EPISODE: _episode(EPISODE, _BLAMED_HOSTS, "host, role"),
     FAILURE: _episode(FAILURE, _FAILURES, "origin"),
     SLOWEST: f"topk by ({JOB}) ({MAX_STRAGGLERS}, max by ({JOB}, rank) ({SLOW}))",
-    SLOWNESS: f"max by ({JOB}) ({SLOW} or {_sampled(STRAGGLER_SCORE)})",
+    # A 0 would also speak for the ranks that have no score.
+    SLOWNESS: f"""
+        max by ({JOB}) ({SLOW} or {_sampled(STRAGGLER_SCORE)} unless on ({JOB}) {UNSCORED})
+    """,
+    UNEVEN_WORK: f"max by ({JOB}) ({catalogue.UNEVEN_WORK})",
+    ACTIVITIES: f"""
+        sum by ({JOB}, activity) ({_TIME_SPENT})
+        / on ({JOB}) group_left () (sum by ({JOB}) ({_TIME_SPENT}) > 0)
+    """,
+    # These two stay one series when another agent takes over, or the job moves to other hosts.
+    COUNTED: f"max by ({JOB}, since) ({catalogue.COUNTED})",
+    LOST: f"""
+        max by ({JOB}, since, cause) (
+          {catalogue.LOST} * on ({JOB}, instance) group_left (since)
+          topk by ({JOB}, instance) (1, group by ({JOB}, instance, since) ({catalogue.COUNTED}))
+        )
+    """,
+    # The next leader may go on from a copy that is seconds old, which rate would take for a reset.
+    LOST_SHARE: f"""
+        clamp(
+          sum by ({JOB}, cause) (delta({LOST}[5m]))
+          / on ({JOB}) group_left () (sum by ({JOB}) (delta({COUNTED}[5m])) > 0),
+          0, 1
+        )
+        and on ({JOB}) {COUNTED}
+    """,
+    STEP_TIME: f"avg by ({JOB}) ({_sampled(catalogue.STEP_SECONDS)})",
+    USUAL_STEP: f"max by ({JOB}) ({catalogue.USUAL_STEP})",
+    LEARNED_THRESHOLD: f"max by ({JOB}) ({catalogue.LEARNED_THRESHOLD})",
     STEP_RATE: f"avg by ({JOB}) ({_sampled(catalogue.STEP_RATE)})",
     BYTE_RATE: f"""
         avg by ({JOB}) (sum by ({JOB}, rank) (rate({_sampled(catalogue.BYTES)}[5m])))

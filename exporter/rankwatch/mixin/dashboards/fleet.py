@@ -1,4 +1,4 @@
-"""All jobs, and the hosts that keep being blamed."""
+"""All jobs, the time that they lose, and the hosts that keep being blamed."""
 
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links, shared
@@ -8,7 +8,7 @@ from rankwatch.mixin.records import JOB
 from rankwatch.mixin.summaries import Status
 
 _MAX_JOBS = 500
-_MAX_HOSTS = 50
+_MAX_HOSTS = _MAX_LOSERS = 50
 _MAX_BLAMES = 100
 # A bad host shows only over days, so these panels ignore the dashboard's time range.
 _HISTORY = {"timeFrom": "7d"}
@@ -18,8 +18,8 @@ _COUNTED = {
     Status.FAILED: "Jobs with a failed rank, and those that ended so in this time range.",
     Status.LOST: "Jobs whose agents vanished in this time range while ranks were running.",
     Status.PAUSED: "Jobs whose ranks wait on a checkpoint, a compile or a declared phase.",
-    Status.IDLE: "Jobs in which nobody is in a collective and nothing moves.",
-    Status.SLOW: "Jobs that lose time to a straggler.",
+    Status.IDLE: "Jobs that make no progress, although no rank is stuck yet.",
+    Status.SLOW: "Jobs that lose time to a straggler, or whose steps take longer than usual.",
     Status.STARTING: "Jobs with ranks in init_process_group.",
     Status.FINE: "Jobs that are making progress.",
 }
@@ -30,11 +30,12 @@ def dashboard() -> Json:
     return panels.dashboard(
         links.FLEET,
         "rankwatch / Fleet",
-        "Which training jobs are stuck, slow or fine, and which hosts are blamed again and again.",
+        "Which training jobs are stuck, slow or fine, what they lose, and which hosts are blamed.",
         [shared.CLUSTER, shared.NAMESPACE],
         [
             (4, [_count(status, about) for status, about in _COUNTED.items()]),
             (12, [_jobs()]),
+            (10, [_lost_by_cause() | _HISTORY, _lost_by_job() | _HISTORY]),
             (10, [_faulty_hosts() | _HISTORY, _origins() | _HISTORY]),
             (10, [_slow_hosts() | _HISTORY, _blames() | _HISTORY]),
             (8, [_jobs_over_time(), shared.ranks_by_state(of_fleet, of_states)]),
@@ -70,6 +71,54 @@ def _jobs() -> Json:
         ],
         key=JOB,
         empty=shared.NO_JOB,
+    )
+
+
+def _hours(record: str, by: str) -> str:
+    """What a total has grown by in the time range. ``increase`` would leave out its first sample,
+    which holds a job's start-up."""
+    total = f"max_over_time({of_fleet(record)}[$__range])"
+    before = f"max_over_time({of_fleet(record)}[$__range] offset $__range)"
+    return f"sum by ({by}) (clamp_min({total} - {before}, 0) or {total}) / 3600"
+
+
+def _lost_by_cause() -> Json:
+    by = "cluster, cause"
+    lost, counted = _hours(summaries.LOST, by), _hours(summaries.COUNTED, "cluster")
+    rows = f"{lost} > 0"
+    return panels.table(
+        "GPU-hours lost by cause",
+        "Over all jobs, with one GPU for each rank. The share is of all their GPU-hours.",
+        rows,
+        [
+            Label("Cause", "cause"),
+            Value("GPU-hours", rows, "short"),
+            Value("Share", f"{lost} / on (cluster) group_left () ({counted})", "percentunit"),
+        ],
+        scope=panels.SCOPE_COLUMNS[1:],
+        key=by,
+        empty=shared.NOT_COUNTED,
+    )
+
+
+def _lost_by_job() -> Json:
+    lost = _hours(summaries.LOST, JOB)
+    worst = f"topk by ({JOB}) (1, {_hours(summaries.LOST, f'{JOB}, cause')}) * 0"
+    rows = f"topk({_MAX_LOSERS}, {worst} + on ({JOB}) group_left () {lost} > 0)"
+    return panels.table(
+        "GPU-hours lost by job",
+        f"The {_MAX_LOSERS} jobs that lost most, with one GPU for each rank.",
+        rows,
+        [
+            Label("Job", "run", link=links.ROWS_JOB_LATELY),
+            Value("GPU-hours", rows, "short", 110),
+            Value(
+                "Goodput", f"1 - {lost} / ({_hours(summaries.COUNTED, JOB)})", "percentunit", 100
+            ),
+            Label("Main cause", "cause", 120),
+        ],
+        key=JOB,
+        empty=shared.NOT_COUNTED,
     )
 
 

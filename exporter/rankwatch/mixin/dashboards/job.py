@@ -13,6 +13,7 @@ _MAX_GROUPS = 10
 _RANK, _GROUP = f"{JOB}, rank", f"{JOB}, group"
 _BAD_ABOVE_ZERO: panels.Steps = [(None, "green"), (1, "red")]
 _NO_LONG_WAIT = "No long wait"
+_NO_STEPS = "No steps were found; rankwatch.step() marks them"
 _WORST = of_job(summaries.WORST)
 _WORST_STATES = shared.state_code(of_job, summaries.WORST, ">= 0")
 _RANK_COLUMN = Label("Rank", "rank", 80, links.ROWS_RANK)
@@ -22,14 +23,16 @@ def dashboard(settings: Settings) -> Json:
     return panels.dashboard(
         links.JOB,
         "rankwatch / Job",
-        "One training job: the verdict, who waits for whom, and how fast it goes.",
+        "One training job: the verdict, who waits for whom, and where its time goes.",
         [shared.CLUSTER, shared.NAMESPACE, shared.RUN],
         [
             (5, [shared.verdict()]),
             (4, _numbers()),
             (12, [_states(), _ranks(settings)]),
-            (8, [_blamed(), _waiting()]),
+            (8, [_blamed(), _waiting(), shared.ranks_by_state(of_job, "All the job's ranks.")]),
             (8, _in_flight()),
+            (8, _lost_time()),
+            (8, [_stragglers(), _unscored()]),
             (8, _slowness()),
             (8, _throughput()),
             (7, [_verdicts()]),
@@ -75,10 +78,11 @@ def _numbers() -> list[Json]:
         ),
         panels.stat(
             "Lost to stragglers",
-            "The share of the last 30 s that the job lost to its slowest rank.",
+            "The share of recent time that the job lost to its slowest rank.",
             f"max({of_job(summaries.SLOWNESS)})",
             "percentunit",
             [(None, "green"), (catalogue.STRAGGLER_THRESHOLD, "orange")],
+            empty=shared.NO_SCORE,
         ),
     ]
 
@@ -169,10 +173,11 @@ def _in_flight() -> list[Json]:
         panels.series(
             "Oldest operation in flight",
             f"In the {_MAX_GROUPS} groups with the longest waits, against the threshold past "
-            "which a rank that makes no progress is stuck.",
+            "which a rank that makes no progress is stuck. The learned one only warns.",
             [
                 _worst_groups(summaries.GROUP_OLDEST),
                 Query(f"min({of_job(THRESHOLD)})", "threshold"),
+                Query(f"max({of_job(summaries.LEARNED_THRESHOLD)})", "learned threshold"),
             ],
             "s",
         ),
@@ -192,11 +197,84 @@ def _in_flight() -> list[Json]:
     ]
 
 
+def _lost_time() -> list[Json]:
+    lost = f"sum by (cause) ({highest(of_job(summaries.LOST), f'{JOB}, since, cause')})"
+    counted = f"(sum({highest(of_job(summaries.COUNTED), f'{JOB}, since')}) > 0)"
+    hours = f"{lost} / 3600 > 0"
+    return [
+        panels.stat(
+            "Goodput",
+            "The share of the job's time that was not lost, over all its attempts. Work that is "
+            "redone after a restart counts as good.",
+            f"1 - sum({lost}) / {counted}",
+            "percentunit",
+            empty=shared.NOT_COUNTED,
+        ),
+        panels.table(
+            "Where the time went",
+            "What the job has lost over all its attempts, with one GPU for each rank.",
+            hours,
+            [
+                Label("Cause", "cause"),
+                Value("GPU-hours", hours, "short"),
+                Value("Share", f"{lost} / on () group_left () {counted}", "percentunit"),
+            ],
+            key="cause",
+            scope=(),
+            empty=shared.NOT_COUNTED,
+        ),
+        panels.series(
+            "Time lost",
+            "As a share of the last five minutes. A hang or a pause shows once it is known as one.",
+            [Query(f"max by (cause) ({of_job(summaries.LOST_SHARE)})", "{{cause}}")],
+            "percentunit",
+            empty=shared.NOT_COUNTED,
+            stacked=shared.LOSS_COLOURS,
+        ),
+    ]
+
+
+def _stragglers() -> Json:
+    scores = f"max by ({_RANK}) ({of_job(summaries.SLOWEST)})"
+    why = f"group by ({_RANK}, host, activity, site) ({of_job(catalogue.STRAGGLER_REASON)})"
+    rows = f"""
+        {scores} * on ({_RANK}) group_left (host, activity, site) topk by ({_RANK}) (1, {why})
+        or on ({_RANK}) {scores}
+    """
+    return panels.table(
+        "Stragglers",
+        "The ranks that slow the job now, with the activity and the line that take them longer "
+        "than their peers.",
+        rows,
+        [
+            _RANK_COLUMN,
+            Value("Costs the job", rows, "percentunit", 130),
+            Label("Activity", "activity", 110),
+            Label("Line", "site"),
+            Label("Host", "host"),
+        ],
+        empty="No straggler found",
+    )
+
+
+def _unscored() -> Json:
+    rows = f"count by ({JOB}, reason) ({of_job(catalogue.UNSCORED)})"
+    return panels.table(
+        "Ranks without a score",
+        "A straggler among these ranks would not be found.",
+        rows,
+        [Value("Ranks", rows, width=90), Label("Why", "reason")],
+        empty="None is reported",
+    )
+
+
 def _slowness() -> list[Json]:
     slowest = of_job(summaries.SLOWEST)
     expr = pinned(slowest, MAX_STRAGGLERS, _RANK, over_range("sum_over_time", slowest))
     return [
-        shared.ranks_by_state(of_job, "All the job's ranks."),
+        shared.activities(
+            f"avg by (activity) ({of_job(summaries.ACTIVITIES)})", "on average over the ranks"
+        ),
         panels.series(
             "Time lost to stragglers",
             f"The share of the job's time lost to each of the {MAX_STRAGGLERS} costliest ranks.",
@@ -204,6 +282,13 @@ def _slowness() -> list[Json]:
             "percentunit",
             empty="No straggler found",
             link=links.SERIES_RANK,
+        ),
+        panels.series(
+            "Time lost to uneven work",
+            "The share lost to whichever rank is last in each step. No host is to blame for it.",
+            [Query(f"max({of_job(summaries.UNEVEN_WORK)})", "uneven work")],
+            "percentunit",
+            empty="Not measured",
         ),
         panels.series(
             "Time spent waiting",
@@ -222,7 +307,17 @@ def _throughput() -> list[Json]:
             "Per second, on average over the ranks.",
             [Query(f"avg({of_job(summaries.STEP_RATE)})", "steps")],
             "ops",
-            empty="The script does not call rankwatch.step()",
+            empty=_NO_STEPS,
+        ),
+        panels.series(
+            "Step time",
+            "On average over the ranks, against the job's own norm.",
+            [
+                Query(f"avg({of_job(summaries.STEP_TIME)})", "step"),
+                Query(f"max({of_job(summaries.USUAL_STEP)})", "usual"),
+            ],
+            "s",
+            empty=_NO_STEPS,
         ),
         panels.series(
             "Operations completed",

@@ -22,6 +22,7 @@ def _to(uid: str, source: str, labels: list[str], *more: str) -> str:
 
 _SCOPE = ["cluster", "namespace"]
 ROWS_JOB = Link("This job", _to(JOB, _ROW, [*_SCOPE, "run"], _SAME_TIME))
+ROWS_JOB_LATELY = Link("This job", _to(JOB, _ROW, [*_SCOPE, "run"], "from=now-7d&to=now"))
 ROWS_JOB_THEN = Link("The job at that time", _to(JOB, _ROW, [*_SCOPE, "run"], _AROUND_VALUE))
 ROWS_RANK = Link("This rank", _to(RANK, _ROW, [*_SCOPE, "rank"], f"var-run={_RUN}", _SAME_TIME))
 SERIES_RANK = Link(

@@ -1,4 +1,4 @@
-"""One rank: its groups, its wait counters and its GPU."""
+"""One rank: its time, its groups, its wait counters and its GPU."""
 
 from rankwatch import catalogue
 from rankwatch.mixin import panels
@@ -30,7 +30,7 @@ def dashboard(settings: Settings) -> Json:
     return panels.dashboard(
         links.RANK,
         "rankwatch / Rank",
-        "One rank: its groups, wait counters and GPU, with links to its trace and stacks.",
+        "One rank: its time, groups, wait counters and GPU, with links to its trace and stacks.",
         [
             shared.CLUSTER,
             shared.NAMESPACE,
@@ -43,6 +43,7 @@ def dashboard(settings: Settings) -> Json:
             (4, [shared.verdict()]),
             (4, _numbers()),
             (5, [_states(), _phases()]),
+            (8, [_activities(), _slowness()]),
             (7, [_groups()]),
             (8, _group_graphs()),
             (9, [_counters(), _counter_graph()]),
@@ -85,16 +86,17 @@ def _numbers() -> list[Json]:
         ),
         panels.stat(
             "Step time",
-            "The mean time between the calls of rankwatch.step(), where the script makes them.",
+            "The mean time of its recent steps.",
             f"max({of_rank(catalogue.STEP_SECONDS)})",
             "s",
         ),
         panels.stat(
             "Straggler score",
-            "The share of the last 30 s that the job lost to this rank.",
+            "The share of recent time that the job lost to this rank.",
             f"max({of_rank(catalogue.STRAGGLER_SCORE)})",
             "percentunit",
             [(None, "green"), (catalogue.STRAGGLER_THRESHOLD, "orange")],
+            empty=shared.NO_SCORE,
         ),
     ]
 
@@ -121,6 +123,23 @@ def _phases() -> Json:
         ],
         key=key,
         empty="In no phase",
+    )
+
+
+def _activities() -> Json:
+    rate = f"rate({of_rank(catalogue.TIME_SPENT)}[$__rate_interval])"
+    share = f"sum by (activity) ({rate}) / on () group_left () (sum({rate}) > 0)"
+    return shared.activities(share, "by sampling its stack")
+
+
+def _slowness() -> Json:
+    found = f"{of_rank(catalogue.STRAGGLER_REASON)} or {of_rank(catalogue.UNSCORED)}"
+    return panels.table(
+        "Behind the score",
+        "What takes this rank longer than its peers, or else why it can have no score.",
+        f"group by ({JOB}, activity, site, reason) ({found})",
+        [Label("Activity", "activity", 110), Label("Line", "site"), Label("No score", "reason")],
+        empty="It is not named as a straggler",
     )
 
 

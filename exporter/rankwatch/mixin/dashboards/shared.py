@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankwatch import catalogue
-from rankwatch.catalogue import State
+from rankwatch.catalogue import Loss, State, ThreadActivity
 from rankwatch.mixin import panels, records, summaries
 from rankwatch.mixin.dashboards import links
 from rankwatch.mixin.panels import Json, Label, Query, Value
@@ -59,7 +59,27 @@ _STATUS_COLOURS = {
     Status.STUCK: "red",
 }
 STATUS_NAMES = {int(s): (s.name.lower(), colour) for s, colour in _STATUS_COLOURS.items()}
+ACTIVITY_COLOURS = {
+    ThreadActivity.INPUT.value: "yellow",
+    ThreadActivity.GC.value: "purple",
+    ThreadActivity.CHECKPOINT.value: "light-blue",
+    ThreadActivity.COMPILE.value: "blue",
+    ThreadActivity.WAIT.value: "orange",
+    ThreadActivity.GPU.value: "dark-green",
+    ThreadActivity.OTHER.value: "green",
+}
+LOSS_COLOURS = {
+    Loss.STARTUP.value: "blue",
+    Loss.HANG.value: "red",
+    Loss.RESTART.value: "dark-red",
+    Loss.CHECKPOINT.value: "light-blue",
+    Loss.INPUT.value: "yellow",
+    Loss.STRAGGLER.value: "orange",
+    Loss.UNEVEN.value: "purple",
+}
 
+NOT_COUNTED = "No time has been counted yet"
+NO_SCORE = "No score"
 NO_JOB = "No job in this time range, or rankwatch's recording rules are not loaded"
 AGO = "dateTimeFromNow"
 AGENT_ACCESS = "Stacks and traces need the agent's token as the password, or a tunnel to its host."
@@ -111,6 +131,17 @@ def last_summary(scope: Scope) -> str:
 def ranks_by_state(scope: Scope, about: str) -> Json:
     query = Query(f"sum by (state) ({scope(records.STATES)})", "{{state}}")
     return panels.series("Ranks by state", about, [query], "none", stacked=STATE_COLOURS)
+
+
+def activities(expr: str, whose: str) -> Json:
+    return panels.series(
+        "Time by activity",
+        f"Where the training thread's time goes, {whose}. Other is the script's own work.",
+        [Query(expr, "{{activity}}")],
+        "percentunit",
+        empty="Not sampled: the job's rankwatch is too old",
+        stacked=ACTIVITY_COLOURS,
+    )
 
 
 def verdict() -> Json:
