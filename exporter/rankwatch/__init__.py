@@ -52,7 +52,7 @@ def start(
 
     Each keyword is the option of ``rankwatch run`` with that name, and falls back to the variable
     ``RANKWATCH_<NAME>``. Under ``rankwatch run`` the command line wins. A duration is a number of
-    seconds, a ``timedelta`` or text such as ``"5m"``.
+    seconds, a ``timedelta`` or text such as ``"5m"``. ``stuck_after`` may also be ``"auto"``.
     """
     keywords = dict(locals())
     from rankwatch.probe import session

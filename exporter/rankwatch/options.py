@@ -18,6 +18,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 DEFAULT_PORT = 29310
 DEFAULT_STUCK_AFTER = 300.0
+AUTO = 0.0
+"""``--stuck-after auto``. An agent of release 0.1.0 takes this for its default threshold, whereas a
+word in the journal would make it drop all of the job's settings, and the token with them."""
 DEFAULT_LINGER = 60.0
 DEFAULT_INCIDENT_KEEP = 50
 DEFAULT_INCIDENT_BYTES = 1 << 30
@@ -116,6 +119,13 @@ def _threshold(value: object) -> float:
     if seconds == 0:
         raise ValueError("expected a duration above zero, such as 90s or 5m")
     return seconds
+
+
+def _threshold_or_auto(value: object) -> float:
+    try:
+        return AUTO if str(value).strip().lower() == "auto" else _threshold(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto") from None
 
 
 def _count(value: object) -> int:
@@ -278,8 +288,10 @@ class OptionTable(Generic[PathT]):
         commands=_WITH_CLIENTS, client_help="The job, where several share the agent.",
     )
     stuck_after: float | None = _option(
-        _threshold, "DURATION", "The wait that counts as stuck.", "5m, or half the group's timeout",
-        docs="The default is the lesser of the two. A value that you give holds for every group.",
+        _threshold_or_auto, "DURATION|auto", "The wait that counts as stuck. auto learns it.",
+        "5m, or half the group's timeout",
+        docs="The default is the lesser of the two. A duration that you give holds for every "
+        "group. See [the learned threshold](alerts.md#the-learned-threshold).",
     )
     pause_limit: float | None = _option(
         _threshold, "DURATION", "The longest work or pause that does not page.", "12 thresholds",
@@ -377,6 +389,8 @@ class Options(OptionTable[Path]):
 
     def as_environment(self, only: Iterable[str] = OPTIONS) -> dict[str, str]:
         given = {variable(n): value for n in only if (value := getattr(self, n)) is not None}
+        if given.get(variable("stuck_after")) == AUTO:
+            given[variable("stuck_after")] = "auto"
         return {k: ",".join(v) if isinstance(v, tuple) else str(v) for k, v in given.items()}
 
 

@@ -6,7 +6,7 @@
         agent.json, agent.log, series.sock
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
                                     last-trace-*, expired, covered, stopped, stopping, notices,
-                                    profile.json, terminated
+                                    profile.json, terminated, gaps
         launcher-<pid>-<random>/    journal, lingering, notices
 
 A process shows that it is alive by holding a POSIX lock on its file. The kernel drops that lock
@@ -46,6 +46,7 @@ TORCH_SOCKET = "torch.sock"
 PHASES = "phases"
 ROSTER = "roster"
 PAGE = "page"
+GAPS = "gaps"
 LAST_TRACE = "last-trace-"
 EXPIRED = "expired"
 HAS_INCIDENT = "covered"

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import msgspec
 
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
-from rankwatch.options import DEFAULT_STUCK_AFTER
+from rankwatch.options import AUTO, DEFAULT_STUCK_AFTER
 from rankwatch.records.snapshot import Snapshot
 
 SHORT_WAIT = "no wait has reached the threshold; so far, "
+LEAST_GAP = 6.0
+"""A shorter time without progress teaches nothing, so no learned threshold is below 30 s."""
+_LONGEST_GAPS = 5
 # In thresholds.
 _BLOCKED_PAUSE, _PAUSE_LIMIT = 3, 12
 _MAX_GRACE = 90.0
@@ -20,9 +23,14 @@ _CONFIRM_AFTER = 3.0
 _STEADY_AFTER = 1.5
 
 
-def threshold(chosen: float | None, timeout: float | None) -> float:
+def threshold(chosen: float | None, timeout: float | None, learned: float | None = None) -> float:
     """``chosen`` is the option ``--stuck-after``, and ``timeout`` is torch's for the group."""
-    return chosen or min(DEFAULT_STUCK_AFTER, timeout / 2 if timeout else DEFAULT_STUCK_AFTER)
+    usual = learned if learned and chosen == AUTO else DEFAULT_STUCK_AFTER
+    return chosen or min(usual, (timeout or math.inf) / 2)
+
+
+def learned_threshold(longest_gap: float) -> float:
+    return _LONGEST_GAPS * max(longest_gap, LEAST_GAP)
 
 
 def pause_limit(chosen: float | None, threshold: float) -> float:

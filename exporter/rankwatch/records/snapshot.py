@@ -209,6 +209,10 @@ class Stall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Of the new group. An older agent gives them in ``awaited``."""
     sets_up: str | None = None
     """The group whose communicator NCCL is making or connecting in this call."""
+    without_work: float | None = None
+    """For how long it was measured not to work, if it has worked since its last progress."""
+    uses_cpu: bool = False
+    """Whether its main thread lately did, even if its stack stood still."""
 
 
 class Connections(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -274,6 +278,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     symptoms: Symptoms | None = None
     incident: str | None = None
     """That incident's ``HOST:FOLDER``. One rank on each host gives it."""
+    quiet: float | None = None
+    """Seconds since it made progress. None while that is not known, and from an older agent."""
 
     @property
     def uses_device(self) -> bool:

@@ -60,6 +60,10 @@ def of_leader(run: str, loop: VerdictLoop, now: float) -> Iterator[Sample]:
         yield catalogue.JOB_STALLED, (run,), loop.stalled
         if loop.time_left is not None:
             yield catalogue.JOB_TIME_LEFT, (run,), loop.time_left
+    if learned := loop.gaps.threshold:
+        yield catalogue.LEARNED_THRESHOLD, (run,), learned
+    if loop.gaps.leads and (stall := loop.gaps.stall):
+        yield catalogue.NO_PROGRESS, (run, stall.warning or ""), stall.seconds
     for rank, pause in loop.excuses.at(now).items():
         yield catalogue.EXCUSED, (run, str(rank), pause), 1
 

@@ -10,6 +10,7 @@ from rankwatch.agent.cluster.evictions import Evictions
 from rankwatch.agent.cluster.stopping import Stops
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
+from rankwatch.agent.monitor import gaps
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
 from rankwatch.agent.monitor.readers import Readers
 from rankwatch.agent.monitor.stragglers import StragglerLoop
@@ -32,6 +33,7 @@ class JobMonitor:
         self.stops = Stops(job)
         self.evictions = Evictions(job)
         self._tasks = Tasks(job.warn)
+        self._tasks.repeat(self.verdicts.gaps.step, gaps.TICK)
         self._tasks.repeat(self.verdicts.step, _TICK)
         self._tasks.repeat(self.verdicts.keep_page, _TICK)
         self._tasks.repeat(self.incidents.step, _TICK)

@@ -18,6 +18,7 @@ from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor import policy
 from rankwatch.agent.monitor.attempts import Attempts
 from rankwatch.agent.monitor.excuses import ExcusedRanks
+from rankwatch.agent.monitor.gaps import Gaps, History
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis, IncidentTrigger
 from rankwatch.agent.monitor.known_hang import KnownHang
 from rankwatch.agent.monitor.pager import Pager
@@ -47,6 +48,7 @@ class LeaderReply(msgspec.Struct, frozen=True):
     has_incident: bool = False
     page: Page | None = None
     decides_pages: bool = False
+    gaps: History | None = None
 
 
 class VerdictLoop:
@@ -56,6 +58,7 @@ class VerdictLoop:
         self.time_left: float | None = None
         """Until torch times out what has ``stalled``."""
         self.excuses = ExcusedRanks()
+        self.gaps = Gaps(job)
         self.states: dict[int, State] = {}
         """Of all ranks, as the latest round found them."""
         self.incidents = IncidentTrigger(job, self.diagnose, act)
@@ -109,6 +112,7 @@ class VerdictLoop:
     def note_restart(self) -> None:
         self.endings, self._hang = EndingReports(self._job), KnownHang()
         self.incidents.note_restart()
+        self.gaps.note_restart()
         self.pages.note_restart(self._linger())
         if _is_failure(self.verdict) and self.verdict is not self._counted:
             self._attempts.note_restart(self.verdict)
@@ -125,6 +129,7 @@ class VerdictLoop:
             self._has_told_of_incident,
             self.pages.answer(page),
             self._pager.is_judged,
+            self.gaps.history,
         )
 
     async def keep_page(self) -> None:
@@ -147,6 +152,7 @@ class VerdictLoop:
         if failed and all(worker.failure_is_settling for worker in failed):
             return
         is_needed = bool(failed) or began < self._leads_until or self._pager.needs_verdict
+        is_needed |= self.gaps.needs_verdict
         if not (is_needed or any(map(policy.needs_verdict, job.workers.values()))):
             self.verdict = self._exported = self._stalled = None
             self._traced, self._verified, self._hang = set(), set(), KnownHang()
@@ -217,12 +223,13 @@ class VerdictLoop:
             self._note_decided()
             return  # the other agents are leaving, so a new round would only see less
         self._wants_stacks |= has_failure
-        if not self._wants_stacks:
+        wants_stacks = self._wants_stacks or self.gaps.needs_stacks
+        if not wants_stacks:
             verdict, snapshots = await self.diagnose(questions.CACHED_SNAPSHOT)
-            self._wants_stacks = policy.needs_stacks(verdict, snapshots)
-        if self._wants_stacks:
+            wants_stacks = self._wants_stacks = policy.needs_stacks(verdict, snapshots)
+        if wants_stacks:
             verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
-            if await self._look_closer(verdict, snapshots):
+            if await self._look_closer(verdict, self.gaps.as_if_stuck(snapshots)):
                 verdict, snapshots = await self.diagnose(questions.SNAPSHOT)
         now = self._job.clock()
         is_steady = any(s.has_failed for s in snapshots) or self._debouncer.is_steady(now)
@@ -240,6 +247,7 @@ class VerdictLoop:
         if (is_steady or now - self._decided_at > _STEADY_WITHIN) and not self._stop():
             self._pager.decide(verdict if is_steady else None, snapshots, self.excuses.at(now))
             self._pager.note_judged(self._interval())
+        await self.gaps.judge(snapshots, is_excused=bool(self.excuses.at(now)))
 
     async def _look_closer(self, verdict: Verdict, snapshots: list[Snapshot]) -> bool:
         """Have a few ranks read for what their snapshots lack. Returns whether any was asked."""
@@ -258,6 +266,7 @@ class VerdictLoop:
 
     def _follow(self, leader: LeaderReply, *, has_failure: bool) -> None:
         self.verdict, self._stalled = leader.verdict, None
+        self.gaps.follow(leader.gaps)
         if leader.verdict:  # this agent may have to take over
             self._hang.note(leader.verdict)
         # After a failure any agent may be the last one that is scraped, so each exports it.

@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.monitor.job_monitor import JobMonitor, with_stragglers
@@ -133,7 +135,11 @@ def _status(monitor: JobMonitor, verdict: Verdict, survey: _Survey | None) -> Li
     states = {**(survey.states if survey else monitor.verdicts.states), **here.states}
     if not verdict.stragglers and not stuck.is_held_back(verdict):
         verdict = with_stragglers(verdict, monitor.stragglers.named)
-    heading = _heading(verdict, states, living)
+    heading, gaps = _heading(verdict, states, living), monitor.verdicts.gaps
+    if gaps.stall and verdict.status is Status.HEALTHY:
+        heading, summary = Headline("stalled", "warning"), f"{stuck.SHORT_WAIT}{gaps.stall.warning}"
+        verdict = msgspec.structs.replace(verdict, summary=summary)
+    learned = [("learned threshold", duration(gaps.threshold))] if gaps.threshold and living else []
     has_others = _size(job) > len(job.workers)
     surveys = [here, survey] if survey and has_others else [here]
     is_held_up = bool(verdict.waits) or verdict.status in (Status.STUCK, Status.UNKNOWN)
@@ -144,7 +150,7 @@ def _status(monitor: JobMonitor, verdict: Verdict, survey: _Survey | None) -> Li
         _size(job),
         states,
         {**job.roster.hosts, **{view.info.rank: view.info.hello.host for view in views}},
-        [*waits, *_progress_facts(living, is_moving=not waits)],
+        [*waits, *_progress_facts(living, is_moving=not waits), *learned],
         is_partial=has_others and survey is None,
         others_age=here.at - surveys[-1].at,
     )

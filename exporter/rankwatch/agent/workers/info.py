@@ -26,6 +26,7 @@ class WorkerInfo:
         self.destroyed: dict[str, journal.Group] = {}
         self._names: dict[int, str] = {}
         self._stuck_after: float | None = None
+        self._learned: float | None = None
 
     def apply(self, event: journal.Event) -> None:
         self._stuck_after = None
@@ -60,6 +61,11 @@ class WorkerInfo:
                     self.destroyed[name] = self.groups.pop(name)
                     if len(self.destroyed) > _MAX_DESTROYED:
                         del self.destroyed[next(iter(self.destroyed))]
+
+    def set_learned_threshold(self, seconds: float | None) -> None:
+        """What takes the default's place under ``--stuck-after auto``."""
+        if seconds != self._learned:
+            self._learned, self._stuck_after = seconds, None
 
     @property
     def run(self) -> str:
@@ -103,8 +109,8 @@ class WorkerInfo:
     def stuck_after(self, group: journal.Group | None = None) -> float:
         """A group's threshold. Without a group it is the job's, which is the default group's."""
         if group:
-            return stuck.threshold(self.settings.stuck_after, group.timeout)
+            return stuck.threshold(self.settings.stuck_after, group.timeout, self._learned)
         if self._stuck_after is None:  # it is asked for many times in each poll
             timeout = next((g.timeout for g in self.groups.values() if g.is_default), None)
-            self._stuck_after = stuck.threshold(self.settings.stuck_after, timeout)
+            self._stuck_after = stuck.threshold(self.settings.stuck_after, timeout, self._learned)
         return self._stuck_after

@@ -6,6 +6,7 @@ import msgspec
 
 from rankwatch.agent.recorders.recorder_set import RecorderSet
 from rankwatch.agent.sources.connections import WorkerConnections
+from rankwatch.agent.sources.stacks import StackSource
 from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.view import Progress, WorkerView
@@ -92,6 +93,7 @@ def _stall(view: WorkerView) -> Stall | None:
     # A pipeline waits on a bare handle, so its group is taken to be like the default one.
     default = next((group.timeout for group in view.info.groups.values() if group.is_default), None)
     timeout = stack.inside.timeout or (default if stack.held_in == waiting.PIPELINE else None)
+    source = next(one for one in view.sources if isinstance(one, StackSource))
     return Stall(
         seconds=view.progress.quiet,
         threshold=view.progress.stuck_after,
@@ -107,6 +109,8 @@ def _stall(view: WorkerView) -> Stall | None:
         raised=stack.raised,
         members=stack.inside.members,
         sets_up=stack.sets_up if is_held else None,
+        without_work=source.without_work,
+        uses_cpu=source.uses_cpu,
     )
 
 

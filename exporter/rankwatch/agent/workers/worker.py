@@ -106,6 +106,7 @@ class Worker:
         self._stepped_at = -math.inf
         self._straggler_score: float | None = None
         self._samples_closely = self._is_cancelled_elsewhere = False
+        self._has_answered = False
 
     # Reading its state, which changes nothing
 
@@ -163,6 +164,12 @@ class Worker:
         is_recent = still is not None and still < min(_JUST_NOW, self.info.stuck_after() / 3)
         needs_watching = self._rendezvous_began or self._health.fault or self._phases.active
         return is_recent and not needs_watching
+
+    @property
+    def quiet(self) -> float | None:
+        """The time since it made progress. An agent that starts late hears that from the probe."""
+        is_known = self._has_answered and self._recorders.groups and not self.outcome
+        return self._quiet(self._running_time()) if is_known else None
 
     @property
     def expiry(self) -> Expiry | None:
@@ -235,7 +242,8 @@ class Worker:
         alive = self.outcome.last_view if self.outcome else view
         tracks, end = self._tracks(alive.progress), self.end()
         found = snapshot.build(view, alive, tracks, self._recorders, self._postmortem, end, history)
-        return replace(found, symptoms=symptoms.of(view, is_settling=self.failure_is_settling))
+        seen = symptoms.of(view, is_settling=self.failure_is_settling)
+        return replace(found, symptoms=seen, quiet=self.quiet)
 
     def history(self) -> tuple[StatusSample, ...]:
         return tuple(self._history)
@@ -284,6 +292,9 @@ class Worker:
     def set_suspended(self, is_suspended: bool) -> None:
         self.scheduler.set_suspended(is_suspended)
         self.client.is_suspended = is_suspended
+
+    def set_learned_threshold(self, seconds: float | None) -> None:
+        self.info.set_learned_threshold(seconds)
 
     def release_kill(self) -> None:
         self._deadlines.release()
@@ -411,8 +422,11 @@ class Worker:
         header, self.user_sources = heartbeat.header, heartbeat.header.sources
         if header.steps is not None and (not self._steps or header.steps != self._steps[-1][1]):
             at, self._stepped_at = header.stepped_at, self._running_time()
+            if not self._has_answered:  # that step may be long past
+                self._stepped_at = self._on_our_clock(at)
             recent = [step for step in self._steps if at - step[0] <= _RECENT_STEPS]
             self._steps = [*(recent or self._steps[-1:]), (at, header.steps)]
+        self._has_answered = True
 
     async def _start_sources(self) -> None:
         for source in () if self.outcome else self._sampler.poller.due():

@@ -78,6 +78,17 @@ class StackSource(WorkerSource):
     def worked_at(self) -> float:
         return self._meter.worked_at if self._meter else -math.inf
 
+    @property
+    def without_work(self) -> float | None:
+        """For how long it was measured not to work, if it has worked since its last progress."""
+        if not self._meter or self._meter.worked_at < self._progress_at:
+            return None
+        return self._meter.measured_at - self._meter.worked_at
+
+    @property
+    def uses_cpu(self) -> bool:
+        return bool(self._meter and self._meter.uses_cpu)
+
     def is_working(self, within: float) -> bool | None:
         if self._meter and self.clock() - self._meter.worked_at < within + self.interval:
             return True

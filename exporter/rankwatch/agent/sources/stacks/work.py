@@ -49,6 +49,7 @@ class WorkMeter:
     ) -> None:
         self._was_paused_since = was_paused_since
         self.worked_at = self.measured_at = -math.inf
+        self.uses_cpu = False
         self.is_spinning = False
         """Whether the main thread lately used the CPU without a pause, and got nowhere."""
         self._pid, self._files, self._clock = pid, files, clock
@@ -70,8 +71,8 @@ class WorkMeter:
         ):
             self.worked_at = after.at
         cpu, sleeps = after.main.cpu - before.main.cpu, after.main.sleeps - before.main.sleeps
-        is_busy = cpu >= _REAL_CPU_OF_HELPERS * (after.at - before.at) and not sleeps
-        self.is_spinning = is_busy and self.worked_at < after.at
+        self.uses_cpu = cpu >= _REAL_CPU_OF_HELPERS * (after.at - before.at)
+        self.is_spinning = self.uses_cpu and not sleeps and self.worked_at < after.at
         self.measured_at, self._last_stack = after.at, [frame.location for frame in thread.frames]
 
     async def _has_worked(self, thread: Thread, before: _Reading, after: _Reading) -> bool:
