@@ -12,6 +12,10 @@ MAX_RANKS = 2_000_000
 
 def to_spans(ranks: Sequence[int]) -> Spans:
     """Ranks as ``range`` arguments. Groups are evenly spaced, so 100,000 ranks take one span."""
+    if len(ranks) > 2 and (step := ranks[1] - ranks[0]):
+        even = range(ranks[0], ranks[0] + step * len(ranks), step)
+        if even[-1] == ranks[-1] and list(even) == list(ranks):  # quicker than the loop below
+            return ((even.start, even.stop, step),)
     found = []
     first = 0
     while first < len(ranks):

@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -63,8 +64,21 @@ def on_group_created(callback: Callable[[], None]) -> None:
 
     torch has no hook for a new group, so a small function that both call once the group is complete
     is patched. Patching them instead would put our frames into the user's tracebacks and warnings.
+    Every rank makes every group of a job, so the thousands that it is not in must cost it nothing.
     """
-    call_before(c10d, "_is_barrier_after_init", lambda *_, **__: callback())
+    reported: Callable[[], object] = object
+
+    def report(*_: object, **__: object) -> None:
+        nonlocal reported
+        try:
+            if (newest := next(reversed(c10d._world.pg_names))) is reported():
+                return
+            reported = weakref.ref(newest)
+        except (AttributeError, RuntimeError, StopIteration, TypeError):
+            pass  # the callback finds out what is wrong
+        callback()
+
+    call_before(c10d, "_is_barrier_after_init", report)
 
 
 def on_rendezvous(callback: Callable[[str, int | None, int | None], None]) -> None:
