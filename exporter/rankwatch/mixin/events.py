@@ -1,4 +1,4 @@
-"""The alert for an agent that vanished, which a scheduler's ordinary doings must not set off."""
+"""The alert for an agent that vanished, which a scheduler's ordinary actions must not set off."""
 
 from rankwatch.catalogue import (
     EVENT_LABEL,

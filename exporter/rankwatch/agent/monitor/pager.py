@@ -24,7 +24,7 @@ class Pager:
         self.reachable = ReachableRanks(job, readers)
         self._job = job
         self._has_symptom = self._was_cancelled = False
-        self._patience = _VERDICT_TAKES
+        self._valid_for = _VERDICT_TAKES
         self._judged_at, self._looked_at, self._ended_at = job.clock(), -math.inf, math.inf
 
     @property
@@ -34,7 +34,7 @@ class Pager:
     @property
     def is_judged(self) -> bool:
         """Whether a leader has decided lately, on a steady verdict."""
-        return self._job.clock() - self._judged_at < self._patience
+        return self._job.clock() - self._judged_at < self._valid_for
 
     @property
     def is_busy(self) -> bool:
@@ -44,12 +44,12 @@ class Pager:
         else:
             reasons = (w.outcome.reason for w in self._job.workers.values() if w.outcome)
             is_undecided = any(reason in (Reason.DEAD, Reason.ABORTED) for reason in reasons)
-        is_recent = self._job.clock() - self._ended_at < self._patience + _LOOKS_AT_ALL_EVERY
+        is_recent = self._job.clock() - self._ended_at < self._valid_for + _LOOKS_AT_ALL_EVERY
         return (is_undecided and is_recent) or self.pages.is_delayed
 
     def note_judged(self, interval: float) -> None:
         """``interval`` is the time between two rounds."""
-        self._judged_at, self._patience = self._job.clock(), _VERDICT_TAKES + _ROUNDS * interval
+        self._judged_at, self._valid_for = self._job.clock(), _VERDICT_TAKES + _ROUNDS * interval
 
     def decide(
         self, verdict: Verdict | None, snapshots: Sequence[Snapshot], excused: Collection[int]
