@@ -8,9 +8,19 @@ import sysconfig
 from pathlib import Path
 
 from tests.harness.client import Client
-from tests.harness.site import PYTHON, RANKWATCH, ROOT
+from tests.harness.site import PUPPET, PYTHON, RANKWATCH, ROOT
 from tests.harness.waiting import until
 
+SPAWNER = f"""
+import os, runpy, torch.multiprocessing as mp
+
+def work(rank):
+    os.environ |= {{"RANK": str(rank), "WORLD_SIZE": "2"}}
+    runpy.run_path({PUPPET!r}, run_name="__main__")
+
+if __name__ == "__main__":
+    mp.start_processes(work, nprocs=2, start_method="fork")
+"""
 _PRINT = "import json, os; print(json.dumps(dict(os.environ)))"
 _OF_THE_AGENT = ("rankwatch", "aiohttp", "msgspec", "prometheus_client", "typer")
 

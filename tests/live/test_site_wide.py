@@ -1,5 +1,6 @@
 """Jobs that nobody has changed, on a host where ``rankwatch env`` is in force."""
 
+import functools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 from rankwatch.demo.processes import free_port
 from tests.harness import site_wide
-from tests.harness.client import blame
+from tests.harness.client import PROMETHEUS, blame
 from tests.harness.site import PUPPET, RANKWATCH, ROOT, join, rank_variables, torchrun
 from tests.harness.training import alone, baseline, begin, outcome
 from tests.harness.waiting import becomes, until
@@ -160,6 +161,36 @@ def test_sigterm_is_a_cancellation_although_nobody_saw_the_exit_status(site, pyt
     assert job.wait() == -signal.SIGTERM
     os.kill(pid, signal.SIGCONT)
     until(lambda: "info: killed by SIGTERM" in (directory / "agent.log").read_text())
+
+
+@pytest.mark.parametrize(
+    ("fault", "how", "method"),
+    [
+        ("raise ValueError('nan')", "raised ValueError", "fork"),
+        pytest.param("sys.exit(3)", "exited with status 3", "fork", marks=pytest.mark.slow),
+        pytest.param(
+            "raise ValueError('nan')", "raised ValueError", "spawn", marks=pytest.mark.slow
+        ),
+        pytest.param("sys.exit(3)", "exited with status 3", "spawn", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_under_mp_spawn_pages_although_the_agent_sees_both_ends_at_once(
+    site, python, fault, how, method
+):
+    spawner = site.script(site_wide.SPAWNER.replace("fork", method))
+    site.start([python, spawner, "--no-init"], alone() | {"RANKWATCH_LINGER": "1h"})
+    ranks = join(site.ranks(2))
+    (agent,) = agents(site)
+    becomes(lambda: agent.metrics(PROMETHEUS).states(), {0: "running", 1: "running"})
+    (directory,) = site.runtime.iterdir()
+    os.kill(pid := json.loads((directory / "agent.json").read_text())["pid"], signal.SIGSTOP)
+    ranks[1].begin(fault)
+    until(lambda: not any(os.path.exists(f"/proc/{rank.pid}") for rank in ranks))
+    os.kill(pid, signal.SIGCONT)
+    scrape = functools.partial(agent.metrics, PROMETHEUS)
+    (page,) = until(lambda: scrape().select("torch_job_page", alert="TorchRankCulprit"))
+    assert (page.labels["rank"], page.labels["cause"]) == ("1", "dead")
+    assert how in scrape().select("torch_job_page_text")[0].labels["summary"]
 
 
 def test_slurm_jobs_have_an_agent_each_which_the_commands_find(site, python):

@@ -14,16 +14,6 @@ from tests.harness import site_wide, slurm
 from tests.harness.site import PUPPET, ROOT, join, together
 from tests.harness.waiting import becomes, until
 
-SPAWNER = f"""
-import os, runpy, torch.multiprocessing as mp
-
-def work(rank):
-    os.environ |= {{"RANK": str(rank), "WORLD_SIZE": "2"}}
-    runpy.run_path({PUPPET!r}, run_name="__main__")
-
-if __name__ == "__main__":
-    mp.start_processes(work, nprocs=2, start_method="fork")
-"""
 SCRIPT = f"{PUPPET} --no-init"
 TORCHRUN = (
     f"$PYTHON -m torch.distributed.run --nproc-per-node 2 --master-port $MASTER_PORT {SCRIPT}"
@@ -51,7 +41,7 @@ def switched_on(directory, nodes=1, interval="1s"):
             (shared / f"{kind}.sh").write_bytes(printed)
             (shared / f"{kind}.sh").chmod(0o755)
         cluster.python = site_wide.users_python(shared / "user")
-        cluster.script(SPAWNER, "spawner.py")
+        cluster.script(site_wide.SPAWNER, "spawner.py")
         with cluster.monitoring(interval) as cluster.watched:
             yield cluster
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
@@ -250,3 +252,19 @@ def test_a_rank_that_died_without_sigterm_is_why_mp_spawn_stopped_the_others(sta
 def test_a_rank_that_is_killed_well_after_the_others_were_stopped_is_cancelled():
     killed = Ending(at=40, gone_at=40, had_no_sigterm=True)
     assert judge([Ending(at=10, status=-15, gone_at=10), killed]) == [None, None]
+
+
+@pytest.mark.parametrize("gone", [10.05, 10.25, 10.5])
+@pytest.mark.parametrize(
+    "how", [{"status": None, "error": "ValueError"}, {"status": 3}], ids=["raises", "exits"]
+)
+def test_a_rank_that_fails_is_why_mp_spawn_stopped_the_others_whichever_is_noticed_first(how, gone):
+    failed = dataclasses.replace(python_exit(10, **how), gone_at=gone)
+    assert judge([sudden_death(10.2, -15), failed]) == [None, Reason.DEAD]
+    missed = sudden_death(10.2, None, launcher_status=1)
+    assert judge([missed, failed]) == [Reason.ABORTED, Reason.DEAD]
+
+
+def test_an_error_that_a_stop_explains_is_no_failure_although_the_stop_is_noticed_later():
+    loader = python_exit(10, 1, "RuntimeError", message="worker is killed by signal: Terminated")
+    assert judge([sudden_death(10.2, -15), loader]) == [None, None]

@@ -4,7 +4,9 @@ import contextlib
 import sys
 import traceback
 import types
+from typing import NamedTuple
 
+from rankwatch.probe.patching import call_before
 from rankwatch.probe.secrets import hide
 
 _MAX_TEXT = 16_000
@@ -14,12 +16,49 @@ _HEADING = "Traceback (most recent call last):"
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def fatal_error() -> BaseException | None:
-    """The exception that ends the process. ``mp.spawn`` hides it behind a ``SystemExit``."""
+class Exit(NamedTuple):
+    error: BaseException | None
+    """The exception that ends the process."""
+    status: int | None = None
+    """Known only of a multiprocessing child that fails without an exception."""
+
+
+def of_process() -> Exit:
+    """``mp.spawn`` hides a rank's exception behind a ``SystemExit``."""
     leaving = sys.exc_info()[1]
     if isinstance(leaving, SystemExit):
-        leaving = leaving.__context__ if leaving.code else None
-    return leaving or getattr(sys, "last_value", None)
+        return _exit(leaving.code, leaving.__context__)
+    return Exit(leaving or getattr(sys, "last_value", None))
+
+
+class Child:
+    """A child of multiprocessing, whose parent takes the exit status before the agent can read it.
+
+    From Python 3.13 on, its finalizers run only when its exception has been forgotten. The status
+    is then left in the frame that ran it, and we note the exception when mp.spawn calls sys.exit.
+    """
+
+    def __init__(self) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        self._frame = next((f for f in frames if f.f_code.co_name == "_bootstrap"), None)
+        self._handled: BaseException | None = None
+        if sys.version_info >= (3, 13):
+            call_before(sys, "exit", self._note_exit)
+
+    def exit(self) -> Exit:
+        return _exit(status, self._handled) if (status := self._status()) else of_process()
+
+    def _status(self) -> object:
+        return self._frame.f_locals.get("exitcode") if self._frame else None
+
+    def _note_exit(self, *_: object) -> None:
+        if self._status() is None:  # a spawned child calls it again, with that status
+            self._handled = sys.exc_info()[1]
+
+
+def _exit(code: object, handled: BaseException | None) -> Exit:
+    status = int(code or 0) % 256 if code is None or isinstance(code, int) else 1
+    return Exit(handled, None if handled else status) if status else Exit(None)
 
 
 def describe(error: BaseException | None) -> dict[str, object]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, ParamSpec
 from rankwatch import log, options, runtime
 from rankwatch.probe import (
     environment,
+    exit_report,
     identity,
     imports,
     journal,
@@ -78,6 +79,7 @@ class _Session:
         self._supervisor: Supervisor | None = None
         self._worker: Worker | None = None
         self._parent_journal: journal.Journal | None = None
+        self._child: exit_report.Child | None = None
         self._started = False
         self._started_for_collector = False
         self._attached = False
@@ -176,7 +178,8 @@ class _Session:
         worker, error = self._worker, getattr(sys, "last_value", None)
         may_stay = _is_unwrapped() and not (is_killed_next or (worker and worker.launcher))
         if worker:
-            worker.end(is_killed_next=is_killed_next, may_stay=may_stay)
+            how = self._child.exit() if self._child else exit_report.of_process()
+            worker.end(how, is_killed_next=is_killed_next, may_stay=may_stay)
         if own := self._parent_journal:
             if environment.SITE_PYTHON in os.environ:
                 self._report_as_torchrun(error, own.write)
@@ -224,6 +227,7 @@ class _Session:
     def forget_parent_process(self) -> None:
         """After a fork. The child is a DataLoader worker, or becomes a rank of its own later."""
         worker, self._worker, self._supervisor = self._worker, None, None
+        self._child = None
         self._stop_being_parent()
         progress.forget()
         if worker:
@@ -312,6 +316,7 @@ class _Session:
         # A multiprocessing child may leave through os._exit, and forgets its error before atexit.
         util = sys.modules.get("multiprocessing.util")
         if util and util.process.parent_process():
+            self._child = exit_report.Child()
             util.Finalize(None, self.end, exitpriority=-100)
 
     def _become_parent(self) -> None:

@@ -184,9 +184,9 @@ class Worker:
             self._gpu = gpu
             self.journal.write("gpu", uuid=gpu)
 
-    def end(self, *, is_killed_next: bool, may_stay: bool) -> None:
+    def end(self, how: exit_report.Exit, *, is_killed_next: bool, may_stay: bool) -> None:
         """Record how the worker ends, and keep our threads out of torch while it is torn down."""
-        error = exit_report.fatal_error()
+        error = how.error
         self._closing = True
         is_ours = self._reading.acquire(timeout=_LOCK_TIMEOUT)
         at = time.monotonic()
@@ -195,7 +195,7 @@ class Worker:
             # A clean end is not held up for a trace that nobody will want.
             if is_ours and self._groups and error is not None:
                 self._groups.save_traces()
-            status = ray_train.status(error) if is_killed_next else None
+            status = ray_train.status(error) if is_killed_next else how.status
             report = exit_report.describe(error)
             self.journal.write("farewell", at=at, status=status, may_stay=may_stay, **report)
             (self.journal.directory / runtime.TORCH_SOCKET).unlink(missing_ok=True)

@@ -186,7 +186,7 @@ class Shutdown(
 
     at: Instant
     status: Int64 | None = None
-    """Replaces the exit status, where the launcher kills even a worker that has finished."""
+    """Replaces the exit status, which the agent may miss, or a launcher's kill may hide."""
     may_stay: bool = False
     """The process may live on until its end has been scraped, since the agent would die with it."""
 

@@ -147,7 +147,7 @@ class _Kind(Enum):
     CLEAN = auto()
     STOPPED = auto()
     LOST_PEER = auto()
-    ERROR_STATUS = auto()  # but no exception is known, as under mp.spawn, which catches them all
+    ERROR_STATUS = auto()  # but no exception is known, as after sys.exit(1)
     CRASHED = auto()
     UNKNOWN = auto()
 
@@ -233,7 +233,10 @@ def _causal_order(endings: Sequence[Ending], kinds: Sequence[_Kind]) -> list[int
         # the stops before it.
         crashes = [e.gone_at for e in causes if e.gone_at and _kind(e) is _Kind.CRASHED]
         cleared_up_from = min([cleared_up_from, *(at - _SAME_MOMENT for at in crashes)])
-    times = [_causal_time(*pair, cleared_up_from) for pair in zip(endings, kinds, strict=True)]
+    failed_at = min((e.at for e in causes if _has_failed_by_itself(e)), default=math.inf)
+    times = [
+        _causal_time(*pair, cleared_up_from, failed_at) for pair in zip(endings, kinds, strict=True)
+    ]
     # mp.spawn stops the other ranks within milliseconds of a death, which we may notice last.
     for i, ending in enumerate(endings):
         if ending.had_no_sigterm and not (ending.shutdown or ending.was_aborted):
@@ -252,16 +255,25 @@ def _causal_order(endings: Sequence[Ending], kinds: Sequence[_Kind]) -> list[int
     return sorted(range(len(times)), key=lambda i: (times[i], not endings[i].launcher_saw_it_first))
 
 
-def _causal_time(ending: Ending, kind: _Kind, cleared_up_from: float) -> float:
+def _has_failed_by_itself(ending: Ending) -> bool:
+    """Whether it recorded an error that no other worker's end, and no stop signal, explains."""
+    is_own = _kind(ending) is not _Kind.LOST_PEER and not _SPEAKS_OF_STOP.search(ending.error or "")
+    return is_own and ending.shutdown is not None
+
+
+def _causal_time(ending: Ending, kind: _Kind, cleared_up_from: float, failed_at: float) -> float:
     """A worker records when it shuts down. A sudden end is dated when we notice, which is late.
 
-    A launcher stops the others once a failed worker is gone, so such a stop came last.
+    A launcher stops the others once a failed worker is gone, so such a stop came last. mp.spawn
+    takes milliseconds, so we may notice the two in either order, and miss the stop's status.
+    A failure that a worker recorded at ``failed_at`` comes before whatever may be such a stop.
     """
     if ending.shutdown or kind is _Kind.LOST_PEER:
         return ending.at
     if kind is _Kind.STOPPED and ending.at >= cleared_up_from:
         return ending.at
-    return ending.at - _SAME_MOMENT
+    may_be_stop = kind is _Kind.STOPPED or (ending.status is None and not ending.had_no_sigterm)
+    return ending.at if may_be_stop and ending.at >= failed_at else ending.at - _SAME_MOMENT
 
 
 def _was_cancelled(ending: Ending, stop_at: float | None) -> bool:
