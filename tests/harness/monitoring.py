@@ -72,9 +72,9 @@ class Monitoring:
 
 
 @contextlib.contextmanager
-def monitoring(*sites, interval="1s", targets_dir=None):
+def monitoring(*sites, interval="1s", targets_dir=None, server="prometheus"):
     """With ``targets_dir``, Prometheus scrapes the agents that are listed there instead."""
-    programs = needs.program("prometheus"), needs.program("alertmanager", "prometheus-alertmanager")
+    programs = needs.program(server), needs.program("alertmanager", "prometheus-alertmanager")
     agents = stack.static([site.address for site in sites])
     if targets_dir:
         agents = {"file_sd_configs": [{"files": [str(targets_dir / "*.json")]}]}

@@ -67,10 +67,10 @@ def sent(watched, status="firing"):
 
 
 @contextlib.contextmanager
-def every_engine(hosts, interval, delay):
+def every_engine(hosts, interval, delay, server):
     """Yields the variables that make the agents push to one of them too."""
     with contextlib.ExitStack() as stack:
-        watched = stack.enter_context(monitoring(*hosts, interval=f"{interval}s"))
+        watched = stack.enter_context(monitoring(*hosts, interval=f"{interval}s", server=server))
         more = {"interval": f"{interval}s", "delay": delay, "listen": MONITORING.ip}
         stack.enter_context(victoria("old", watched, hosts, ENGINES["vmalert 1.79"], **more))
         url = stack.enter_context(victoria("new", watched, hosts, ENGINES["vmalert"], **more))
@@ -82,8 +82,11 @@ def every_engine(hosts, interval, delay):
         yield watched, pushing
 
 
-def test_a_hang_is_the_same_one_page_on_every_engine_through_failed_scrapes(hosts):
-    with every_engine(hosts, interval=2, delay="2s") as (watched, pushing):
+@pytest.mark.parametrize(
+    "server", ["prometheus", pytest.param("prometheus3", marks=pytest.mark.slow)]
+)
+def test_a_hang_is_the_same_one_page_on_every_engine_through_failed_scrapes(hosts, server):
+    with every_engine(hosts, interval=2, delay="2s", server=server) as (watched, pushing):
         train(hosts, watched, 8, SLURM | pushing)
         fault = hang(hosts[1])
         becomes(lambda: sent(watched).keys(), ENGINES.keys())
@@ -122,9 +125,10 @@ def test_a_hang_is_the_same_one_page_on_every_engine_through_failed_scrapes(host
 
 
 @pytest.mark.slow
-def test_each_engine_pages_within_its_own_delay_and_one_more_interval(hosts):
+@pytest.mark.parametrize("server", ["prometheus", "prometheus3"])
+def test_each_engine_pages_within_its_own_delay_and_one_more_interval(hosts, server):
     interval, threshold, arrived = 15, 30, {}
-    with every_engine(hosts, interval, delay=None) as (watched, pushing):
+    with every_engine(hosts, interval, delay=None, server=server) as (watched, pushing):
         train(hosts, watched, threshold, pushing)
         hang(hosts[1])
         due = time.monotonic() + threshold
