@@ -114,6 +114,12 @@ class Job:
         shown = self._cluster.run("scontrol", "show", "job", self.id)
         return re.search(rf"\b{name}=(\S*)", shown)[1]
 
+    def wait_for_attempt(self, number):
+        """Slurm starts a requeued job once its old credential has expired. Do not hurry it: a node
+        refuses a credential from the second in which it revoked the old one."""
+        until(lambda: self.field("Restarts") == str(number))
+        becomes(lambda: self.field("JobState"), "RUNNING")
+
     def wait(self):
         """Wait until it has left its nodes, and return its state, such as "CANCELLED"."""
         until(lambda: not self._cluster.run("squeue", "--noheader", f"--jobs={self.id}"), 150)

@@ -174,6 +174,18 @@ def test_the_time_limit_is_silent(start):
 
 
 @pytest.mark.slow
+def test_preemption_is_silent(start):
+    config = ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL"]
+    config.append("PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP")
+    cluster, watched = start(interval="5s", config=config)
+    job = submit(cluster, "--exclusive", "--wrap", f"srun rankwatch run -- {QUICK}")
+    until(lambda: status(watched))
+    cluster.submit("--partition=urgent", "--exclusive", "--wrap", "true", user="bob")
+    assert job.wait() == "PREEMPTED"
+    ends_silently(cluster, watched)
+
+
+@pytest.mark.slow
 def test_a_requeue_is_silent_and_the_next_attempt_can_lose_its_host(start):
     cluster, watched = start(nodes=2, interval="5s")
     job = submit(cluster, slurm.SBATCH, PUPPET, "--no-init")
@@ -181,7 +193,7 @@ def test_a_requeue_is_silent_and_the_next_attempt_can_lose_its_host(start):
     cluster.run("scontrol", "requeue", job.id)
     becomes(lambda: job.field("JobState"), "PENDING")
     ends_silently(cluster, watched)
-    cluster.run("scontrol", "update", f"job={job.id}", "StartTime=now")
+    job.wait_for_attempt(1)
     train(cluster, watched)
     assert len(watched.query('torch_worker_info{attempt="1"}')) == 2
     assert nothing_has_fired(watched)
@@ -303,11 +315,33 @@ def test_a_hang_that_is_stopped_is_requeued_and_pages_once(start):
     script = f'{RANKS} || scontrol requeue "$SLURM_JOB_ID"'
     job = submit(cluster, "--requeue", "--wrap", script, RANKWATCH_ON_STUCK="stop")
     hang(cluster, watched)
-    becomes(lambda: job.field("JobState"), "PENDING")
-    cluster.run("scontrol", "update", f"job={job.id}", "StartTime=now")
+    job.wait_for_attempt(1)
     for rank in join(cluster.ranks(2)):
         rank.begin("while True: dist.barrier(); time.sleep(0.1)")
     becomes(lambda: status(watched), Status.FINE)
+    assert watched.pages("resolved") == []
+    until(lambda: watched.pages("resolved"), 240)  # once it has trained for two minutes
+    assert watched.query('ALERTS{severity="critical"}') == []
     assert [sent["receiver"] for sent in watched.notifications if sent["status"] == "firing"] == [
         "rankwatch-pages"
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["its own", "a service"])
+def test_a_hang_that_is_suspended_and_resumed_is_one_page(start, agent):
+    cluster, watched = start(interval="2s")
+    if agent == "a service":
+        serve(cluster)
+    job = submit(cluster, "--ntasks=2", "--wrap", RANKS)
+    hang(cluster, watched)
+    watched.first_page()
+    cluster.run("scontrol", "suspend", job.id)
+    is_held = 'rankwatch_event="suspended"' if agent == "its own" else 'event="suspended"'
+    until(lambda: watched.query(f"{{{is_held}}} offset {2 * THRESHOLD}s"))
+    cluster.run("scontrol", "resume", job.id)
+    until(lambda: watched.query('min_over_time(torch_worker_state{state="stuck"}[8s]) == 1'))
+    until(lambda: not watched.query(f"last_over_time({{{is_held}}}[10s])"))
+    watched.wait_until_sent()
+    assert [sent["status"] for sent in watched.notifications] == ["firing"]
+    assert watched.query('ALERTS{alertname="TorchRankCulprit", rank="1"}')

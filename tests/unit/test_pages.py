@@ -8,6 +8,7 @@ import pytest
 
 from rankwatch import catalogue
 from rankwatch.agent.cluster.caller import Caller
+from rankwatch.agent.monitor import past_pages
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers import symptoms
@@ -273,6 +274,31 @@ def test_hosts_that_restart_one_after_the_other_add_no_page_and_the_next_crash_d
     assert watcher.pages == [[(CULPRIT, "0", "dead")]]
     crash(3)
     assert (CULPRIT, "3", "dead") in watcher.pages[-1]
+
+
+def test_a_crash_loop_under_new_agents_is_one_page_until_an_attempt_trains_on(watch, monkeypatch):
+    monkeypatch.setattr(past_pages, "_RECOVERED_AFTER", 12)
+    job, watcher = watch(interval=2)
+    (host,) = job.hosts
+    for _ in range(2):
+        job.ranks[3].raise_error("ValueError")
+        job.run_for(0.1)
+        for rank in job.ranks[:3]:
+            rank.raise_error("RuntimeError", lost_peer=True)
+        host.launcher.is_alive = False
+        job.seconds_until(lambda: not host.agent.jobs)
+        host.stop_agent()
+        job.restart(host)
+        host.start_agent()
+        job.run_for(8)
+    for rank in job.ranks:
+        rank.trains = False
+    job.run_for(12)  # only progress counts
+    assert watcher.firing == {(CULPRIT, "3", "dead"), (UNHEALTHY, "3", "dead")}
+    for rank in job.ranks:
+        rank.trains = True
+    assert watcher.until_resolved() <= 10
+    assert watcher.history == [frozenset(), {(CULPRIT, "3", "dead")}, frozenset()]
 
 
 def test_a_frozen_rank_pages_although_nobody_waits_for_it(watch):

@@ -13,7 +13,7 @@ import pytest
 
 from rankwatch import proc
 from rankwatch.agent.workers.scheduler import Scheduler
-from rankwatch.catalogue import Event
+from rankwatch.catalogue import PAGE_LIMIT, Event
 from tests.harness.waiting import until
 from tests.unit.test_pages import Watcher
 
@@ -52,6 +52,20 @@ def test_a_wait_does_not_age_while_its_job_is_suspended(start_job, held):
     job.run_for(2)
     assert (events(job.hosts[0]), job.hosts[0].named()) == (set(), {})
     assert job.seconds_until(lambda: job.hosts[0].named() == {3: "absent"}) < 6
+
+
+@pytest.mark.slow
+def test_an_agent_outside_a_suspended_job_keeps_its_page_open(start_job, held, monkeypatch):
+    job = start_job()
+    watcher = Watcher(job, monkeypatch, 5)
+    job.ranks[3].trains = False
+    watcher.until_paged()
+    held(*job.ranks)
+    job.run_for(2 * PAGE_LIMIT)
+    assert job.hosts[0].metrics().value("torch_job_page", alert="TorchRankCulprit") == 1
+    held()
+    job.run_for(10)
+    assert watcher.history == [frozenset(), {("TorchRankCulprit", "3", "absent")}]
 
 
 @pytest.mark.parametrize("ranks", [[3], [2, 3]], ids=["one rank", "one host"])

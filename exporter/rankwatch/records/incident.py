@@ -13,6 +13,7 @@
     wait-counters.json, source-<name>.json
     endings.json, final-verdict.json, final-hosts.json       if ranks ended later in the same hang
     forced-endings.json      the run's stops, if this hang was stopped
+    .page              the page of a failure, for the run's next attempt to close
     .guard             salted digests of the job's tokens, if it has any
 
 Any file may be missing. Within a format, fields and files are only ever added.

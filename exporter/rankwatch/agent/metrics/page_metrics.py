@@ -38,10 +38,11 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
     goes_on = not all(w.has_ended or w.was_told_to_stop for w in job.workers.values())
     for closed in pages.closed.values():
         is_outlasting = goes_on and closed.page.is_read and not was_scraped(closed.at)
-        yield from _alerts(job.run, closed.page, int(is_outlasting), 0)
+        yield from _alerts(job.run, closed.page, None if is_outlasting else 0, 0)
 
 
-def _alerts(run: str, page: Page, first: int, companions: int | None) -> Iterator[Sample]:
+def _alerts(run: str, page: Page, first: int | None, companions: int | None) -> Iterator[Sample]:
+    """None leaves a series out, and the rules then go by its last value."""
     for one in page.alerts:
         if (value := first if one.name is page.alerts[0].name else companions) is not None:
             who = "" if one.rank is None else str(one.rank), one.host, one.pod_key

@@ -12,6 +12,7 @@ from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor import gaps
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
+from rankwatch.agent.monitor.past_pages import PastPages
 from rankwatch.agent.monitor.readers import Readers
 from rankwatch.agent.monitor.stragglers import StragglerLoop
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
@@ -36,6 +37,7 @@ class JobMonitor:
         self._tasks.repeat(self.verdicts.gaps.step, gaps.TICK)
         self._tasks.repeat(self.verdicts.step, _TICK)
         self._tasks.repeat(self.verdicts.keep_page, _TICK)
+        self._tasks.repeat(PastPages(job, self.verdicts.pages).step, 2 * _TICK)
         self._tasks.repeat(self.incidents.step, _TICK)
         self._tasks.repeat(self.stops.step, _TICK)
         self._tasks.repeat(self._follow_evictions, _TICK)

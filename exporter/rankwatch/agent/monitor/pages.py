@@ -147,6 +147,12 @@ class Pages:
         if self.current and not self.current.has_failure:
             self._close()
 
+    def close_earlier(self, page: Page) -> None:
+        """That of an attempt which had other agents."""
+        if page.id not in self.closed and not (self.current and self.current.id == page.id):
+            self.changed_at = self._job.clock()
+            self.closed[page.id] = Closed(replace(page, is_open=False), self.changed_at)
+
     def offer(self) -> Page | None:
         """What this agent tells another: its open page, or else the one that it closed last."""
         self.refresh()
