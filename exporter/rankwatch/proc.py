@@ -128,6 +128,10 @@ def is_stopped(pid: int) -> bool:
     return _stat_fields(_read(f"/proc/{pid}/stat"))[:1] == [b"T"]
 
 
+def is_own_thread_asleep(thread: int) -> bool:
+    return _stat_fields(_read(f"/proc/self/task/{thread}/stat"))[:1] == [b"S"]
+
+
 def ancestors(pid: int) -> list[int]:
     """Nearest first."""
     found: list[int] = []

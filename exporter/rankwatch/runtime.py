@@ -60,6 +60,8 @@ NOTICES = "notices"
 LINGERING = "lingering"
 FAILED = b"failed"
 """What ``LINGERING`` holds if one of the launcher's workers has failed."""
+STACK_SAMPLES = "stack samples"
+"""A part of the probe's heartbeat. The space tells it from a backend's status."""
 IS_ENDING = "the worker is ending"
 """The probe's reply from the start of Python's shutdown until its journal records the end."""
 

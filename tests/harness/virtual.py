@@ -91,6 +91,8 @@ class Rank(_Process):
         """The seconds for a read through the probe with frames, and for one through the server."""
         self.stack = None
         """Pairs of function and file, innermost first, that replace its usual stack."""
+        self.samples = None
+        """Makes the samples of its stack from a request's words. Without it, it sends none."""
         self.bytes_per_second = self.bytes_moved = self.p2p_seq_id = 0
         self.replies = {"ping": "pong", "wait_counter_values": {}}
         self.replies["c10d_health_check"] = {"healthy": True}
@@ -177,7 +179,8 @@ class Rank(_Process):
         if request == "status":
             if (status := self.dump(entries=False)) != self._status:
                 self._status, self._status_since = status, time.monotonic()
-            return {"unchanged_for": time.monotonic() - self._status_since}, {self._backend: status}
+            parts = {self._backend: status} | (self.samples(words) if self.samples else {})
+            return {"unchanged_for": time.monotonic() - self._status_since}, parts
         if request == "stacks":
             frames = [{"name": "load_batch", "filename": "/jobs/train.py", "line": 7}]
             if len(self.calls) > self._job.done:

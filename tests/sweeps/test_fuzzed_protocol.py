@@ -27,7 +27,8 @@ from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis import engine
 from rankwatch.probe import service
 from rankwatch.records import RecordError, journal, replies, timeline, trace
-from rankwatch.records.dump import read_dump, read_status_samples
+from rankwatch.records.dump import read_dump
+from rankwatch.records.samples import read_samples
 from tests.harness.fuzzing import TOO_DEEP, capped, fuzz, with_odd_bytes, with_odd_values
 from tests.harness.probe_socket import connected, next_reply
 from tests.harness.simulation import Simulation
@@ -71,7 +72,7 @@ WORKER = {
     },
     "ending": {"destroyed": {"event": "destroyed", "serial": 1}, "farewell": FAREWELL},
     "phases": {"active": [{"name": "save", "deadline": 5.0}], "ended": 1},
-    "header": {"unchanged_for": 9.0, "steps": 4, "stepped_at": 1.0, "held_up": 0.0}
+    "header": {"unchanged_for": 9.0, "steps": 4, "stepped_at": 1.0}
     | {"gloo_counts": {"0": 1}, "sources": ["a"]},
     "status": STATUS,
     "dump": DUMP,
@@ -202,7 +203,7 @@ def test_odd_bytes_from_a_worker(random):
         replies.read_phases,
         lambda data: replies.read_wait_counters(b'{"a": %b}' % data),
         lambda data: replies.read_threads(b"[%b]" % data),
-        read_status_samples,
+        read_samples,
         read_dump,
     ],
 )
@@ -213,7 +214,7 @@ def test_deep_nesting_in_a_field_that_is_skipped(read):
 
 @pytest.mark.parametrize(
     "header",
-    [{"parts": {"a": 2**40}}, {"parts": {"a": -1}}, {"held_up": -2}, {"steps": 10**400}],
+    [{"parts": {"a": 2**40}}, {"parts": {"a": -1}}, {"replays": -2}, {"steps": 10**400}],
     ids=lambda header: str(header)[:30],
 )
 def test_impossible_headers(header):

@@ -8,9 +8,7 @@ import signal
 
 import pytest
 
-from rankwatch.agent.monitor.stragglers import StragglerLoop
 from rankwatch.agent.web import access
-from rankwatch.diagnosis.verdict import Straggler
 
 
 def banner(host, path="/live"):
@@ -117,13 +115,6 @@ def test_a_traceback_is_shown_as_text_and_only_with_access(start_job, has_access
     job.run_for(3)
     for path in ("/", "/?rank=3"):
         assert ("<pre>Traceback &lt;b&gt;</pre>" in job.hosts[0].get(path)) == has_access
-
-
-def test_a_straggler_is_not_green(start_job, has_access, monkeypatch):
-    (host,) = start_job().hosts
-    monkeypatch.setattr(StragglerLoop, "named", (Straggler(2, 0.4, 1.6),))
-    assert banner(host) == banner(host, "/") == ("warning", "slow")
-    assert all(text in host.get("/live") for text in ("outlined: straggler", "TorchStraggler"))
 
 
 def test_a_ranks_page_reads_only_that_rank(start_job):

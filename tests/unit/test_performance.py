@@ -1,88 +1,17 @@
-"""Straggler scores, figures by op and timelines, without a running job."""
+"""Figures by op and timelines, without a running job."""
 
 import itertools
 import json
-import random
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from rankwatch.agent.metrics import job_metrics
-from rankwatch.agent.recorders.gloo import GlooRecorder
 from rankwatch.agent.recorders.op_totals import OpTotals
-from rankwatch.agent.recorders.wait_samples import WaitSamples
-from rankwatch.catalogue import STRAGGLER_THRESHOLD
-from rankwatch.diagnosis.stragglers import Window, hot_spots, needs_more_samples, score, typical
-from rankwatch.records.dump import Dump, Entry, Status
-from rankwatch.records.snapshot import Site
+from rankwatch.records.dump import Dump, Entry
 from rankwatch.records.tracks import operations
-from tests.harness.recorders import observe
 from tests.harness.site import RANKWATCH, ROOT
-
-
-def sampled(rng, share):
-    """Estimate a true share of waiting from 120 samples in each of three periods."""
-    thirds = tuple(sum(rng.random() < share for _ in range(120)) / 120 for _ in range(3))
-    return (Window(thirds, (120,) * 3),)
-
-
-def named(loads):
-    usual = typical(loads)
-    return [rank for rank, load in enumerate(loads) if score(load, usual) > STRAGGLER_THRESHOLD]
-
-
-@pytest.mark.parametrize("size", [2, 4, 64])
-def test_the_rank_that_waits_least_is_the_straggler(size):
-    rng = random.Random(size)
-    for slow in range(min(size, 8)):
-        assert named([sampled(rng, 0.03 if rank == slow else 0.2) for rank in range(size)]) == [
-            slow
-        ]
-
-
-def test_chance_names_nobody_among_thousands():
-    rng = random.Random(0)
-    assert named([sampled(rng, 0.5) for _ in range(4000)]) == []
-
-
-def test_one_long_stall_is_not_slowness():
-    steady, waited_once = (
-        Window((0.05, 0.05, 0.05), (120,) * 3),
-        Window((0.05, 0.8, 0.05), (120,) * 3),
-    )
-    assert named([(steady,), *[(waited_once,)] * 3]) == []
-
-
-def test_a_gap_that_is_small_against_the_noise_is_named_once_there_are_enough_samples():
-    def load(share, *sample_counts):
-        return tuple(Window((share,) * 3, (count / 3,) * 3) for count in sample_counts)
-
-    assert named([load(0.4, 300, 450), *[load(0.5, 300, 450)] * 3]) == []
-    assert named([load(0.4, 300, 450, 1800), *[load(0.5, 300, 450, 1800)] * 3]) == [0]
-    usual = typical([load(0.5, 300, 450, 1800)] * 4)
-    assert needs_more_samples(load(0.4, 300), usual)
-    assert not needs_more_samples(load(0.48, 300), usual)
-    assert not needs_more_samples(load(0.4, 300, 450, 1800), usual)
-    recovered = (*load(0.5, 300, 450), *load(0.38, 1800))
-    assert score(recovered, usual) == 0
-
-
-def test_a_hang_starts_the_measurement_afresh():
-    now = [0.0]
-    waiting = WaitSamples(lambda: now[0])
-
-    def second(quiet=0.0):
-        now[0] += 1
-        waiting.add([{"0"}] * 3 + [set()] * 7, 2, {"0": None}, quiet)
-
-    for _ in range(30):
-        assert waiting.load() == ()
-        second()
-    assert waiting.load() == (Window((0.25, 0.25, 0.25), (120,) * 3),)
-    assert waiting.seconds == {"0": 7.5}
-    second(quiet=11)
-    assert waiting.load() == ()
 
 
 def ring(ids, pending=(), **more):
@@ -128,21 +57,6 @@ def test_a_recorder_that_the_script_resets_is_counted_from_its_start():
     assert (totals.ops, totals.missed) == ({"all_gather": 2200}, 0)
 
 
-def test_skipped_numbers_and_finishing_out_of_order_are_blind_spots():
-    def is_blind(dump):
-        recorder = GlooRecorder("gloo", 0)
-        observe(recorder, dict(dump.status), dump.entries, now=0)
-        return recorder.hides_waits_until > 0
-
-    after_sends = ring(range(4))
-    after_sends.entries[-1].op_id += 6
-    assert not is_blind(Dump({0: Status(4, 3)}, ring(range(4), pending=[3]).entries))
-    assert is_blind(Dump({0: Status(4, 3)}, ring(range(4)).entries))
-    assert is_blind(after_sends)
-    began_during_the_read = Dump({0: Status(5, 4)}, ring(range(4)).entries)
-    assert not is_blind(began_during_the_read)
-
-
 def test_durations_are_added_up_over_a_hosts_workers():
     class View:
         info = SimpleNamespace(run="llm")
@@ -172,10 +86,3 @@ def test_a_timeline_from_dump_files(tmp_path):
     for first, second in itertools.pairwise(slices):
         if (first["pid"], first["tid"]) == (second["pid"], second["tid"]):
             assert first["ts"] + first["dur"] <= second["ts"] + 0.001
-
-
-def test_code_is_a_hot_spot_only_in_comparison_with_a_peer():
-    shared, own = Site("forward", "train.py", 3), Site("decode", "train.py", 9)
-    spent = {shared: 0.6, own: 0.4}
-    assert [spot.function for spot in hot_spots(spent, [{shared: 0.6}])] == ["decode"]
-    assert hot_spots(spent, []) == ()

@@ -135,5 +135,5 @@ def test_a_gpus_status_waits_for_a_standstill_that_is_not_in_a_groups_first_call
         gate.observe(numbers, now)
         assert (gate.is_open(now + 0.1), gate.is_open(now + 5)) == (False, opens)
     for groups, opens in [(1, False), (2, True)]:
-        gate.note_read(15, b'{"last_enqueued_collective": "1"}' * groups)
+        gate.note_read(b'{"last_enqueued_collective": "1"}' * groups)
         assert gate.is_open(16) is opens

@@ -17,7 +17,13 @@ from rankwatch import log
 from rankwatch.cli import remote
 from rankwatch.diagnosis import engine, late_ranks
 from rankwatch.diagnosis.tables import Table, tables
-from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Straggler, Verdict
+from rankwatch.diagnosis.verdict import (
+    MAX_TRACEBACKS,
+    Status,
+    Straggler,
+    Verdict,
+    describe_uneven_work,
+)
 from rankwatch.dumps import Unusable, limits, load, sources
 from rankwatch.dumps.incidents import Incident
 from rankwatch.log import printable
@@ -208,11 +214,18 @@ def as_text(finding: Finding, *, with_tables: bool) -> str:
         _section("Evidence", verdict.evidence),
         *_tracebacks(verdict),
         _section("Stragglers", [found.describe() for found in verdict.stragglers]),
-        _section("Also found", verdict.notes),
+        _section("Also found", [*verdict.notes, *_slowness(verdict)]),
         rest,
         *(map(_table, _tables(finding)) if with_tables else ()),
     ]
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+
+def _slowness(verdict: Verdict) -> list[str]:
+    """What the summary had no room for."""
+    found = [verdict.slowdown.describe()] if verdict.slowdown else []
+    found += [describe_uneven_work(verdict.uneven_work)] if verdict.uneven_work else []
+    return [text for text in found if text not in verdict.summary]
 
 
 def _tracebacks(verdict: Verdict) -> list[list[str]]:

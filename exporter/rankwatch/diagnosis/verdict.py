@@ -5,6 +5,7 @@ from enum import Enum
 
 import msgspec
 
+from rankwatch.catalogue import ACTIVITY_WORDS
 from rankwatch.diagnosis.causes import Cause as Cause
 
 MAX_TRACEBACKS = 3
@@ -75,18 +76,48 @@ class Straggler(msgspec.Struct, frozen=True):
     rank_hours_per_hour: float
     host: str | None = None
     hot_spots: tuple[HotSpot, ...] = ()
+    activity: str | None = None
+    """The ``ThreadActivity`` that takes it longer than its peers."""
+    site: str | None = None
 
     def describe(self) -> str:
-        text = (
+        parts = [
             f"rank {self.rank}{f' on {self.host}' if self.host else ''} costs the job "
-            f"{self.score:.0%} of its time, or {self.rank_hours_per_hour:g} rank-hours per hour"
-        )
+            f"{self.score:.0%} of its time",
+            f"or {self.rank_hours_per_hour:g} rank-hours per hour",
+            _in_words(self.activity),
+        ]
         spots = [
             f"{spot.share:.0%} of its time in {spot.function} ({spot.site}), where its peers "
             f"spend {spot.peers_share:.0%}"
             for spot in self.hot_spots
         ]
+        text = ", ".join(filter(None, parts))
         return f"{text}; it spends {', and '.join(spots)}" if spots else text
+
+
+class Slowdown(msgspec.Struct, frozen=True):
+    """Steps take ``ratio`` longer than the job's norm, and ``activity`` has grown most."""
+
+    ratio: float
+    step_seconds: float
+    usual_step_seconds: float
+    activity: str
+
+    def describe(self) -> str:
+        return (
+            f"steps take {self.ratio:.0%} longer than usual, {self.step_seconds:.3g} s against "
+            f"{self.usual_step_seconds:.3g} s; a rank spends the added time mostly "
+            f"{_in_words(self.activity)}"
+        )
+
+
+def describe_uneven_work(share: float) -> str:
+    return f"uneven work costs the job {share:.0%} of its time: the last rank keeps changing"
+
+
+def _in_words(activity: str | None) -> str:
+    return next((words for one, words in ACTIVITY_WORDS.items() if one.value == activity), "")
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -117,6 +148,9 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     """The host that saved it, which matters where that folder is not shared."""
     ended: str | None = None
     """When the job's last rank on this host ended, if this is the last verdict of such a job."""
+    slowdown: Slowdown | None = None
+    uneven_work: float | None = None
+    """The share of time lost to whichever rank is last in each step, where it was measured."""
 
     @property
     def incident_place(self) -> str | None:

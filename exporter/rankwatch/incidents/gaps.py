@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from rankwatch.incidents.folder import Folder
 from rankwatch.ranks import from_ranges, in_words
-from rankwatch.records.incident import FORMAT, Manifest
+from rankwatch.records.incident import FORMAT, WITHOUT_TRACES, Manifest
 
 _STEPS_OF_TRACES = ("ranks", "trace", "trace-with-frames")
 
@@ -26,7 +26,7 @@ def lacks(
         return ()  # as most are, and a large job's folder is slow to list
     found = ["no verdict"] if culprits is None else []
     blamed = set(culprits or ())
-    if manifest.trigger != "pause":  # which never has traces
+    if manifest.trigger not in WITHOUT_TRACES:
         expected = _missing(manifest, _STEPS_OF_TRACES).union(others, blamed)
         found += _none_of("trace", expected - folder.traced_ranks(), blamed)
     if manifest.trigger != "death":  # after which most ranks end, and so have no stack to give

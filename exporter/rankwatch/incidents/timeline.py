@@ -28,6 +28,7 @@ _STATES = {
 _TRIGGERS = {
     "stuck": "the job was stuck",
     "pause": "a pause had held the job up for the threshold",
+    "straggler": "a rank was slowing the job down",
     "death": "a worker had died or raised",
     "backend": "a backend's health check failed",
     "overdue": "a phase was past its deadline",

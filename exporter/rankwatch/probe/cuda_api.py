@@ -85,6 +85,10 @@ def on_capture(begins: Callable[[object], None], ended: Callable[[object], None]
     return False
 
 
+def is_in_use() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 def calls_nccl_directly() -> bool:
     return any(name in sys.modules for name in _DIRECT_CALLERS)
 

@@ -15,7 +15,6 @@ from rankwatch import runtime
 from rankwatch.probe import torch_api
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.status_gate import StatusGate
-from rankwatch.probe.status_sampler import NOTHING_IN_FLIGHT
 from rankwatch.probe.supervisor import Warn
 from rankwatch.ranks import to_spans
 
@@ -38,7 +37,6 @@ class GroupWatch:
         self._recording: dict[str, str] = {}
         self._on_gpu: dict[int, str] = {}
         self._without_status: set[str] = set()
-        self._latest: dict[str, bytes] = {}
         self.gate = StatusGate()
 
     def gated(self) -> set[str]:
@@ -59,15 +57,8 @@ class GroupWatch:
             if name not in without
         }
         if on_gpu := found.keys() & self._gpu_backends():
-            self.gate.note_read(time.monotonic(), b"".join(found[name] for name in on_gpu))
-        self._latest |= found
+            self.gate.note_read(b"".join(found[name] for name in on_gpu))
         return found
-
-    def sample_status(self) -> dict[str, bytes]:
-        """A rank that keeps calling collectives on its GPU counts as waiting for none."""
-        gated = self.gated()
-        self.read_status(gated if self.gate.is_outdated(time.monotonic()) else self._gpu_backends())
-        return self._latest | dict.fromkeys(gated, NOTHING_IN_FLIGHT)
 
     def _gpu_backends(self) -> set[str]:
         return {name for name in self._recording if name.startswith(_ON_GPU)}

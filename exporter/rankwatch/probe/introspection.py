@@ -17,7 +17,7 @@ _MAX_TASKS = 100
 
 
 def current_frames() -> dict[int, FrameType]:
-    with _without_garbage_collection():
+    with without_garbage_collection():
         return sys._current_frames()
 
 
@@ -39,7 +39,7 @@ def describe(thread: int) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Before Python 3.12, a collection while the threads are listed can deadlock the process."""
     must_pause = sys.version_info < (3, 12) and gc.isenabled()
     if must_pause:
@@ -59,7 +59,7 @@ def _exception(thread: int, stack: list[FrameType]) -> dict[str, object]:
     is_script = top is not None and top.f_globals.get("__name__") in ("__main__", "runpy")
     if error and is_script and top not in stack:
         return {"raised": exit_report.describe_unfinished(error)}
-    with _without_garbage_collection():
+    with without_garbage_collection():
         handled: Any = sys._current_exceptions().get(thread)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     if not isinstance(error, Exception) or error.__traceback__ is None:

@@ -15,6 +15,7 @@ _MAX_NAME_LENGTH = 100
 
 steps: int | None = None
 stepped_at = 0.0
+thread: int | None = None
 _active: list[tuple[Phase, int, float | None]] = []
 _ended = 0
 _path: os.PathLike[str] | None = None
@@ -44,8 +45,13 @@ class Phase(contextlib.ContextDecorator):
 
 
 def step() -> None:
-    global steps, stepped_at
-    steps, stepped_at = (steps or 0) + 1, time.monotonic()
+    global steps, stepped_at, thread
+    steps, stepped_at, thread = (steps or 0) + 1, time.monotonic(), _thread.get_ident()
+
+
+def phase_of(ident: int | None) -> str | None:
+    """The innermost phase that a thread is in."""
+    return next((phase.name for phase, owner, _ in _active[::-1] if owner == ident), None)
 
 
 def publish_to(path: os.PathLike[str]) -> None:
@@ -57,8 +63,8 @@ def publish_to(path: os.PathLike[str]) -> None:
 
 def forget() -> None:
     """Reset the state in a forked child, which does not share its parent's steps and phases."""
-    global _path, _lock, steps
-    _path, steps, _lock = None, None, _thread.RLock()
+    global _path, _lock, steps, thread
+    _path, steps, thread, _lock = None, None, None, _thread.RLock()
     _active.clear()
 
 

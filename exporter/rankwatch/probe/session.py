@@ -131,11 +131,12 @@ class _Session:
     @_never_raises
     def attach(self) -> None:
         """Call this once torch.distributed is loaded."""
-        from rankwatch.probe import cuda_api, torch_api
+        from rankwatch.probe import cuda_api, optimizer_steps, torch_api
 
         if not self._attached:
             self._attached = True
             cuda_api.watch()
+            optimizer_steps.watch()
             torch_api.enable_recorder()
             torch_api.on_rendezvous(self._on_rendezvous)
             torch_api.on_group_created(self._on_group_created)

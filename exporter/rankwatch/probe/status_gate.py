@@ -14,7 +14,6 @@ class StatusGate:
         self.numbers: dict[str, int] = {}
         """Each group's count of the collectives that were called. Empty if that is not known."""
         self.moved_at = -math.inf
-        self._read_at = -math.inf
         self._is_first_call = False
 
     def observe(self, numbers: dict[str, int], now: float) -> None:
@@ -27,12 +26,7 @@ class StatusGate:
         """A first call can take minutes to make its communicator, and inserts only after that."""
         return not self.numbers or (now - self.moved_at >= _STILL and not self._is_first_call)
 
-    def is_outdated(self, now: float) -> bool:
-        """Whether a sample needs a new read. The longer the standstill, the less is worth one."""
-        return not self.numbers or now - self._read_at >= max(self._read_at - self.moved_at, _STILL)
-
-    def note_read(self, now: float, status: bytes) -> None:
+    def note_read(self, status: bytes) -> None:
         """A first call is over once the status lists as many groups as have been called."""
-        self._read_at = now
         if status.count(b"last_enqueued_collective") >= sum(map(bool, self.numbers.values())):
             self._is_first_call = False

@@ -31,12 +31,12 @@ from rankwatch.probe import (
 from rankwatch.probe.descriptors import Descriptor, find_listener
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.sigterm import SigtermTrace
-from rankwatch.probe.status_sampler import StatusSampler, without_members
 from rankwatch.probe.supervisor import Warn
 
 if TYPE_CHECKING:
     from rankwatch.probe.gpu_timing import GpuTiming
     from rankwatch.probe.groups import GroupWatch
+    from rankwatch.probe.stack_sampler import StackSampler
 
 _LOCK_TIMEOUT = 1.0
 # The agent asks once a second.
@@ -94,7 +94,7 @@ class Worker:
         self._sigterm: SigtermTrace | None = None
         self._directory = self._open_directory()
         path = self._socket_path(runtime.PROBE_SOCKET)
-        self._sampler = StatusSampler(self._sample_status)
+        self._sampler: StackSampler | None = None
         self._service = service.Service(
             path, self._answer, self._while_disconnected, self._between_requests
         )
@@ -158,7 +158,7 @@ class Worker:
 
     def group_created(self, *, just_now: bool) -> None:
         """Runs on the training thread, so that a rank which hangs or dies at once is known."""
-        from rankwatch.probe import cuda_api, torch_api
+        from rankwatch.probe import cuda_api, stack_sampler, torch_api
 
         world = torch_api.default_group()
         assert self._groups
@@ -167,6 +167,7 @@ class Worker:
             is_new = self._world is None or self._world() is not world
             if is_new:
                 self._world = weakref.ref(world)
+                self._sampler = self._sampler or stack_sampler.StackSampler()
                 position = identity.position(os.environ, world.rank(), world.size())
                 self.identify(position, torch_api.store_url(), joined=True)
                 self.journal.write("dump_file", path=torch_api.dump_file(position.rank))
@@ -287,7 +288,9 @@ class Worker:
         if time.monotonic() >= self._check_agent_at:
             self._check_agent()
             self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
-        return max(min(self._sampler.sample_if_due(), self._check_agent_at - time.monotonic()), 0.0)
+        with self._reading:
+            wait = self._sampler.sample_if_due() if self._sampler and not self._closing else 1.0
+        return max(min(wait, self._check_agent_at - time.monotonic()), 0.0)
 
     def _answer(self, request: list[str]) -> service.Reply:
         self._check_agent_at = time.monotonic() + _HEARTBEAT_TIMEOUT
@@ -296,12 +299,12 @@ class Worker:
                 return {"error": runtime.IS_ENDING}, {}
             match request:
                 case ["status", *how]:
-                    self._sampler.closely = "closely" in how
                     self._status_is_costly = "costly" in how
                     without = {w.removeprefix("without:") for w in how if w.startswith("without:")}
                     # Whether another profile is safe depends on when the status last moved.
                     without = set() if profiling.is_running() else without
-                    return self._heartbeat(without, only_if_still="if-still" in how)
+                    header, parts = self._heartbeat(without, only_if_still="if-still" in how)
+                    return header, parts | self._samples(how)
                 case ["entries" | "frames" as detail, backend] if self._groups:
                     dump = self._groups.read_entries(backend, frames=detail == "frames")
                     return {}, {backend: dump}
@@ -325,15 +328,6 @@ class Worker:
                 case ["stacks"]:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}
-
-    def _sample_status(self) -> dict[str, bytes]:
-        with self._reading, contextlib.suppress(Exception):  # the heartbeat reports what is wrong
-            has_peers = self.position is not None and self.position.world_size != 1
-            is_wanted = has_peers and not (self._status_is_costly or self._closing)
-            if self._groups and self._world and is_wanted:
-                with self._scanning:
-                    return self._groups.sample_status()
-        return {}
 
     def _read_status(
         self, without: set[str], *, only_if_still: bool
@@ -367,7 +361,6 @@ class Worker:
 
     def _heartbeat(self, without: set[str], *, only_if_still: bool) -> service.Reply:
         status, counts = self._read_status(without, only_if_still=only_if_still)
-        held_up, samples = self._sampler.drain()
         header: dict[str, object] = {
             # With this, an agent that starts in the middle of a hang knows how long it has lasted.
             "unchanged_for": time.monotonic() - self._status_since,
@@ -375,8 +368,18 @@ class Worker:
             "steps": progress.steps,
             "stepped_at": progress.stepped_at,
             "sources": sources.names(),
-            "held_up": held_up,
             **counts,
         }
-        brief = {name: without_members(data) or data for name, data in status.items()}
-        return header, brief | {f"looks {name}": data for name, data in samples.items()}
+        return header, {name: _without_members(data) for name, data in status.items()}
+
+    def _samples(self, how: list[str]) -> dict[str, bytes]:
+        """An agent of 0.1.0 asks for none, and then none are taken."""
+        known = [word.removeprefix("functions:") for word in how if word.startswith("functions:")]
+        if not (known and self._sampler):
+            return {}
+        return {runtime.STACK_SAMPLES: self._sampler.drain(int(known[0]), closely="closely" in how)}
+
+
+def _without_members(status: bytes) -> bytes:
+    start = status.rfind(b'"pg_status":')
+    return b"{" + status[start:] if start > 0 else status

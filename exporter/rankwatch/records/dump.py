@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rankwatch import ranks
-from rankwatch.records import JSON_ERRORS, RecordError, pickles
+from rankwatch.records import RecordError, pickles
 from rankwatch.records.bounds import Amount, Int64, Name, count_members
 
 MAX_NESTING = 100
@@ -166,23 +166,6 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
         raise RecordError(f"not a Flight Recorder dump: {why}") from None
     raw.pop("entries", None)
     return Dump(body.pg_status or {}, body.entries or (), config, raw, data)
-
-
-def read_status_samples(data: bytes) -> list[set[int]]:
-    """For each line of status, the ``pg_id`` of the groups that have something in flight."""
-    busy = {}
-    for line in filter(None, set(lines := data.split(b"\n"))):
-        try:
-            status = _status_decoder.decode(line).pg_status or {}
-        except JSON_ERRORS as error:
-            raise RecordError(f"not a recorder's status: {error}") from None
-        busy[line] = {
-            i for i, s in status.items() if s.last_enqueued_collective > s.last_completed_collective
-        }
-    return [busy[line] for line in lines if line]
-
-
-_status_decoder = msgspec.json.Decoder(_Body, strict=False)
 
 
 def decode(data: bytes, is_confined: bool = False) -> tuple[Any, bool]:

@@ -44,6 +44,12 @@ def slug(run: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", run).strip("-.")[:60] or "run"
 
 
+WITHOUT_TRACES = ("pause", "straggler")
+"""After these triggers the job may be well, and a trace would cost it time."""
+ROUTINE = (*WITHOUT_TRACES, "periodic")
+"""These triggers page nobody."""
+
+
 class Expiry(msgspec.Struct, frozen=True):
     """A worker's torch elastic timers that ran out. With ``kills``, their server ends it."""
 

@@ -35,7 +35,6 @@ class ProbeHeader(msgspec.Struct, frozen=True):
     unchanged_for: Instant = 0.0
     steps: Count | None = None
     stepped_at: Instant = 0.0
-    held_up: Amount = 0.0
     gloo_counts: dict[str, Int64] = {}
     status_sizes: dict[str, Count] = {}
     sources: tuple[str, ...] = ()

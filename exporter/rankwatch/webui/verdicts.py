@@ -17,7 +17,7 @@ def headline(verdict: Verdict) -> Headline:
     if verdict.status is not Status.HEALTHY:
         tone = "neutral" if verdict.status is Status.UNKNOWN else "bad"
         return Headline(verdict.status.value, tone)
-    if verdict.stragglers:
+    if verdict.stragglers or verdict.slowdown:
         return Headline("slow", "warning")
     if stuck.is_held_back(verdict):
         return Headline("waiting", "warning")
@@ -35,6 +35,8 @@ def runbook_for(verdict: Verdict) -> str | None:
         return "TorchRankCulprit"
     if verdict.stragglers:
         return "TorchStraggler"
+    if verdict.slowdown:
+        return "TorchJobSlow"
     if verdict.cause is Cause.IDLE:
         return "TorchJobIdle"
     if is_healthy:

@@ -63,4 +63,4 @@ _C = SimpleNamespace(
     ),
 )
 
-from torch import distributed, nn, optim  # noqa: E402, F401
+from torch import compiler, distributed, nn, optim  # noqa: E402, F401

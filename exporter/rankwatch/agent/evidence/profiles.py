@@ -1,16 +1,12 @@
-"""Two ways to see where a worker's time goes: torch's profiler, and sampling its stack."""
+"""Running torch's profiler in a worker."""
 
 import asyncio
-import collections
 import zlib
 from pathlib import Path
 
 from rankwatch import runtime
-from rankwatch.agent.transport import py_spy
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.workers.worker import Worker
-from rankwatch.records import frames
-from rankwatch.records.snapshot import Site
 
 MAX_SECONDS = 30.0
 MAX_RANKS = 8
@@ -18,9 +14,6 @@ SAVE_TIMEOUT = 30.0
 
 _MAX_BYTES = 256 << 20
 _PING_TIMEOUT = 2.0
-# py-spy's own duration leaves out its start, which on a busy host would make the answer too late.
-_SAMPLE_FOR = 1.8
-_MIN_SAMPLES = 50
 _HOLDS_GIL = "a thread holds its GIL, so the profiler cannot start; see /stacks"
 
 
@@ -52,18 +45,3 @@ def _take_away(path: Path) -> bytes:
         raise Unavailable(f"its profile was not saved ({error.strerror})") from None
     finally:
         path.unlink(missing_ok=True)
-
-
-async def time_spent(worker: Worker) -> list[tuple[Site, float]]:
-    """The main thread's share of the time at each line of user code, without pausing it."""
-    worker.require_running()
-    if worker.client.process is None:
-        raise Unavailable("the agent cannot see its process")
-    counts: collections.Counter[Site | None] = collections.Counter()
-    for thread, stack, count in await py_spy.record(worker.client.process.pid, _SAMPLE_FOR, 97):
-        if thread == "MainThread":
-            site = frames.user_site(stack, worker.info.script.user_code)
-            counts[site and Site(site.function, site.file, site.line)] += count
-    if counts.total() < _MIN_SAMPLES:
-        raise Unavailable("py-spy took too few samples")
-    return [(site, count / counts.total()) for site, count in counts.most_common(50) if site]

@@ -96,6 +96,10 @@ async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
     return dict(sorted(counters.counters.items()))
 
 
+async def _time_spent(worker: Worker) -> list[tuple[Site, float]]:
+    return worker.time_spent.stretches.by_site()
+
+
 async def _details(worker: Worker) -> WorkerDetails:
     info, view = worker.info, worker.view()
     report = info.shutdown or (
@@ -172,7 +176,7 @@ HEALTH = Question("health", Health, _health)
 DETAILS = Question("details", WorkerDetails, _details)
 HOST = Question("host", HostReport, _host_report)
 WAIT_COUNTERS = Question("wait-counters", dict[str, WaitCounter], _wait_counters)
-TIME_SPENT = Question("time-spent", list[tuple[Site, float]], profiles.time_spent)
+TIME_SPENT = Question("time-spent", list[tuple[Site, float]], _time_spent)
 CACHED_SNAPSHOT = Question("glance", Snapshot, _cached_snapshot, read_snapshot)
 """From what the agent has already read, so it costs the worker nothing."""
 SNAPSHOT = Question("snapshot", Snapshot, _snapshot_with_stack, read_snapshot)

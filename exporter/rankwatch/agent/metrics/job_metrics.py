@@ -11,6 +11,7 @@ from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.metrics import page_metrics
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.monitor.performance import PerformanceLoop
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import Histogram
@@ -45,6 +46,21 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
     yield from info(job)
     yield from of_leader(job.run, monitor.verdicts, job.clock())
     yield from page_metrics.of_job(monitor, scrapers)
+    if monitor.performance.is_leader:
+        yield from slowness(job.run, monitor.performance)
+
+
+def slowness(run: str, loop: PerformanceLoop) -> Iterator[Sample]:
+    found = loop.findings
+    for one in found.stragglers:
+        known = str(one.rank), one.host, one.activity, one.site
+        yield catalogue.STRAGGLER_REASON, (run, *(value or "" for value in known)), 1
+    if found.uneven is not None:
+        yield catalogue.UNEVEN_WORK, (run,), found.uneven
+    if loop.norm.usual_step is not None:
+        yield catalogue.USUAL_STEP, (run,), loop.norm.usual_step
+    if found.slowdown:
+        yield catalogue.SLOWDOWN, (run, found.slowdown.activity), found.slowdown.ratio
 
 
 def info(job: JobClient) -> Iterator[Sample]:

@@ -61,8 +61,14 @@ def performance(worker: WorkerView) -> Iterator[Sample]:
     if timing := steps.time_and_rate(worker.recent_steps):
         yield catalogue.STEP_SECONDS, (), timing[0]
         yield catalogue.STEP_RATE, (), timing[1]
-    if worker.straggler_score is not None:
-        yield catalogue.STRAGGLER_SCORE, (), worker.straggler_score
+    for activity, seconds in worker.time_spent.items():
+        yield catalogue.TIME_SPENT, (activity.value,), seconds
+    if isinstance(score := worker.straggler_score, str):
+        yield catalogue.UNSCORED, (score,), 1
+    elif score is not None:
+        yield catalogue.STRAGGLER_SCORE, (), score
+    if not worker.has_ended:
+        yield catalogue.COLLECTOR_SUPPORTED, ("straggler",), isinstance(score, float)
     if (totals := worker.op_totals).missed is not None:
         yield catalogue.OPS_MISSED, (), totals.missed
         for op, count in totals.ops.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor import policy
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.workers.worker import Worker
-from rankwatch.diagnosis.verdict import Status, Verdict
+from rankwatch.diagnosis.verdict import Status, Straggler, Verdict
 from rankwatch.records import as_text
 from rankwatch.records.snapshot import Snapshot
 
@@ -26,6 +27,7 @@ _WARM_UP = 10.0
 # In a hang every host's timers expire. Only this many agents then save the whole job.
 _MAX_WHOLE_JOB_SAVERS = 4
 _SNAPSHOTS_TAKE = 2.0
+_SAME_STRAGGLER_AFTER, _NEXT_STRAGGLER_AFTER = 6 * 3600.0, 600.0
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Incident:
 
     job: JobClient
     trigger: str
-    """One of stuck, death, backend, overdue, timer, pause, periodic and request."""
+    """One of stuck, death, backend, overdue, timer, pause, straggler, periodic and request."""
     diagnosing: asyncio.Future[Diagnosis]
     only_here: bool = False
     """Whether it is about this host's ranks alone, because every host has one like it."""
@@ -75,6 +77,9 @@ class IncidentTrigger:
         self._began = self._last_periodic = job.clock()
         self._open: Incident | None = None
         self._pause: Incident | None = None
+        self.add_findings: Callable[[Verdict], Verdict] = lambda verdict: verdict
+        """Adds what slows the job."""
+        self._straggler: tuple[int, float] = -1, -math.inf
         self._has_endings = False
         self._requested: asyncio.Task[Incident] | None = None
         self._tasks = Tasks(job.warn)
@@ -108,6 +113,17 @@ class IncidentTrigger:
             self._has_endings = True
             self._tasks.start(self._act(Incident(self._job, trigger, known, follows=self._open)))
         self.mark_workers(_place(self._open) or _named_in(snapshots))
+
+    def consider_stragglers(self, found: Sequence[Straggler]) -> None:
+        """The reason and the line are saved, since they are gone once the rank has caught up."""
+        rank, saved_at = self._straggler
+        if not found or self.is_busy:
+            return
+        is_same = any(one.rank == rank for one in found)
+        wait = _SAME_STRAGGLER_AFTER if is_same else _NEXT_STRAGGLER_AFTER
+        if self._job.clock() - saved_at >= wait:
+            self._straggler = found[0].rank, self._job.clock()
+            self._tasks.start(self._act(self._new("straggler", questions.CACHED_SNAPSHOT)))
 
     def mark_workers(self, place: str | None = None) -> None:
         """The mark travels in their snapshots, so that a new leader opens no second incident."""
@@ -177,7 +193,11 @@ class IncidentTrigger:
         return incident
 
     def _new(self, trigger: str, question: Question[Snapshot]) -> Incident:
-        return Incident(self._job, trigger, self._tasks.start(self._diagnose(question)))
+        async def diagnose() -> Diagnosis:
+            verdict, snapshots = await self._diagnose(question)
+            return self.add_findings(verdict), snapshots
+
+        return Incident(self._job, trigger, self._tasks.start(diagnose()))
 
 
 def _place(incident: Incident | None) -> str | None:

@@ -1,9 +1,5 @@
 """The loops that run for a job, for as long as it has workers on this host."""
 
-import asyncio
-
-import msgspec
-
 from rankwatch.agent import memory
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.cluster.evictions import Evictions
@@ -13,13 +9,13 @@ from rankwatch.agent.evidence.gather import Question
 from rankwatch.agent.monitor import gaps
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
 from rankwatch.agent.monitor.past_pages import PastPages
+from rankwatch.agent.monitor.performance import PerformanceLoop
 from rankwatch.agent.monitor.readers import Readers
-from rankwatch.agent.monitor.stragglers import StragglerLoop
 from rankwatch.agent.monitor.verdict_loop import VerdictLoop
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.diagnosis import calm
-from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Straggler, Verdict
+from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
 _TICK = 0.25
@@ -30,7 +26,8 @@ class JobMonitor:
         self.job = job
         self.verdicts = VerdictLoop(job, act, readers)
         self.incidents = self.verdicts.incidents
-        self.stragglers = StragglerLoop(job)
+        self.performance = PerformanceLoop(job)
+        self.incidents.add_findings = self.performance.add_to
         self.stops = Stops(job)
         self.evictions = Evictions(job)
         self._tasks = Tasks(job.warn)
@@ -42,7 +39,12 @@ class JobMonitor:
         self._tasks.repeat(self.stops.step, _TICK)
         self._tasks.repeat(self._follow_evictions, _TICK)
         self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)
-        self._tasks.repeat(self.stragglers.step, 2 * _TICK)
+        self._tasks.repeat(self._follow_performance, 4 * _TICK)
+
+    async def _follow_performance(self) -> None:
+        await self.performance.step()
+        if self.performance.is_leader:
+            self.incidents.consider_stragglers(self.performance.findings.stragglers)
 
     async def _follow_evictions(self) -> None:
         """An evicted pod explains a lost connection, even if it is killed before it can say so."""
@@ -58,15 +60,14 @@ class JobMonitor:
             return
         if replaced:
             verdicts.note_restart()
+            self.performance.note_restart()
             memory.release_soon()
         self.job.workers = workers
 
     async def diagnose(self, question: Question[Snapshot]) -> Diagnosis:
         """On request: the verdict as it is now, and for a job that runs also who slows it down."""
-        (verdict, snapshots), slow = await asyncio.gather(
-            self.verdicts.diagnose(question), self.stragglers.explained()
-        )
-        return await self._with_tracebacks(with_stragglers(verdict, slow)), snapshots
+        verdict, snapshots = await self.verdicts.diagnose(question)
+        return await self._with_tracebacks(self.performance.add_to(verdict)), snapshots
 
     async def _with_tracebacks(self, verdict: Verdict) -> Verdict:
         """They are long, and only for a client with access, so snapshots do not carry them."""
@@ -88,16 +89,9 @@ class JobMonitor:
         if not all(map(calm.has_seen_no_wait, living)):
             summary = "no wait on this host is known to have lasted long"
         healthy = Verdict(status=Status.HEALTHY, summary=summary)
-        return with_stragglers(healthy, self.stragglers.named)
+        return self.performance.add_to(healthy)
 
     def stop(self) -> None:
         self.incidents.stop()
         self._tasks.cancel()
         memory.release_soon()
-
-
-def with_stragglers(verdict: Verdict, slow: tuple[Straggler, ...]) -> Verdict:
-    if verdict.status is not Status.HEALTHY or not slow:
-        return verdict
-    summary = f"nothing is stuck, but {slow[0].describe()}"
-    return msgspec.structs.replace(verdict, summary=summary, stragglers=slow)

@@ -1,4 +1,4 @@
-"""The time and the rate of the steps that ``rankwatch.step()`` counts."""
+"""The time and the rate of a worker's steps."""
 
 import time
 from collections.abc import Sequence

@@ -18,7 +18,6 @@ from rankwatch.records.replies import ProbeHeader
 
 QUIET, RECHECK, STALLED = 2.0, 3.0, 5.0
 _GROUPS_SETTLE_IN = 3.0
-_DISORDER_MATTERS_FOR = 150.0
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ class Recorder:
         self.budget = ReadBudget(now)
         self.ring = RingSize()
         self.timed = TimedReads()
-        self.hides_waits_until = -math.inf
-        """Until then its status misses some waiting, so the rank must get no straggler score."""
         self.issued: Mapping[str, int] = {}
         """By group, the collectives called, where that can be more than the status counts."""
         self._probe_on_time_at = -math.inf
@@ -117,12 +114,6 @@ class Recorder:
         is_complete = request.gives is Read.EVERYTHING
         ring = Ring(dump, operations, counts, groups, is_complete, request.frames)
         self.in_flight.observe_entries(ring, now, wall_ns)
-        # After Gloo finishes operations out of order, its status looks busy until the next one.
-        # torch reads the status after the entries, so it may also just show a newer operation.
-        for pg_id, own in groups.items() if is_complete and self.backend == "gloo" else ():
-            is_newer = dump.status[pg_id].last_enqueued_collective > own.newest.op_id
-            if counts[pg_id].backlog and not own.unfinished and not is_newer:
-                self._hide_waits(now + _DISORDER_MATTERS_FOR)
         return ring
 
     def _all_counts(self, dump: Dump) -> dict[int, Counts]:
@@ -141,9 +132,6 @@ class Recorder:
                 lost = self.overwritten(unfinished[0], counts[pg_id].completed, dump)
             groups[pg_id] = GroupEntries(own[-1].entries[-1], unfinished, lost)
         return counts, groups
-
-    def _hide_waits(self, until: float) -> None:
-        self.hides_waits_until = max(self.hides_waits_until, until)
 
     # Read schedule
 

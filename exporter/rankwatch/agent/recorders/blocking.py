@@ -4,8 +4,6 @@ Its status never moves, so the groups' sequence numbers stand in for it. No entr
 so each goes on pointing at a CUDA event that torch has reused or freed, and a read queries those.
 """
 
-import math
-
 from rankwatch.agent.recorders.device import DeviceRecorder
 from rankwatch.agent.recorders.in_flight import Counts, Ring
 from rankwatch.agent.recorders.requests import Read, Request
@@ -15,10 +13,6 @@ from rankwatch.records.replies import ProbeHeader
 
 class BlockingRecorder(DeviceRecorder):
     keeps_status = False
-
-    def __init__(self, backend: str, now: float) -> None:
-        super().__init__(backend, now)
-        self.hides_waits_until = math.inf
 
     @property
     def may_read_unasked(self) -> bool:

@@ -7,19 +7,14 @@ torch's server gives its status only together with the whole ring.
 from collections.abc import Mapping
 
 from rankwatch.agent.recorders.base import Recorder
-from rankwatch.agent.recorders.in_flight import Ring
-from rankwatch.agent.recorders.requests import Request
 from rankwatch.records.dump import Dump, Entry
 from rankwatch.records.replies import ProbeHeader
-
-_SENDS_MATTER_FOR = 90.0
 
 
 class GlooRecorder(Recorder):
     def __init__(self, backend: str, now: float) -> None:
         super().__init__(backend, now)
         self._issued: Mapping[str, int] = {}
-        self._skipped: dict[int, int] = {}
 
     def overwritten(self, first: Entry, completed: int, dump: Dump) -> int:
         number, oldest = first.collective_seq_id + first.p2p_seq_id, dump.entries[0].record_id
@@ -31,22 +26,10 @@ class GlooRecorder(Recorder):
         return max(min(first.op_id - 1 - completed, number - 1), 0)
 
     def observe_heartbeat(self, header: ProbeHeader, now: float) -> None:
-        """In a group that only sends and receives, Gloo's own count moves but not the status.
-
-        That is progress, and it also means that the status misses some of the rank's waiting.
-        """
+        """In a group that only sends and receives, Gloo's own count moves but not the status."""
         for name, count in header.gloo_counts.items():
             is_unrecorded = count > (self.in_flight.enqueued(name) or 0) + 1
             has_moved = count != self._issued.get(name, count)
             if has_moved and is_unrecorded and not self.in_flight.has_new_ids:
-                self._hide_waits(now + _SENDS_MATTER_FOR)
                 self.in_flight.note_progress(now)
         self._issued = header.gloo_counts or self._issued
-
-    def observe_entries(self, dump: Dump, request: Request, now: float, wall_ns: int) -> Ring:
-        """Between collectives, sends and receives show as skipped numbers."""
-        skipped = {e.pg_id: e.op_id - e.collective_seq_id for e in dump.entries}
-        if any(count != self._skipped.get(pg_id, 0) for pg_id, count in skipped.items()):
-            self._hide_waits(now + _SENDS_MATTER_FOR)
-        self._skipped |= skipped
-        return super().observe_entries(dump, request, now, wall_ns)

@@ -17,8 +17,6 @@ from rankwatch.agent.recorders.op_totals import OpTotals
 from rankwatch.agent.recorders.requests import Heartbeat, Read, Request
 from rankwatch.agent.recorders.status_schedule import StatusSchedule
 from rankwatch.agent.recorders.threads import ThreadUse
-from rankwatch.agent.recorders.wait_samples import WaitSamples
-from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import journal
 from rankwatch.records.dump import Config, Dump
 from rankwatch.records.replies import ProbeHeader
@@ -30,6 +28,7 @@ KINDS: dict[str, type[Recorder]] = {
     "hook": HookRecorder,
 }
 """By the name that the probe writes into its journal."""
+_HEARTBEAT_IS_LATE = 2.0
 
 
 class RecorderSet:
@@ -39,7 +38,8 @@ class RecorderSet:
         """The live groups of the journal, and those of TorchComms."""
         self.threads = ThreadUse()
         self.op_totals = OpTotals()
-        self.wait_samples = WaitSamples(clock)
+        self.busy_seconds: dict[str, float] = {}
+        """By group, the time with something in flight, going by the status at each heartbeat."""
         self.status_schedule = StatusSchedule(self.by_backend)
         self._clock = clock
         self._policy = ReadPolicy()
@@ -47,7 +47,7 @@ class RecorderSet:
         self._journal_groups: Mapping[str, journal.Group] = {}
         self._renewed_since: Mapping[str, int] = {}
         self._comms_groups: dict[str, Config] = {}
-        self._header = ProbeHeader({})
+        self._header, self._heard_at = ProbeHeader({}), clock()
 
     def __iter__(self) -> Iterator[Recorder]:
         return iter(list(self.by_backend.values()))
@@ -80,7 +80,7 @@ class RecorderSet:
             self._add(torchcomms.TorchCommsRecorder(self._clock()))
 
     def observe_heartbeat(self, heartbeat: Heartbeat) -> None:
-        header, per_recorder, groups = heartbeat.header, [], set[str]()
+        header = heartbeat.header
         for recorder in self:
             if header.replays > self._header.replays:
                 recorder.in_flight.note_progress(self._clock() - header.unchanged_for)
@@ -89,16 +89,10 @@ class RecorderSet:
             elif (dump := heartbeat.statuses.get(recorder.backend)) and recorder.keeps_status:
                 recorder.observe_status(dump, self._clock(), header.unchanged_for)
                 size = header.status_sizes.get(recorder.backend, 0)
-                self._note_status(recorder, dump, size, by_probe=True)
+                self.status_schedule.note_read(recorder, dump, size, by_probe=True)
             recorder.observe_heartbeat(header, self._clock())
-            if recorder.backend in heartbeat.samples and recorder.keeps_status:
-                names, taken = recorder.in_flight.names(), heartbeat.samples[recorder.backend]
-                groups.update(names.values())
-                per_recorder.append([{names[i] for i in ids if i in names} for ids in taken])
         self._header = header
-        if per_recorder:
-            samples = [set().union(*at_once) for at_once in zip(*per_recorder, strict=False)]
-            self.wait_samples.add(samples, header.held_up, groups, header.unchanged_for)
+        self._count_busy_time()
 
     def observe_reply(self, request: Request, dump: Dump) -> None:
         recorder, now = self.by_backend[request.backend], self._clock()
@@ -119,7 +113,7 @@ class RecorderSet:
                 self.op_totals.observe(recorder.backend, dump, ring.operations)
                 recorder.budget.note_ring_read(len(dump.entries), now)
         if request.is_for_status and recorder.in_flight.status_interval:
-            self._note_status(recorder, dump, len(dump.source), by_probe=False)
+            self.status_schedule.note_read(recorder, dump, len(dump.source), by_probe=False)
 
     # What it is asked
 
@@ -181,11 +175,6 @@ class RecorderSet:
     def needs_gil(self) -> bool:
         return any(recorder.handler is None for recorder in self)
 
-    def load(self) -> Load:
-        """How much the rank waits. Empty where that cannot be compared with its peers."""
-        is_hidden = any(self._clock() < recorder.hides_waits_until for recorder in self)
-        return () if is_hidden else self.wait_samples.load()
-
     def _on_gpu(self) -> list[Recorder]:
         return [recorder for recorder in self if recorder.backend.startswith(("nccl", "xccl"))]
 
@@ -205,10 +194,12 @@ class RecorderSet:
             recorder.policy, recorder.in_flight.script = self._policy, self._policy.script
             recorder.in_flight.observe_groups(self.groups, self._renewed_since, self._clock())
 
-    def _note_status(self, recorder: Recorder, dump: Dump, size: int, *, by_probe: bool) -> None:
-        self.status_schedule.note_read(recorder, dump, size, by_probe=by_probe)
-        if recorder.in_flight.status_interval:  # the probe does not sample it, so this read counts
-            trackers = [one.in_flight for one in self if one.has_status]
-            busy = {name for tracker in trackers for name in tracker.busy_groups()}
-            groups = {name for tracker in trackers for name in tracker.names().values()}
-            self.wait_samples.add([busy], 0.0, groups, 0.0)
+    def _count_busy_time(self) -> None:
+        """A rank that keeps calling collectives on its GPU counts as having none in flight."""
+        elapsed, self._heard_at = self._clock() - self._heard_at, self._clock()
+        counted = [one for one in self if one.has_status and one.keeps_status]
+        read = [one.in_flight for one in counted if one.backend not in self._header.skipped]
+        busy = {name for tracker in read for name in tracker.busy_groups()}
+        step, before = min(elapsed, _HEARTBEAT_IS_LATE), self.busy_seconds
+        names = (name for one in counted for name in one.in_flight.names().values())
+        self.busy_seconds = {name: before.get(name, 0.0) + step * (name in busy) for name in names}

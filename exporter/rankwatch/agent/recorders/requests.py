@@ -12,8 +12,9 @@ from rankwatch import runtime
 from rankwatch.agent import memory
 from rankwatch.agent.transport.channels import SLIGHT, Effort, Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
-from rankwatch.records.dump import Dump, read_dump, read_status_samples
+from rankwatch.records.dump import Dump, read_dump
 from rankwatch.records.replies import ProbeHeader
+from rankwatch.records.samples import StackSamples, read_samples
 from rankwatch.records.trace import Part
 
 _T = TypeVar("_T")
@@ -87,19 +88,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """The probe's reply of every second. ``statuses`` and ``samples`` are by backend."""
+    """The probe's reply of every second. ``statuses`` are by backend."""
 
     header: ProbeHeader
     statuses: Mapping[str, Dump]
-    samples: Mapping[str, list[set[int]]]
-    """For each moment at which the probe sampled the status, the ids of the busy groups."""
+    samples: StackSamples | None = None
 
     @classmethod
     def parse(cls, header: ProbeHeader, parts: Mapping[str, bytes]) -> Heartbeat:
         statuses = {name: read_dump(data) for name, data in parts.items() if " " not in name}
-        samples = {
-            name.removeprefix("looks "): read_status_samples(data)
-            for name, data in parts.items()
-            if name.startswith("looks ") and data
-        }
-        return cls(header, statuses, samples)
+        samples = parts.get(runtime.STACK_SAMPLES)
+        return cls(header, statuses, read_samples(samples) if samples else None)

@@ -105,6 +105,10 @@ def _of_worker(worker: Worker) -> Iterator[Check]:
     if unseen := view.progress.unseen:
         detail = f"with {unseen.value} a wait is read from stacks, and shapes are not compared"
         yield Check("recorder", "note", detail)
+    if isinstance(score := view.straggler_score, str):
+        yield Check("stragglers", "note", f"no score, because {score}")
+    elif score is not None:
+        yield Check("stragglers", "ok", "scored")
     for source, status in view.reads.items():
         if status.success is False and (recorders or source != COLLECTIVES):
             yield Check("collectors", "problem", f"{source} cannot be read", "see the agent's log")

@@ -10,13 +10,13 @@ import msgspec
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
-from rankwatch.agent.monitor.job_monitor import JobMonitor, with_stragglers
+from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.performance import steps
 from rankwatch.agent.workers.view import WorkerView
-from rankwatch.catalogue import WAITING_AFTER, State
+from rankwatch.catalogue import WAITING_AFTER, State, ThreadActivity
 from rankwatch.diagnosis import engine, stuck
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
-from rankwatch.ranks import in_words
+from rankwatch.ranks import by_reason, in_words
 from rankwatch.records.snapshot import Snapshot
 from rankwatch.webui.verdicts import Headline, headline
 from rankwatch.webui.wording import duration
@@ -91,12 +91,9 @@ class JobWatch:
         if survey.verdict and not monitor.verdicts.verdict:
             verdict = survey.verdict
         if verdict.status is Status.HEALTHY and (seen := self._on_request):
-            # Only a read of the whole trace finds a mismatch that hangs nothing, and only sampling
-            # finds a straggler's lines.
+            # Only a read of the whole trace finds a mismatch that hangs nothing.
             is_silent = seen.status is Status.FAILED and seen.cause is Cause.MISMATCH
-            slow = [found.rank for found in monitor.stragglers.named]
-            if is_silent or (slow and slow == [found.rank for found in seen.stragglers]):
-                verdict = seen
+            verdict = seen if is_silent else verdict
         return _status(monitor, verdict, survey)
 
     async def _ask(self, monitor: JobMonitor) -> _Survey:
@@ -133,8 +130,8 @@ def _status(monitor: JobMonitor, verdict: Verdict, survey: _Survey | None) -> Li
     living = [view for view in views if not view.has_ended]
     here = _summed_up(job, None, [worker.snapshot() for worker in job.workers.values()])
     states = {**(survey.states if survey else monitor.verdicts.states), **here.states}
-    if not verdict.stragglers and not stuck.is_held_back(verdict):
-        verdict = with_stragglers(verdict, monitor.stragglers.named)
+    if not stuck.is_held_back(verdict):
+        verdict = monitor.performance.add_to(verdict)
     heading, gaps = _heading(verdict, states, living), monitor.verdicts.gaps
     if gaps.stall and verdict.status is Status.HEALTHY:
         heading, summary = Headline("stalled", "warning"), f"{stuck.SHORT_WAIT}{gaps.stall.warning}"
@@ -144,13 +141,14 @@ def _status(monitor: JobMonitor, verdict: Verdict, survey: _Survey | None) -> Li
     surveys = [here, survey] if survey and has_others else [here]
     is_held_up = bool(verdict.waits) or verdict.status in (Status.STUCK, Status.UNKNOWN)
     waits = _wait_facts(surveys, heading) if is_held_up else []
+    time_facts = [] if waits else _time_facts(living)
     return LiveStatus(
         verdict,
         heading,
         _size(job),
         states,
         {**job.roster.hosts, **{view.info.rank: view.info.hello.host for view in views}},
-        [*waits, *_progress_facts(living, is_moving=not waits), *learned],
+        [*waits, *_progress_facts(living, is_moving=not waits), *learned, *time_facts],
         is_partial=has_others and survey is None,
         others_age=here.at - surveys[-1].at,
     )
@@ -210,6 +208,20 @@ def _progress_facts(living: Sequence[WorkerView], *, is_moving: bool) -> list[tu
         facts.append((f"operations of {in_words([counting.info.rank])}", f"{done:,}"))
     quiet = min(view.progress.quiet for view in joined)
     return [*facts, ("last progress", "just now" if quiet < 3 else f"{duration(quiet)} ago")]
+
+
+def _time_facts(living: Sequence[WorkerView]) -> list[tuple[str, str]]:
+    """Of this host's ranks."""
+    facts = []
+    spent = [sum(view.time_spent.get(one, 0.0) for view in living) for one in ThreadActivity]
+    if total := sum(spent):
+        shares = sorted(zip(spent, ThreadActivity, strict=True), reverse=True)
+        words = (f"{one.value} {part / total:.0%}" for part, one in shares if part >= total / 100)
+        facts.append(("time so far", ", ".join(words)))
+    why = {v.info.rank: v.straggler_score for v in living if isinstance(v.straggler_score, str)}
+    for reason, ranks in by_reason(why).items():
+        facts.append((f"no straggler score for {in_words(ranks)}", reason))
+    return facts
 
 
 def _size(job: JobClient) -> int:

@@ -15,7 +15,7 @@ from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.pages import Page
-from rankwatch.agent.performance.stragglers import Report
+from rankwatch.agent.performance.ranking import Report
 from rankwatch.agent.web import queries
 from rankwatch.records.snapshot import Snapshot
 
@@ -46,8 +46,8 @@ class PeerRoutes:
             case "stopping":
                 found.evictions.receive(await _body(request, StopReport))
                 reply = True
-            case "pace":
-                reply = found.stragglers.rank(await _body(request, Report))
+            case "performance":
+                reply = found.performance.answer(await _body(request, Report))
             case "stop":
                 reply = await found.stops.obey(await _body(request, Order))
             case "roster":

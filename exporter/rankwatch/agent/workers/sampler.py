@@ -33,9 +33,10 @@ class Sampler:
         self._client, self._info, self._recorders, self._clock = client, info, recorders, clock
         self._handlers_listed_at = -math.inf
 
-    async def heartbeat(self, *, closely: bool) -> Heartbeat:
-        """``closely`` has the probe sample the status more often, for a straggler's score."""
-        words = ["status", *["closely"] * closely, *self._recorders.heartbeat_words()]
+    async def heartbeat(self, *, closely: bool, known_functions: int) -> Heartbeat:
+        """``closely`` has the probe sample its stack more often, for a straggler's score."""
+        words = ["status", f"functions:{known_functions}", *["closely"] * closely]
+        words += self._recorders.heartbeat_words()
         with self.poller.timing(COLLECTIVES):
             return Heartbeat.parse(*await self._client.probe.ask(" ".join(words)))
 

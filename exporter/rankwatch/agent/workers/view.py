@@ -12,7 +12,7 @@ from rankwatch.agent.sources.base import WorkerSource
 from rankwatch.agent.sources.poller import ReadStatus
 from rankwatch.agent.sources.stacks.summary import StackSummary
 from rankwatch.agent.workers.info import WorkerInfo
-from rankwatch.catalogue import Reason, State
+from rankwatch.catalogue import Reason, State, ThreadActivity
 from rankwatch.diagnosis import stuck
 from rankwatch.records.incident import StatusSample
 from rankwatch.records.journal import Group
@@ -171,7 +171,9 @@ class WorkerView:
     steps: int | None
     recent_steps: Sequence[tuple[float, int]]
     """Times on the host's monotonic clock, with the count at each."""
-    straggler_score: float | None
+    straggler_score: float | str | None
+    """Or why it has none. None if that is not known yet, or it has ended."""
+    time_spent: Mapping[ThreadActivity, float]
     waited_seconds: Mapping[str, float]
     op_totals: OpTotals
     expired: Mapping[tuple[str, str], int]

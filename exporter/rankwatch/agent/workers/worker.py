@@ -20,6 +20,7 @@ from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
 from rankwatch.agent.sources.host import HostEvidence
 from rankwatch.agent.sources.poller import Poller
+from rankwatch.agent.sources.stacks.source_files import SourceFiles
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.agent.workers import snapshot, symptoms
@@ -34,6 +35,7 @@ from rankwatch.agent.workers.postmortem import Postmortem
 from rankwatch.agent.workers.sampler import Sampler
 from rankwatch.agent.workers.scheduler import Scheduler
 from rankwatch.agent.workers.stalls import Stalls
+from rankwatch.agent.workers.time_spent import TimeSpent
 from rankwatch.agent.workers.view import (
     COLLECTIVES,
     MAX_EXPORTED_GROUPS,
@@ -44,7 +46,6 @@ from rankwatch.agent.workers.view import (
 from rankwatch.agent.workers.witness import Witness
 from rankwatch.cardinality import CardinalityLimiter
 from rankwatch.catalogue import Event, Reason, State
-from rankwatch.diagnosis.stragglers import Load
 from rankwatch.records import RecordError, journal
 from rankwatch.records.dump import Dump
 from rankwatch.records.durations import Durations
@@ -57,7 +58,7 @@ _Source = TypeVar("_Source", bound=WorkerSource)
 _HEARTBEAT, _TICK = 1.0, 0.5
 _JUST_NOW = 2.0
 _HISTORY, _HISTORY_STEP = 300.0, 2.0
-_RECENT_STEPS, _RECENT_OPERATIONS = 30.0, 32
+_RECENT_OPERATIONS = 32
 
 
 class Worker:
@@ -87,6 +88,8 @@ class Worker:
         with contextlib.suppress(OSError):
             self.incident = (reader.directory / runtime.HAS_INCIDENT).read_text(errors="replace")
         self.polled_at = 0.0
+        self.has_answered = False
+        """Whether its probe has answered since it joined its job."""
         self._tasks = Tasks(self._warn)
         self._host_sources = host_sources
         self._recorders = RecorderSet(running_time)
@@ -100,13 +103,12 @@ class Worker:
         self._postmortem = Postmortem(self.info)
         self._group_limiter = CardinalityLimiter(running_time())
         self._history: deque[StatusSample] = deque(maxlen=int(_HISTORY / _HISTORY_STEP))
-        self._steps: list[tuple[float, int]] = []
+        self.time_spent = TimeSpent(info, SourceFiles(reader.process), self._tasks, running_time)
         self._began = self._on_our_clock(reader.hello.at)
         self._rendezvous_began: float | None = None
         self._stepped_at = -math.inf
-        self._straggler_score: float | None = None
+        self._straggler_score: float | str | None = None
         self._samples_closely = self._is_cancelled_elsewhere = False
-        self._has_answered = False
 
     # Reading its state, which changes nothing
 
@@ -119,6 +121,10 @@ class Worker:
         """A job that uses TorchComms alone has groups, but never calls ``init_process_group``."""
         has_own_groups = not self._recorders.groups.keys() <= self.info.groups.keys()
         return has_own_groups or (self.info.identity is not None and self.info.identity.joined)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self._recorders.uses_gpu
 
     @property
     def failure(self) -> Reason | None:
@@ -168,7 +174,7 @@ class Worker:
     @property
     def quiet(self) -> float | None:
         """The time since it made progress. An agent that starts late hears that from the probe."""
-        is_known = self._has_answered and self._recorders.groups and not self.outcome
+        is_known = self.has_answered and self._recorders.groups and not self.outcome
         return self._quiet(self._running_time()) if is_known else None
 
     @property
@@ -185,9 +191,6 @@ class Worker:
 
     def source(self, kind: type[_Source]) -> _Source:
         return self._sampler.poller.get(kind)
-
-    def wait_load(self) -> Load:
-        return self._recorders.load()
 
     def durations(self) -> Durations | None:
         recent = (recorder.timed.latest(self._running_time()) for recorder in self._recorders)
@@ -219,10 +222,11 @@ class Worker:
             condition=condition,
             progress=progress,
             admitted_groups=self._group_limiter.admitted,
-            steps=self._steps[-1][1] if self._steps else None,
-            recent_steps=() if outcome else self._steps,
+            steps=self.time_spent.steps.count,
+            recent_steps=() if outcome else self.time_spent.steps.recent,
             straggler_score=None if outcome else self._straggler_score,
-            waited_seconds=self._recorders.wait_samples.seconds,
+            time_spent=self.time_spent.seconds,
+            waited_seconds=self._recorders.busy_seconds,
             op_totals=self._recorders.op_totals,
             expired=self._deadlines.counts,
             phases=() if outcome else self._phases.active,
@@ -299,8 +303,9 @@ class Worker:
     def release_kill(self) -> None:
         self._deadlines.release()
 
-    def set_straggler_score(self, score: float | None, *, sample_closely: bool) -> None:
-        self._straggler_score, self._samples_closely = score, sample_closely
+    def set_straggler_score(self, score: float | str, *, closely: bool) -> None:
+        """A text says why there is none. ``closely`` has its stack sampled more often."""
+        self._straggler_score, self._samples_closely = score, closely
 
     def set_judgement(self, failure: Reason | None, *, is_explained: bool, is_oom: bool) -> None:
         assert self.outcome
@@ -416,17 +421,21 @@ class Worker:
             self._recorders.observe_handlers(handlers)
 
     async def _take_heartbeat(self) -> None:
-        heartbeat = await self._sampler.heartbeat(closely=self._samples_closely)
+        had_groups, spent = bool(self.info.groups), self.time_spent
+        heartbeat = await self._sampler.heartbeat(
+            closely=self._samples_closely, known_functions=spent.known_functions
+        )
         self.poll()  # the probe writes its journal before it answers
         self._recorders.observe_heartbeat(heartbeat)
         header, self.user_sources = heartbeat.header, heartbeat.header.sources
-        if header.steps is not None and (not self._steps or header.steps != self._steps[-1][1]):
-            at, self._stepped_at = header.stepped_at, self._running_time()
-            if not self._has_answered:  # that step may be long past
-                self._stepped_at = self._on_our_clock(at)
-            recent = [step for step in self._steps if at - step[0] <= _RECENT_STEPS]
-            self._steps = [*(recent or self._steps[-1:]), (at, header.steps)]
-        self._has_answered = True
+        # Only a declared step is progress: an optimizer may go on in a rank that others wait for.
+        if header.steps and spent.steps.observe_count("declared", header.stepped_at, header.steps):
+            # The step that a first answer tells of may be long past.
+            at = self._on_our_clock(header.stepped_at)
+            self._stepped_at = self._running_time() if self.has_answered else at
+        self.has_answered |= had_groups
+        if heartbeat.samples:
+            spent.observe(heartbeat.samples, uses_gpu=self.uses_gpu)
 
     async def _start_sources(self) -> None:
         for source in () if self.outcome else self._sampler.poller.due():

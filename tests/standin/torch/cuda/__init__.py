@@ -18,6 +18,10 @@ def is_initialized():
     return bool(contexts)
 
 
+def is_current_stream_capturing():
+    return CUDAGraph.is_capturing
+
+
 def device_count():
     return 8
 
@@ -51,10 +55,14 @@ Stream, stream = object, contextlib.nullcontext
 
 
 class CUDAGraph:
+    is_capturing = False
+
     def capture_begin(self):
         _hub.call("begin_capture")
+        CUDAGraph.is_capturing = True
 
     def capture_end(self):
+        CUDAGraph.is_capturing = False
         self.number = _hub.call("end_capture")
 
     def replay(self):

@@ -17,6 +17,7 @@ from rankwatch.agent.sinks.base import Agent, Sink
 from rankwatch.agent.sinks.incidents import outcome
 from rankwatch.agent.sinks.incidents.capture import Capture
 from rankwatch.agent.workers.worker import Worker
+from rankwatch.records.incident import ROUTINE
 
 _LOOK_EVERY = _LAST_WRITE_TAKES = 1.0
 
@@ -46,7 +47,7 @@ class IncidentSaver(Sink):
             path = shlex.quote(str(incident.path))
             message = f"saved an incident; see: rankwatch diagnose {path}"
             logs.info(message, job.run)
-            if trigger not in ("periodic", "pause", "request"):
+            if trigger not in (*ROUTINE, "request"):
                 job.notify("info", message)
         if capture.problem and capture.problem != self.problems.get(job):
             job.warn(capture.problem)

@@ -141,7 +141,7 @@ class Capture:
         await self._save_ranks(order, asyncio.Event())
 
     async def _save_ranks(self, order: Sequence[int], saved: asyncio.Event) -> None:
-        if self._manifest.trigger == "pause":  # the job may be well, and a trace costs it time
+        if self._manifest.trigger in incident.WITHOUT_TRACES:
             await self._step("stacks", questions.STACKS, order, self._write_stacks)
             saved.set()
             return
@@ -300,6 +300,6 @@ class Capture:
 
 def _nearest(ranks: Collection[int], verdict: Verdict) -> list[int]:
     """The culprits, then the ranks around the first, with which it shares its host and groups."""
-    blamed = {found.rank for found in verdict.culprits}
+    blamed = {found.rank for found in verdict.culprits or verdict.stragglers}
     centre = min(blamed, default=0)
     return sorted(ranks, key=lambda rank: (rank not in blamed, abs(rank - centre)))[:_MAX_RANKS]

@@ -12,9 +12,9 @@ from pathlib import Path
 from rankwatch import runtime
 from rankwatch.agent import logs
 from rankwatch.incidents import folder, guard, index, report
-from rankwatch.records.incident import MANIFEST, REPORT, Manifest, slug
+from rankwatch.records.incident import MANIFEST, REPORT, ROUTINE, Manifest, slug
 
-_WORTH = {"periodic": 0, "pause": 0, "request": 1}
+_WORTH = {**dict.fromkeys(ROUTINE, 0), "request": 1}
 
 
 class Folder:

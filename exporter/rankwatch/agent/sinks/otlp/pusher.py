@@ -16,6 +16,7 @@ from rankwatch.agent.sinks.otlp.incident_trace import IncidentTrace, waiters
 from rankwatch.agent.sinks.otlp.sender import Export, Sender
 from rankwatch.agent.sinks.otlp.settings import GRPC, METRICS, TRACES, Settings
 from rankwatch.agent.sinks.otlp.trace_queue import TraceQueue
+from rankwatch.records.incident import ROUTINE
 
 _POLL_INTERVAL = 0.25
 _CLOSE_TIMEOUT = 1.5
@@ -54,7 +55,7 @@ class OtlpPusher(Sink):
     async def act(self, incident: Incident) -> None:
         verdict, snapshots = await incident.diagnosis()
         await incident.opened.wait()
-        if incident.trigger not in ("periodic", "pause"):
+        if incident.trigger not in ROUTINE:
             self._due_at = -math.inf  # Push the culprit's metrics without waiting for the interval.
         if self._traces is None or self._traces.is_closed:
             return

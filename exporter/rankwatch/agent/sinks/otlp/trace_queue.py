@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from rankwatch.agent.sinks.otlp.incident_trace import IncidentTrace
 from rankwatch.agent.sinks.otlp.sender import Sender
+from rankwatch.records.incident import ROUTINE
 
 MAX_TRACES = 32
 MAX_WAITERS = 25_000
-_ROUTINE = ("periodic", "pause")
 _BATCH_SIZE = 500
 _FIRST_RETRY_DELAY = 1.0
 _MAX_RETRY_DELAY = 60.0
@@ -36,7 +36,7 @@ class TraceQueue:
         while len(traces) > MAX_TRACES or (
             len(traces) > 1 and sum(len(queued.waiters) for queued in traces) > MAX_WAITERS
         ):
-            del traces[min(traces, key=lambda queued: queued.trigger not in _ROUTINE)]
+            del traces[min(traces, key=lambda queued: queued.trigger not in ROUTINE)]
         self.retry_now()
         return count - len(traces)
 
