@@ -22,7 +22,9 @@ class WorkerClient:
         """None where the worker is in another pid namespace."""
         self.probe = ProbeChannel(directory, clock)
         self.server = ServerChannel(directory, clock)
-        self.is_paused_by_us = self.is_suspended = False
+        self.is_suspended: Callable[[], bool] = bool
+        """Whether a scheduler holds its job."""
+        self.is_paused_by_us = False
         self._resumed_at = -math.inf
         self.dump_file_in_use = asyncio.Lock()
         self._clock = clock
@@ -37,7 +39,7 @@ class WorkerClient:
 
     def frozen(self) -> str | None:
         """Why nothing at all can run in the process, if that is so."""
-        if self.is_suspended:
+        if self.is_suspended():
             return "the job is suspended"
         if self.is_paused_by_us:
             return None

@@ -78,6 +78,7 @@ class Worker:
         self._running_time = running_time = self.scheduler.running_time
         self.info = info = WorkerInfo(reader.hello, defaults)
         self.client = WorkerClient(reader.directory, reader.process, running_time)
+        self.client.is_suspended = lambda: self.scheduler.is_suspended
         self.client.server.has_lost_socket = lambda: reader.has_closed(info.listener)
         self.outcome: Outcome | None = None
         """Set as soon as the script exits, although torch can take a while longer to shut down."""
@@ -295,7 +296,6 @@ class Worker:
 
     def set_suspended(self, is_suspended: bool) -> None:
         self.scheduler.set_suspended(is_suspended)
-        self.client.is_suspended = is_suspended
 
     def set_learned_threshold(self, seconds: float | None) -> None:
         self.info.set_learned_threshold(seconds)
