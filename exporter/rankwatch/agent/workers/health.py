@@ -30,7 +30,7 @@ class Health:
             found = Condition(State.FAILED, detail, Reason.BACKEND)
         elif (why := self._worker.frozen()) or is_asleep:
             detail = why or "the main thread is in uninterruptible sleep"
-            reason = None if self._worker.is_suspended else Reason.FROZEN
+            reason = None if self._worker.is_suspended() else Reason.FROZEN
             found = Condition(State.FROZEN, detail, reason)
         elif self._worker.probe_is_silent:
             found = Condition(State.GIL, "a thread holds the GIL and does not let go", Reason.GIL)
