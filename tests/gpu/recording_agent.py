@@ -46,8 +46,8 @@ def make_recording_client(client, *args):
         write_down(client.directory, line, parts, effort)
         return header, parts
 
-    async def recorded_call(handler, parameters=None, on_device=False, effort=SLIGHT):
-        body = await call(handler, parameters, on_device, effort)
+    async def recorded_call(handler, parameters=None, on_device=False, effort=SLIGHT, permit=None):
+        body = await call(handler, parameters, on_device, effort, permit)
         write_down(
             client.directory, {"request": handler, "parameters": parameters}, {"": body}, effort
         )
