@@ -32,6 +32,9 @@ def test_without_a_gpu_it_says_so_and_stops():
         pytest.param("2.13", "hung_kernel", marks=pytest.mark.sample),
         pytest.param("2.13", "slow_capture", marks=pytest.mark.sample),
         ("2.16", "timeout"),
+        ("2.13", "slow_gpu"),
+        ("2.16", "slow_gpu"),
+        ("2.13", "frequent_captures"),
     ],
 )
 def test_a_right_answer_passes_and_leaves_an_archive_that_can_be_read(tmp_path, version, job):

@@ -48,9 +48,9 @@ def look_at_the_stack(standin):
 def main():
     parser = argparse.ArgumentParser(prog="make test-gpu ARGS=", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the jobs whose names have one of these words")
-    parser.add_argument("--all", action="store_true", help="choose from all jobs, not from nine")
+    parser.add_argument("--all", action="store_true", help="choose from all jobs, not from twelve")
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="jobs side by side")
-    parser.add_argument("--minutes", type=float, help="stop after this long: 7.5, or 60 with --all")
+    parser.add_argument("--minutes", type=float, help="stop after this long: 9.5, or 60 with --all")
     parser.add_argument("--out", type=Path, default=Path("build/gpu-drill.tar.gz"))
     parser.add_argument("--standin", metavar="VERSION", help="use the model of NCCL, and no GPU")
     args = parser.parse_args()
@@ -68,7 +68,7 @@ def main():
     cases = [c for c in every if not args.only or any(word in str(c) for word in args.only)]
     if not cases:
         stop(f"no job matches. There are: {'; '.join(map(str, every))}")
-    seconds = 60 * (args.minutes or (60 if args.all else 7.5))
+    seconds = 60 * (args.minutes or (60 if args.all else 9.5))
     sys.exit(not drill.run_all(cases, stack, args.out, at_once=args.at_once, seconds=seconds))
 
 

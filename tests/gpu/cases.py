@@ -9,6 +9,7 @@ from tests.drill.case import Case
 from tests.drill.nccl_cases import ABSENT, AT_ONCE, QUICK_ABORT, TIMING
 
 TIMED = "nccl_job ddp", "nccl_job fsdp2"
+SLOW_GPU = "nccl_job slow_gpu"
 _DUMPS = {"TORCH_FR_DUMP_TEMP_FILE": "dump_rank_", **QUICK_ABORT}
 _FROM_GLOO = {
     "barrier_in_finally",
@@ -29,7 +30,11 @@ def short_drill(stack):
     ranks = max(min(len(stack["gpus"]), 4), 2)
     # The threshold leaves room for a slow start, since here any verdict but "healthy" is wrong.
     healthy = [Case(name, ranks, threshold=60) for name in ("nccl_job slow_capture", *TIMED)]
-    return [*nccl_cases.faults_for_any_gpu(_is_older(stack)), *healthy]
+    timed = [
+        Case(name, ranks, threshold=60, options=("--gpu-timing",))
+        for name in (SLOW_GPU, "nccl_job frequent_captures", TIMED[0])
+    ]
+    return [*nccl_cases.faults_for_any_gpu(_is_older(stack)), *healthy, *timed]
 
 
 def whole_drill(stack):

@@ -16,13 +16,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.gpu.cases import TIMED
+from tests.gpu.cases import SLOW_GPU, TIMED
 from tests.harness.client import PROMETHEUS
 from tests.harness.site import ROOT, Site
 from tests.harness.waiting import until
 
 _ONE_JOB_WITHIN, _ANSWER_WITHIN = 120, 25
 _SCRAPE_INTERVAL = 0.5
+_STRAGGLER = "torch_job_straggler_info"
 _NOT_KEPT = "runtime", "cache", "state"
 
 
@@ -88,7 +89,10 @@ class _Run:
             self._site.start(command, {"REPLIES": str(self._folder / "replies")})
             until(self._site.is_up, self._time_left())
             self._job = self._case.start(self._site)
-            faults += self._healthy() if self._case.culprits is None else self._faulty()
+            if self._case.command == SLOW_GPU:
+                faults += self._slow()
+            else:
+                faults += self._healthy() if self._case.culprits is None else self._faulty()
         except (AssertionError, subprocess.TimeoutExpired):
             faults.append(f"it ran out of time{self._first_error()}")
             self._save_what_it_shows()
@@ -134,6 +138,20 @@ class _Run:
             yield "no incident was saved"
         for folder in incidents():
             yield from case.faults_in_incident(folder)
+
+    def _slow(self):
+        """Rank 1's GPU costs a fifth. Ranks that share a GPU also wait for their time slices."""
+        site = self._site
+        self._scrape_until(lambda: self._has_ended() or site.metrics().select(_STRAGGLER))
+        if self._has_ended():
+            yield self._last_words("before a straggler was named")
+            return
+        verdict = site.get("/diagnosis").json()
+        self._said, found = verdict["summary"], verdict["stragglers"]
+        if (named := [(one["rank"], one["activity"]) for one in found]) != [(1, "gpu")]:
+            yield f"it named {named}"
+        elif not 0.1 <= found[0]["score"] <= 0.3:
+            yield "the loss is not near 20%"
 
     def _healthy(self):
         job = self._job

@@ -14,6 +14,7 @@ STACKS = {
     "gc": [("collect_garbage", _SCRIPT)],
     "input": [("__next__", f"{_TORCH}/utils/data/dataloader.py"), ("next_batch", _SCRIPT)],
     "checkpoint": [("save", f"{_TORCH}/serialization.py"), ("keep", _SCRIPT)],
+    "gpu": [("synchronize", f"{_TORCH}/cuda/__init__.py"), ("train", _SCRIPT)],
     "wait": [("all_reduce", f"{_TORCH}/distributed/distributed_c10d.py"), ("train", _SCRIPT)],
 }
 _FUNCTIONS = [("", ""), *dict.fromkeys(frame for stack in STACKS.values() for frame in stack)]

@@ -96,8 +96,12 @@ def run(cluster, processes, scripts):
     return cluster.now - began
 
 
+def reduced(dumps):
+    timed = {r: durations.reduce(read_dump(pickle.dumps(dump)), 300) for r, dump in dumps.items()}
+    return {rank: found for rank, found in timed.items() if found}
+
+
 def named(dumps):
     """The loss to each rank that is named."""
-    timed = {r: durations.reduce(read_dump(pickle.dumps(dump)), 300) for r, dump in dumps.items()}
-    losses = late_ranks.losses({rank: found for rank, found in timed.items() if found})
+    losses = late_ranks.losses(reduced(dumps))
     return {rank: loss for rank, loss in losses.items() if loss}

@@ -4,8 +4,13 @@ import sys
 
 import pytest
 
-from tests.drill.case import Case
+from rankwatch.demo.processes import free_port
+from tests.drill.case import JOBS, Case
 from tests.harness import standin, training
+from tests.harness.incidents import diagnose
+from tests.harness.monitoring import monitoring
+from tests.harness.site import torchrun
+from tests.harness.waiting import becomes, until
 
 # The script plays the agent too: it holds the agent's lock, as a read in flight does.
 CAPTURE = """
@@ -82,3 +87,29 @@ def test_no_read_of_durations_spoils_a_capture(site, backend):
     assert job.wait() == 0, job.output
     assert standin.reads(site, "entries").count(1) >= 2
     assert backend == "nccl2" or not standin.reads(site, "entries", "probe")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", standin.VERSIONS)
+def test_a_slow_gpu_is_named_and_the_ranks_that_pass_its_delay_on_are_not(
+    site, other_site, backend
+):
+    hosts, port = [site, other_site], free_port()
+    script = standin.RUN, JOBS / "nccl_job.py", "slow_gpu_in_mesh"
+    with monitoring(*hosts) as watched:
+        for index, host in enumerate(hosts):
+            launcher = torchrun(2, "--nnodes=2", f"--node-rank={index}", port=port)
+            env = standin.variables(site, backend)
+            host.run([*launcher, *script], "--run=llm", "--gpu-timing", env=env)
+        (alert,) = until(lambda: watched.notifications, 150)[0]["alerts"]
+        assert (alert["labels"]["alertname"], alert["labels"]["rank"]) == ("TorchStraggler", "1")
+        assert "on its GPU. That loses" in alert["annotations"]["description"]
+
+        def highest_scores():
+            found = watched.query("max_over_time(torch_worker_straggler_score[10m])")
+            return {int(labels["rank"]): value for labels, value in found}
+
+        becomes(highest_scores, {0: 0, 1: pytest.approx(0.2, rel=0.2), 2: 0, 3: 0})
+    for host in hosts:
+        (slow,) = diagnose(host.url)["stragglers"]
+        assert (slow["rank"], slow["activity"], slow["site"]) == (1, "gpu", None)

@@ -51,8 +51,8 @@ def test_a_scrape_has_the_series_that_users_depend_on(site, ranks):
         metrics = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', metrics)
         lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in metrics.splitlines()]
         others = re.compile(
-            r'(# \w+ )?(process|torch_job|torch_worker_straggler|rankwatch_learned)_|'
-                r'.*counter="(?!mine")'
+            r"(# \w+ )?(process|torch_job|torch_worker_straggler|rankwatch_learned)_|"
+            r'.*counter="(?!mine")'
         )
         return "".join(f"{line}\n" for line in lines if not others.match(line))
 

@@ -229,6 +229,18 @@ def slow_gpu():
     _train_slowly(lambda: None, _delay)
 
 
+def slow_gpu_in_mesh():
+    """Rank 0 waits for rank 1 in their row, and so is just as late in its column."""
+    ranks = list(range(SIZE))
+    row = [dist.new_group(ranks[i : i + 2]) for i in ranks[::2]][RANK // 2]
+    column = [dist.new_group(ranks[i::2]) for i in (0, 1)][RANK % 2]
+    while True:
+        torch.cuda._sleep(int(((1 - LOSS) * args.step + _delay()) * CYCLES_PER_SECOND))
+        dist.all_reduce(loss := ones(), group=row)
+        dist.all_reduce(loss, group=column)
+        loss.sum().item()
+
+
 def _delay():
     if not IS_CULPRIT or time.monotonic() < joined_at + args.healthy_for:
         return 0

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
+from rankwatch.agent.performance import slow_gpus
 from rankwatch.agent.performance.norm import Norm
 from rankwatch.agent.performance.ranking import (
     INTERVAL,
@@ -47,6 +48,7 @@ class PerformanceLoop:
         self._ranker = Ranker()
         self._hot_spots: dict[int, tuple[HotSpot, ...]] = {}
         self._reported_steps: dict[int, int] = {}
+        self._known_durations: dict[int, int] = {}
         self._paced_by: object = None
         self._ranked_at = self._explained_at = -math.inf
 
@@ -85,6 +87,7 @@ class PerformanceLoop:
         report = self._report({n: live[n] for n, why in obstacles.items() if why is None})
         leaders = await job.call_leader("performance", report, Reply) if report.loads else None
         reply = leaders or self.answer(report)
+        self._known_durations = reply.known_durations
         self._follow_steps(live, reply)
         self.is_leader = leaders is None and bool(report.loads or not job.roster.predecessors)
         self.findings = (
@@ -114,7 +117,9 @@ class PerformanceLoop:
             if waits:
                 self._reported_steps[rank] = waits[-1].step
         loads = {rank: worker.time_spent.stretches.load() for rank, worker in workers.items()}
-        return Report(loads, steps, any(worker.uses_gpu for worker in workers.values()))
+        latest = {rank: worker.durations() for rank, worker in workers.items()}
+        durations = slow_gpus.to_report(latest, self._known_durations)
+        return Report(loads, steps, any(worker.uses_gpu for worker in workers.values()), durations)
 
     def _follow_steps(self, live: Mapping[int, Worker], reply: Reply) -> None:
         """Each agent learns the norm from its first rank, so that any of them can take over."""
@@ -136,7 +141,8 @@ class PerformanceLoop:
         return Findings(found, None if uneven is None else round(uneven, 3), slowdown)
 
     def _straggler(self, rank: int, score: float, activity: ThreadActivity) -> Straggler:
-        job, spots = self._job, self._hot_spots.get(rank, ())
+        job = self._job
+        spots = () if activity is ThreadActivity.GPU else self._hot_spots.get(rank, ())
         here = {number: worker.info.hello.host for number, worker in job.workers.items()}
         host = collections.ChainMap(here, job.roster.hosts).get(rank)
         site = f"{spots[0].function} ({spots[0].site})" if spots else None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from rankwatch.agent.performance import slow_gpus
 from rankwatch.catalogue import STRAGGLER_THRESHOLD, ThreadActivity
 from rankwatch.diagnosis import stragglers, uneven
 from rankwatch.diagnosis.stragglers import Load
@@ -31,6 +32,7 @@ class Report(msgspec.Struct, frozen=True):
     steps: dict[int, StepWaits] = {}
     """Those that have ended since its last report."""
     uses_gpu: bool = False
+    durations: slow_gpus.Reported = {}
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -50,6 +52,7 @@ class Reply(msgspec.Struct, frozen=True):
     why_none: str = TOO_FEW_PEERS
     activities: tuple[float, ...] = ()
     """The job's mean share of each ``ThreadActivity``."""
+    known_durations: dict[int, int] = {}
 
 
 class Ranker:
@@ -59,6 +62,8 @@ class Ranker:
         self.uneven: float | None = None
         self._loads: dict[int, tuple[float, Load]] = {}
         self._scores: dict[int, float] = {}
+        self._by_stacks: dict[int, float] = {}
+        self._gpus = slow_gpus.SlowGpus()
         self._suspects: set[int] = set()
         self._activities: tuple[float, ...] = ()
         self._survey = _Survey()
@@ -68,10 +73,11 @@ class Ranker:
     def add(self, report: Report, now: float, max_age: float) -> Reply:
         self._loads |= {rank: (now, load) for rank, load in report.loads.items()}
         self._survey.add(report.steps)
+        known_durations = self._gpus.add(report.durations, now, max_age)
         if now - self._ranked_at >= max_age / 5:
             self._loads = {n: kept for n, kept in self._loads.items() if now - kept[0] < max_age}
             loads = {rank: load for rank, (_, load) in self._loads.items()}
-            self._rank(loads, now, uses_gpu=report.uses_gpu)
+            self._rank(loads, now, max_age, uses_gpu=report.uses_gpu)
             self._ranked_at = now
         everyone = self._survey.is_on(now) or (self._suspects and len(self._loads) <= _SMALL_JOB)
         return Reply(
@@ -79,34 +85,46 @@ class Ranker:
             closely=frozenset(report.loads if everyone else report.loads.keys() & self._suspects),
             why_none=self._why_none,
             activities=self._activities,
+            known_durations=known_durations,
         )
 
-    def _rank(self, loads: Mapping[int, Load], now: float, *, uses_gpu: bool) -> None:
-        usual, before = stragglers.typical(list(loads.values())), self._scores
+    def _rank(
+        self, loads: Mapping[int, Load], now: float, max_age: float, *, uses_gpu: bool
+    ) -> None:
+        usual, before = stragglers.typical(list(loads.values())), self._by_stacks
         shares = zip(*(load.activities for load in loads.values() if load.windows), strict=False)
         self._activities = tuple(sum(of_ranks) / len(of_ranks) for of_ranks in shares)
         is_blind = uses_gpu and usual.can_be_scored and usual.windows[-1].held < _MIN_WAIT_ON_GPU
-        self._why_none = CPU_RUNS_AHEAD if is_blind else TOO_FEW_PEERS
+        needs_timing = is_blind and not self._gpus.has_durations
+        self._why_none = CPU_RUNS_AHEAD if needs_timing else TOO_FEW_PEERS
         found = {
             rank: stragglers.judge(load, usual, was_named=bool(before.get(rank)))
             for rank, load in ({} if is_blind else loads).items()
         }
         self._suspects = {rank for rank, one in found.items() if one.needs_more_samples}
-        self._scores = {
+        self._by_stacks = by_stacks = {
             rank: one.score
             for rank, one in found.items()
             if usual.can_be_scored and loads[rank].can_be_scored
         }
+        too_early = (rank for rank, load in loads.items() if not load.can_be_scored)
+        self._gpus.update(by_stacks, self._suspects.union(too_early), now, max_age)
+        timed = {rank: loss for rank, loss in self._gpus.scores.items() if rank in loads}
+        self._scores = by_stacks | timed
         slow = {rank: score for rank, score in self._scores.items() if score > STRAGGLER_THRESHOLD}
         self.named = {
-            rank: (slow[rank], stragglers.reason(loads[rank], usual))
+            rank: (slow[rank], self._reason(rank, loads[rank], usual))
             for rank in sorted(slow, key=lambda rank: -slow[rank])[:MAX_NAMED]
         }
         lost = self._survey.update(now, len(loads), usual.windows[-1].held if usual.windows else 0)
-        if lost is None or not self._scores:
+        if lost is None or not by_stacks:
             self.uneven = None
-        elif all(map(self._scores.get, self._suspects)):  # or a straggler's share would be in it
-            self.uneven = max(lost - max(self._scores.values()), 0.0)
+        elif all(map(by_stacks.get, self._suspects)):  # or a straggler's share would be in it
+            self.uneven = max(lost - max(by_stacks.values()), 0.0)
+
+    def _reason(self, rank: int, own: Load, usual: Load) -> ThreadActivity:
+        loss = self._gpus.scores.get(rank)
+        return slow_gpus.reason(own, usual, loss) if loss else stragglers.reason(own, usual)
 
 
 class _Survey:

@@ -1,0 +1,82 @@
+"""How real agents join the durations of collectives to scripted samples of stacks."""
+
+import pytest
+
+from rankwatch.agent.performance import slow_gpus
+from rankwatch.agent.workers.worker import Worker
+from tests.harness.paced import pace
+from tests.harness.timed_jobs import MESH, reduced, slowed, tensor_parallel
+from tests.unit.test_slow_jobs import scores, verdict
+
+A_FIFTH = pytest.approx(0.2, rel=0.2)
+NOBODY = dict.fromkeys(range(4), 0)
+
+
+def timed(factors, steps=16):
+    return reduced(slowed(MESH, tensor_parallel, lambda _: factors, steps=steps).dumps())
+
+
+@pytest.fixture
+def durations(monkeypatch):
+    """What the agents have read. In these, rank 2 comes last."""
+    found = timed({2: 1.25})
+    monkeypatch.setattr(Worker, "durations", lambda worker: found.get(worker.info.rank))
+    return found
+
+
+def reasons(job):
+    return {one["rank"]: one["activity"] for one in verdict(job)["stragglers"]}
+
+
+def test_a_slow_gpu_on_another_host_is_named_until_it_recovers(start_job, durations):
+    job = start_job(hosts=2, kind="device")
+    pace(job, lambda *_: {"compute": 0.1, "gpu": 0.4})
+    job.run_for(36)
+    assert (scores(job), reasons(job)) == (NOBODY | {2: A_FIFTH}, {2: "gpu"})
+    assert verdict(job)["summary"].endswith("on its GPU")
+    durations |= timed({}, steps=20)
+    job.run_for(12)
+    assert (scores(job), reasons(job)) == (NOBODY, {})
+
+
+def test_a_rank_whose_stack_explains_it_is_never_said_to_have_a_slow_gpu(start_job, durations):
+    job, is_slow = start_job(kind="device"), True
+    pace(job, lambda rank, _: {"input": 0.1 * (rank == 2 and is_slow), "gpu": 0.4})
+    assert job.seconds_until(lambda: "straggler" in job.triggers()) < 45
+    assert reasons(job) == {2: "input"}
+    is_slow = False
+    job.run_for(27)
+    assert scores(job) == NOBODY
+
+
+@pytest.mark.parametrize("reason", ["gpu", "input"])
+def test_where_the_cpu_runs_ahead_only_durations_give_scores(start_job, durations, reason):
+    job, kept = start_job(kind="device"), dict(durations)
+    durations.clear()
+    loading = 0.3 * (reason == "input")
+    pace(job, lambda rank, _: {"input": (own := loading * (rank == 2)), "compute": 0.5 - own})
+    job.run_for(33)
+    assert not scores(job)
+    assert "use --gpu-timing" in job.hosts[0].get("/metrics")
+    durations |= kept
+    job.run_for(10)
+    assert (scores(job), reasons(job)) == (NOBODY | {2: A_FIFTH}, {2: reason})
+
+
+def test_durations_are_sent_once_to_each_leader():
+    latest = timed({})
+    known = slow_gpus.SlowGpus().add(slow_gpus.to_report(latest, {}), 0, 10)
+    again = slow_gpus.to_report(latest, known)
+    assert again == dict.fromkeys(range(4))
+    known_to_the_next = slow_gpus.SlowGpus().add(again, 3, 10)
+    assert slow_gpus.to_report(latest, known_to_the_next) == latest
+
+
+def test_a_chance_suspicion_of_its_stack_does_not_end_a_slow_gpus_score():
+    gpus = slow_gpus.SlowGpus()
+    gpus.add(timed({2: 1.25}), 0, 10)
+    for undecided, expected in [({2}, {}), ((), {2: A_FIFTH}), ({2}, {2: A_FIFTH})]:
+        gpus.update(NOBODY, undecided, 5, 10)
+        assert gpus.scores == expected
+    gpus.update(NOBODY, (), 11, 10)
+    assert not gpus.scores
