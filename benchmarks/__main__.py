@@ -20,6 +20,7 @@ from benchmarks import (
     rules,
     scrape,
     site_wide,
+    slow_jobs,
     start_up,
     states,
     step_time,
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "states": states.run,
     "recovery": recovery.run,
     "fire-drill": fire_drill.run,
+    "slow-jobs": slow_jobs.run,
     "straggler": straggler.run,
     "busy-and-healthy": straggler.run_healthy,
 }
