@@ -10,6 +10,7 @@ from benchmarks import (
     agent,
     dump_files,
     fire_drill,
+    healthy_jobs,
     http_client,
     incident_list,
     large_jobs,
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "recovery": recovery.run,
     "fire-drill": fire_drill.run,
     "slow-jobs": slow_jobs.run,
+    "healthy-jobs": healthy_jobs.run,
     "straggler": straggler.run,
     "busy-and-healthy": straggler.run_healthy,
 }

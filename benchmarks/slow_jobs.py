@@ -11,13 +11,14 @@ import re
 import statistics
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.figure import Figure
 from tests.harness.monitoring import monitoring
-from tests.harness.site import ROOT, Site, torchrun
+from tests.harness.site import Site, torchrun
 from tests.harness.waiting import until
 
-JOB = str(ROOT / "tests/drill/jobs/slow_job.py")
+JOB = str(Path(__file__).with_name("jobs") / "slow.py")
 WATCHED_FOR, ALL_SLOW_AFTER, USUAL_STEPS = 70, 25, 30
 
 

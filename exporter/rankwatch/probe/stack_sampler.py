@@ -29,8 +29,8 @@ class StackSampler:
     """Make it on the thread that has made the default group."""
 
     def __init__(self) -> None:
-        self._first_thread = threading.current_thread()
-        self._threads: dict[int | None, threading.Thread | None] = {}
+        self._thread = threading.current_thread()
+        self._stepping: int | None = None
         self._random = random.Random()  # the script's own sequence must not change
         self._numbers: dict[tuple[str, str], int] = {("", ""): 0}
         self._samples: list[list[object]] = []
@@ -102,14 +102,11 @@ class StackSampler:
 
     def _training_thread(self) -> threading.Thread:
         """The one that makes the steps, unless it is autograd's, which has no Python name."""
-        ident = progress.thread or optimizer_steps.thread
-        if ident not in self._threads:
-            named = (t for t in threading.enumerate() if not t.name.startswith("Dummy"))
-            self._threads = {ident: next((t for t in named if t.ident == ident), None)}
-        chosen = self._threads[ident], self._first_thread
-        return next(
-            (t for t in chosen if t and t in threading.enumerate()), threading.main_thread()
-        )
+        ident, alive = progress.thread or optimizer_steps.thread, threading.enumerate()
+        if ident != self._stepping:
+            named = {t.ident: t for t in alive if not t.name.startswith("Dummy")}
+            self._stepping, self._thread = ident, named.get(ident, self._thread)
+        return self._thread if self._thread in alive else threading.main_thread()
 
     def _numbered(self, innermost: FrameType) -> list[int]:
         numbers, stack = self._numbers, list[int]()
