@@ -61,7 +61,7 @@ def start(
 
 
 def step() -> None:
-    """Count one training step, for the metrics of steps, their rate and their time."""
+    """Count one training step, in place of the optimizer's steps. It also counts as progress."""
     _progress.step()
 
 

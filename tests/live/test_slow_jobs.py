@@ -63,6 +63,7 @@ def test_a_straggler_on_another_host_is_named_priced_and_explained(site, other_s
         alert_labels = [alert["labels"][name] for name in ("alertname", "rank", "severity")]
         assert alert_labels == ["TorchStraggler", "2", "warning"]
         assert "rank-hours per hour" in alert["annotations"]["description"]
+        assert "decode_images (train.py:" in alert["annotations"]["description"]
 
         def by_rank(expr, ranks=4):
             """A scrape that times out takes its host's series away until the next."""
@@ -72,7 +73,7 @@ def test_a_straggler_on_another_host_is_named_priced_and_explained(site, other_s
         scores = by_rank("torch_worker_straggler_score")
         assert 0.25 < scores[2] < 0.6
         assert max(scores[0], scores[1], scores[3]) < 0.2
-        waits = by_rank('rate(torch_collective_wait_seconds_total{group="2"}[30s])', ranks=2)
+        waits = by_rank('rate(torch_worker_time_seconds_total{activity="wait"}[30s])')
         assert waits[3] > 0.3 > waits[2]
         assert all(
             0.2 <= seconds < 0.4 for seconds in by_rank("torch_worker_step_seconds").values()
@@ -221,16 +222,14 @@ def test_older_torch_gets_no_second_profile_while_a_scope_of_the_first_is_open(s
 
 
 @pytest.mark.slow
-def test_a_pipeline_whose_waits_older_gloo_hides_gets_no_score(site):
-    needs.torch_at_least(2, 8)
+def test_a_pipelines_slow_stage_is_named_though_older_gloo_records_no_sends(site):
     ranks = site.puppets(2)
-    together(ranks, "import rankwatch; pipeline = dist.new_group()")
-    for rank, pass_on in zip(ranks, ("send", "recv"), strict=True):
-        message = f"dist.{pass_on}(torch.ones(1), {1 - rank.rank}, pipeline)"
-        rank.begin(f"while True: time.sleep(0.1); {message}; dist.barrier(); rankwatch.step()")
-    until(lambda: (site.metrics().value("torch_worker_steps_total", rank=0) or 0) > 400, 150)
-    is_recorded = needs.torch_release() >= (2, 15)
-    assert bool(site.metrics().select("torch_worker_straggler_score")) == is_recorded
+    together(ranks, "pipeline = dist.new_group()")
+    send = "time.sleep(0.1); dist.send(torch.ones(1), 1, pipeline)"
+    ranks[0].begin(f"while True: {send}; dist.barrier()")
+    ranks[1].begin("while True:\n dist.recv(torch.ones(1), 0, pipeline)\n dist.barrier()")
+    (slow,) = until(lambda: diagnose(site.url)["stragglers"], 150)
+    assert slow["rank"] == 0
 
 
 def test_a_worker_that_ends_during_a_profile_ends_as_it_would_have(site):
