@@ -75,6 +75,12 @@ WORKER = {
     "header": {"unchanged_for": 9.0, "steps": 4, "stepped_at": 1.0}
     | {"gloo_counts": {"0": 1}, "sources": ["a"]},
     "status": STATUS,
+    "samples": [
+        0,
+        [["", ""], ["train", "a.py"], ["__next__", "torch/utils/data/dataloader.py"]],
+        [1.0, 3],
+        [[1.0, 0.1, at, at, 0, None, False, [[2, 5, 1, 9], [1, 2]]] for at in range(6)],
+    ],
     "dump": DUMP,
     "wait_counter_values": {
         "compile": {"active_count": 1, "total_calls": 2, "total_time_us": 3, "max_time_us": 4}
@@ -101,7 +107,8 @@ class FakeWorker:
     async def probe(self, reader, writer):
         if (await reader.readline()).startswith(b"status"):
             status = as_json(self.records.get("status"))
-            parts = {"gloo": self.damage("status", status), "looks gloo": status + b"\n" + status}
+            samples = self.damage("samples", as_json(self.records.get("samples")))
+            parts = {"gloo": self.damage("status", status), runtime.STACK_SAMPLES: samples}
         else:
             parts = {"gloo": self.damage("dump", pickle.dumps(self.records.get("dump")))}
         header = self.records.get("header")
@@ -179,13 +186,14 @@ def metrics_of(records, damage=lambda name, data: data):
 def test_the_undamaged_worker_is_read_completely():
     metrics = metrics_of(WORKER)
     assert 'torch_collectives_in_flight{group="1",rank="0",run="r"} 1' in metrics
+    assert 'torch_worker_time_seconds_total{activity="input",rank="0",run="r"} 5.4' in metrics
     for name in ["torch_worker_steps_total{", "torch_wait_active{", "torch_worker_phase{"]:
         assert name in metrics
 
 
 @fuzz(300)
 def test_odd_values_from_a_worker(random):
-    name = random.choice([*WORKER, "journal", "journal", "dump", "dump", "dump"])
+    name = random.choice([*WORKER, "journal", "journal", "samples", "dump", "dump", "dump"])
     metrics_of({**WORKER, name: with_odd_values(WORKER[name], random)})
 
 
