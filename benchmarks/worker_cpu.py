@@ -47,6 +47,25 @@ while time.monotonic() < until:
     used = time.clock_gettime(clock)
     result, last = max(result, used - last), used
 """
+# Steps with and without the hooks take turns. Each follows other work, as in a real loop.
+TIME_STEPS = """
+import statistics
+weights = torch.zeros(1, requires_grad=True)
+weights.grad, optimizer = torch.ones(1), torch.optim.SGD([weights], lr=0.1)
+module = sys.modules["torch.optim.optimizer"]
+hooks = [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+ours, times = [dict(registered) for registered in hooks], ([], [])
+for turn in range(6000):
+    for registered, own in zip(hooks, ours):
+        registered.clear()
+        registered.update(own if turn % 2 else {})
+    torch.ones(128, 128) @ torch.ones(128, 128)
+    began = time.perf_counter()
+    optimizer.step()
+    times[turn % 2].append(time.perf_counter() - began)
+plain, hooked = map(statistics.median, times)
+result = hooked - plain, plain
+"""
 
 
 def our_cpu_seconds(pid):
@@ -58,8 +77,8 @@ def our_cpu_seconds(pid):
     return total / 1e9
 
 
-def measure(site, count, *options, past_groups=0, window=WINDOW):
-    ranks = site.puppets(count, *options)
+def measure(site, count, past_groups=0, window=WINDOW):
+    ranks = site.puppets(count)
     together(ranks, CHURN % past_groups)
     together(ranks, "groups = [None, dist.new_group(), dist.new_group()]")
     together(ranks, TRAIN % 700)  # fills the ring
@@ -81,16 +100,11 @@ def run(site):
     ranks, share = measure(site, 2)
     parse = statistics.median(ranks[0].do(PARSE_WHOLE_DUMP) for _ in range(9))
     baseline = "parsing the whole dump in the worker every 15 s", 100 * parse / SCRAPE_INTERVAL
-    yield Figure("probe and server, all defaults", share, "% of a core", 0.3, baseline)
+    yield Figure("probe and server, all defaults", share, "% of a core", 0.15, baseline)
     hold = 1000 * ranks[0].do(MAX_GIL_HOLD)
     yield Figure("longest hold of the GIL", hold, "ms", 2, ("parsing the whole dump", 1000 * parse))
-    site.kill_all()
-    # A rank without peers does not sample its status.
-    _, basic = measure(site, 1, "--entry-reads=off")
-    yield Figure(
-        "the same, without stragglers and figures by op", basic, "% of a core", 0.1, baseline
-    )
-    yield Figure("what those two add", share - basic, "% of a core", 0.2)
+    hooks, step = ranks[0].do(TIME_STEPS)
+    yield Figure("added to a step", 1e6 * hooks, "µs", 20, ("SGD on one number", 1e6 * step))
     site.kill_all()
     yield from after_churn(site)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from rankwatch.agent.performance.norm import ACCEPTED_AFTER, Norm
+from rankwatch.agent.performance.ranking import Ranker, Report
 from rankwatch.agent.workers.steps import Rhythm
 from rankwatch.diagnosis import stragglers, uneven
 from rankwatch.diagnosis.stragglers import Stretch
@@ -83,6 +84,14 @@ def test_one_burst_of_lateness_names_nobody():
 
 def test_a_rank_that_has_recovered_is_no_longer_named():
     assert not any(scores([[0.0] * 72, *[[0.0] * 6 + [0.3] * 66] * 3]))
+
+
+def test_weak_hints_cost_a_healthy_job_little_close_sampling():
+    ranker, chance, rounds = Ranker(), random.Random(0), []
+    for now in range(0, 3000, 3):
+        loads = {rank: sampled([0.4] * 12, chance, samples=6) for rank in range(2)}
+        rounds.append(bool(ranker.add(Report(loads, can_be_surveyed=False), now, 7.5).closely))
+    assert 0 < sum(rounds) / len(rounds) < 0.02
 
 
 def test_hot_spots_are_the_lines_where_its_peers_spend_less():

@@ -22,7 +22,7 @@ LONGEST = 3 * _THIRDS[-1]
 _MAX_HOT_SPOTS = 3
 _MIN_HOT_SHARE = 0.05
 # Over weeks, some rank would look slow by chance. So the bars rise with the number of ranks.
-_TRIALS_TO_NAME, _TRIALS_TO_SUSPECT = 200_000, 10
+_TRIALS_TO_NAME, _TRIALS_TO_SUSPECT, _TRIALS_FOR_HINT = 200_000, 300, 10
 _MIN_GAP = 0.06
 _MIN_ERRORS = 7
 """A score of that many standard errors is nearly always right within a fifth."""
@@ -112,15 +112,18 @@ def typical(loads: Sequence[Load]) -> Load:
     return Load(tuple(windows), tuple(map(statistics.median_low, shares)), len(loads))
 
 
-def judge(own: Load, peers: Load, *, was_named: bool) -> Finding:
-    """A rank that was named needs less proof, so that its alert does not come and go."""
+def judge(own: Load, peers: Load, *, was_named: bool, take_hints: bool = True) -> Finding:
+    """A rank that was named needs less proof, so that its alert does not come and go.
+
+    With ``take_hints``, less is needed to ask for more samples.
+    """
     pairs = list(zip(own.windows, peers.windows, strict=False))
     if all(theirs.held - ours.held < _MIN_GAP for ours, theirs in pairs):
         return Finding(0.0, needs_more_samples=False)
     gaps = [_gap(ours, theirs, peers.ranks) for ours, theirs in pairs]
     to_name, to_suspect = (
         math.sqrt(2 * math.log(peers.ranks * trials))
-        for trials in (_TRIALS_TO_NAME, _TRIALS_TO_SUSPECT)
+        for trials in (_TRIALS_TO_NAME, _TRIALS_FOR_HINT if take_hints else _TRIALS_TO_SUSPECT)
     )
     # A longer window counts for as long as it agrees with the latest.
     agreeing = list(itertools.takewhile(lambda gap: gap.agrees_with(gaps[1]), gaps[1:]))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.performance import slow_gpus
+from rankwatch.agent.performance.close_sampling import SHORTEST_SURVEYED_STEP
 from rankwatch.agent.performance.norm import Norm
 from rankwatch.agent.performance.ranking import (
     INTERVAL,
@@ -22,6 +23,7 @@ from rankwatch.agent.performance.ranking import (
     Reply,
     Report,
 )
+from rankwatch.agent.performance.steps import time_and_rate
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.catalogue import STRAGGLER_THRESHOLD, ThreadActivity
 from rankwatch.diagnosis import stragglers, stuck
@@ -119,7 +121,10 @@ class PerformanceLoop:
         loads = {rank: worker.time_spent.stretches.load() for rank, worker in workers.items()}
         latest = {rank: worker.durations() for rank, worker in workers.items()}
         durations = slow_gpus.to_report(latest, self._known_durations)
-        return Report(loads, steps, any(worker.uses_gpu for worker in workers.values()), durations)
+        uses_gpu = any(worker.uses_gpu for worker in workers.values())
+        paces = (time_and_rate(worker.time_spent.steps.recent) for worker in workers.values())
+        is_long = any(pace and pace[0] >= SHORTEST_SURVEYED_STEP for pace in paces)
+        return Report(loads, steps, uses_gpu, durations, can_be_surveyed=is_long)
 
     def _follow_steps(self, live: Mapping[int, Worker], reply: Reply) -> None:
         """Each agent learns the norm from its first rank, so that any of them can take over."""
