@@ -26,10 +26,14 @@ _NUMBERED = {
 
 class PacedJob:
     """``work(rank, step)`` gives seconds by kind. All ranks then wait for the last, and for
-    ``transfer`` more. With ``calls_per_step`` there is no optimizer."""
+    ``transfer`` more. With ``calls_per_step`` there is no optimizer. Each round of work
+    ``counts_as`` that many steps."""
 
-    def __init__(self, size, work, *, transfer=0.0, calls_per_step=None, seed=0, clock=None):
+    def __init__(
+        self, size, work, *, transfer=0.0, calls_per_step=None, counts_as=1, seed=0, clock=None
+    ):
         self.work, self.transfer, self.calls_per_step = work, transfer, calls_per_step
+        self.counts_as = counts_as
         self.clock, self.random = clock or time.monotonic, random.Random(seed)
         self._starts, self._steps = [self.clock()], []
         self.probes = [_Probe(self, rank) for rank in range(size)]
@@ -45,8 +49,8 @@ class PacedJob:
         ends = began = self._starts[step]
         for kind, seconds in self._steps[step][rank].items():
             if instant < (ends := ends + seconds):
-                return step, began, kind
-        return step, began, "wait"
+                return step * self.counts_as, began, kind
+        return step * self.counts_as, began, "wait"
 
 
 class _Probe:

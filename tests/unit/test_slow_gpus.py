@@ -4,6 +4,7 @@ import pytest
 
 from rankwatch.agent.performance import slow_gpus
 from rankwatch.agent.workers.worker import Worker
+from rankwatch.diagnosis.run_ahead import GpuWaits
 from tests.harness.paced import pace
 from tests.harness.timed_jobs import MESH, reduced, slowed, tensor_parallel
 from tests.unit.test_slow_jobs import scores, verdict
@@ -80,3 +81,37 @@ def test_a_chance_suspicion_of_its_stack_does_not_end_a_slow_gpus_score():
         assert gpus.scores == expected
     gpus.update(NOBODY, (), 11, 10)
     assert not gpus.scores
+
+
+@pytest.mark.parametrize(("loading", "loss"), [(0.05, 0), (0.2, 1 - 1.6 / 2.16)])
+def test_a_loader_costs_only_what_the_work_queued_on_the_gpu_does_not_hide(
+    start_job, loading, loss
+):
+    """The GPU takes 0.16 s for a step, and the script waits for it in every tenth."""
+    job = start_job(kind="device")
+    ten_steps = max(10 * loading + 0.16, loading + 1.6)
+
+    def work(rank, _):
+        own = 10 * loading * (rank == 2)
+        return {"input": own, "gpu": ten_steps - own}
+
+    pace(job, work, counts_as=10)
+    job.run_for(55)
+    assert scores(job) == NOBODY | {2: pytest.approx(loss, rel=0.2)}
+
+
+@pytest.mark.parametrize(
+    ("steps", "apart"),
+    [
+        (range(0, 90, 10), 1),
+        (range(3, 130, 10), 10),
+        ([*range(0, 150, 10), 155, *range(160, 400, 20)], 10),
+        ([3 * n + n * n % 5 for n in range(30)], 1),
+    ],
+    ids=["too few", "logs", "saves in between", "waits in every step"],
+)
+def test_the_steps_between_waits_for_the_gpu(steps, apart):
+    waits = GpuWaits()
+    for step in sorted([*steps] * 2):
+        waits.observe(step)
+    assert waits.steps_apart() == apart

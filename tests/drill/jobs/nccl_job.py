@@ -225,6 +225,16 @@ def slow_loader():
     _train_slowly(lambda: time.sleep(_delay()), lambda: 0)
 
 
+def slow_loader_ahead():
+    """Only what the loader takes beyond the GPU's time for a step is lost."""
+    _train_slowly(lambda: time.sleep(_delay() / LOSS), lambda: 0, waits_every=10)
+
+
+def hidden_loader():
+    """It costs next to nothing, since the GPU has work queued meanwhile."""
+    _train_slowly(lambda: time.sleep(_delay()), lambda: 0, waits_every=10)
+
+
 def slow_gpu():
     _train_slowly(lambda: None, _delay)
 
@@ -253,7 +263,7 @@ def _announce_fault():
     say("FAULT")
 
 
-def _train_slowly(load, more_gpu_seconds):
+def _train_slowly(load, more_gpu_seconds, waits_every=1):
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.data import DataLoader
 
@@ -267,13 +277,14 @@ def _train_slowly(load, more_gpu_seconds):
 
     model = DistributedDataParallel(_layers(64))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    for batch in DataLoader(Batches(), batch_size=None):
+    for step, batch in enumerate(DataLoader(Batches(), batch_size=None), 1):
         loss = model(batch).square().mean()
         torch.cuda._sleep(int(((1 - LOSS) * args.step + more_gpu_seconds()) * CYCLES_PER_SECOND))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        loss.item()
+        if step % waits_every == 0:
+            loss.item()
 
 
 # Healthy jobs

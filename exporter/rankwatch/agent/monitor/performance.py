@@ -124,7 +124,8 @@ class PerformanceLoop:
         uses_gpu = any(worker.uses_gpu for worker in workers.values())
         paces = (time_and_rate(worker.time_spent.steps.recent) for worker in workers.values())
         is_long = any(pace and pace[0] >= SHORTEST_SURVEYED_STEP for pace in paces)
-        return Report(loads, steps, uses_gpu, durations, can_be_surveyed=is_long)
+        apart = {rank: one.time_spent.gpu_waits.steps_apart() for rank, one in workers.items()}
+        return Report(loads, steps, uses_gpu, durations, is_long, apart)
 
     def _follow_steps(self, live: Mapping[int, Worker], reply: Reply) -> None:
         """Each agent learns the norm from its first rank, so that any of them can take over."""

@@ -1,6 +1,7 @@
 """Comparing a job's ranks by how much they wait. One agent does this for all hosts."""
 
 import math
+import statistics
 from collections.abc import Mapping
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from rankwatch.agent.performance import slow_gpus
 from rankwatch.agent.performance.close_sampling import Allowance, Survey
 from rankwatch.catalogue import STRAGGLER_THRESHOLD, ThreadActivity
-from rankwatch.diagnosis import stragglers
+from rankwatch.diagnosis import run_ahead, stragglers
 from rankwatch.diagnosis.stragglers import Load
 from rankwatch.diagnosis.uneven import StepWaits
 from rankwatch.diagnosis.verdict import Slowdown, Straggler
@@ -33,6 +34,8 @@ class Report(msgspec.Struct, frozen=True):
     durations: slow_gpus.Reported = {}
     can_be_surveyed: bool = True
     """Whether its steps are known, and long enough to be measured one by one."""
+    steps_apart: dict[int, int] = {}
+    """How many steps lie between each rank's waits for its GPU."""
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -63,6 +66,7 @@ class Ranker:
         self._loads: dict[int, tuple[float, Load]] = {}
         self._scores: dict[int, float] = {}
         self._by_stacks: dict[int, float] = {}
+        self._steps_apart: dict[int, int] = {}
         self._gpus = slow_gpus.SlowGpus()
         self._closely: set[int] = set()
         self._activities: tuple[float, ...] = ()
@@ -73,6 +77,7 @@ class Ranker:
     def add(self, report: Report, now: float, max_age: float) -> Reply:
         self._loads |= {rank: (now, load) for rank, load in report.loads.items()}
         self._survey.add(report.steps)
+        self._steps_apart |= report.steps_apart
         known_durations = self._gpus.add(report.durations, now, max_age)
         if now - self._ranked_at >= max_age / 5:
             self._loads = {n: kept for n, kept in self._loads.items() if now - kept[0] < max_age}
@@ -104,6 +109,13 @@ class Ranker:
             rank: stragglers.judge(load, usual, was_named=bool(before.get(rank)), take_hints=hints)
             for rank, load in ({} if is_blind else loads).items()
         }
+        apart = statistics.median_high([self._steps_apart.get(rank, 1) for rank in loads] or [1])
+        found = {
+            rank: run_ahead.correct(
+                one, loads[rank], usual, apart, was_named=bool(before.get(rank))
+            )
+            for rank, one in found.items()
+        }
         suspects = {rank for rank, one in found.items() if one.needs_more_samples}
         self._closely = set(loads) if suspects and len(loads) <= _SMALL_JOB else suspects
         self._by_stacks = by_stacks = {
@@ -121,7 +133,7 @@ class Ranker:
             for rank in sorted(slow, key=lambda rank: -slow[rank])[:MAX_NAMED]
         }
         lost = self._survey.update(now, len(loads), usual.windows[-1].held if usual.windows else 0)
-        if lost is None or not by_stacks:
+        if lost is None or not by_stacks or apart > 1:
             self.uneven = None
         elif all(map(by_stacks.get, suspects)):  # or a straggler's share would be in it
             self.uneven = max(lost - max(by_stacks.values()), 0.0)

@@ -10,6 +10,7 @@ from rankwatch.agent.workers.info import WorkerInfo
 from rankwatch.agent.workers.steps import Steps
 from rankwatch.agent.workers.stretches import Stretches
 from rankwatch.catalogue import ThreadActivity
+from rankwatch.diagnosis.run_ahead import GpuWaits
 from rankwatch.records import activities, frames
 from rankwatch.records.activities import Seen
 from rankwatch.records.replies import Frame, Location
@@ -32,6 +33,7 @@ class TimeSpent:
         """Empty until the probe has sent samples, which that of 0.1.0 never does."""
         self.steps = Steps()
         self.stretches = Stretches()
+        self.gpu_waits = GpuWaits()
         self._info, self._files, self._tasks, self._clock = info, files, tasks, clock
         self._functions: list[tuple[str, str]] = []
         self._lines: dict[Location, str] = {}
@@ -65,6 +67,8 @@ class TimeSpent:
             is_between_calls = not (is_backward or seen.activity is ThreadActivity.WAIT)
             step = self.steps.observe_sample(sample, is_between_calls=is_between_calls)
             self.stretches.begin_sample(step, sample.calls)
+            if step is not None and seen == Seen(ThreadActivity.GPU):
+                self.gpu_waits.observe(step)
             in_gc = 0.0 if seen.is_pause else min(sample.in_gc, seconds)
             for part, how in ((in_gc, Seen(ThreadActivity.GC)), (seconds - in_gc, seen)):
                 if part > 1e-6:
