@@ -1,6 +1,6 @@
 """What rankwatch costs one rank of 16,384, beside one of 8. torch's fake backend plays the others.
 
-torch records that backend from 2.15 on, so RANKWATCH_TEST_PYTHON must name a Python with such one.
+torch records that backend from 2.15 on, so RANKWATCH_TEST_PYTHON must name a Python that has it.
 """
 
 import os
@@ -9,7 +9,7 @@ import time
 
 from benchmarks.figure import Figure
 from benchmarks.worker_cpu import our_cpu_seconds
-from tests.harness.large_rank import LAYOUTS, LargeRank
+from tests.harness.large_rank import LAYOUTS, LargeRank, missing_features, start_two
 from tests.harness.site import PYTHON
 from tests.harness.waiting import until
 
@@ -55,9 +55,10 @@ def start_up(site, layout, size):
 
 
 def training(site, layout, size):
-    what, rank = f"{layout}, {size} ranks", LargeRank(site, layout, size)
-    rank.set_up()
-    rank.puppet.do("for _ in range(700): step()")  # fills the ring
+    what, (rank, peer) = f"{layout}, {size} ranks", start_two(site, layout, size)
+    for one in (rank, peer):
+        one.puppet.do("for _ in range(700): step()")  # fills the ring
+    peer.puppet.begin("train(1e6)")
     rank.puppet.begin(f"train({WINDOW + 10})")
     until(lambda: site.metrics().select("torch_collectives_completed_total"))
     time.sleep(5)
@@ -70,6 +71,10 @@ def training(site, layout, size):
     yield Figure(f"{what}: probe and server", share, "% of a core", 0.15)
     hold = rank.puppet.do("next_step = 0" + MAX_GIL_HOLD)
     yield Figure(f"{what}: longest hold of the GIL", 1000 * hold, "ms", 2)
-    own = [sample for sample in metrics.samples if "rank" in sample.labels]
+    own = [sample for sample in metrics.samples if sample.labels.get("rank") == "0"]
     yield Figure(f"{what}: series", len(own), "series", 150)
+    missing = missing_features(metrics)
+    yield Figure(
+        f"{what}: missing of steps, time by activity and score {missing}", len(missing), "", 0
+    )
     site.kill_all()

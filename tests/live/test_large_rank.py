@@ -1,7 +1,9 @@
 """One real rank of 16,384, whose peers torch's fake backend plays."""
 
-from tests.harness.large_rank import LargeRank
-from tests.harness.waiting import becomes
+import pytest
+
+from tests.harness.large_rank import LAYOUTS, LargeRank, missing_features, start_two
+from tests.harness.waiting import becomes, until
 
 COUNT_SCANS = """
 from rankwatch.probe.groups import GroupWatch
@@ -17,6 +19,15 @@ def test_only_the_groups_that_a_rank_is_in_cost_it_anything(site):
     scans, own = rank.puppet.do("result = len(scans), len(groups)")
     assert own <= scans <= 2 * own  # the probe's thread may notice a group first
     becomes(lambda: sizes(site), {1, 8, 16, 128, 1024, 16_384})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_it_has_steps_time_by_activity_and_a_score(site, layout):
+    for rank in start_two(site, layout, 16_384):
+        rank.puppet.begin("train(1e6)")
+    until(site.is_up)
+    until(lambda: not missing_features(site.metrics()), 90, every=1)
 
 
 def sizes(site):
