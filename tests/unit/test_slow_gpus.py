@@ -64,6 +64,14 @@ def test_where_the_cpu_runs_ahead_only_durations_give_scores(start_job, duration
     assert (scores(job), reasons(job)) == (NOBODY | {2: A_FIFTH}, {2: reason})
 
 
+@pytest.mark.parametrize(("work", "named"), [("compute", {}), ("input", {2: "input", 3: "input"})])
+def test_no_rank_is_slow_because_only_its_peers_read_the_loss(start_job, work, named):
+    job = start_job(kind="device")
+    pace(job, lambda rank, _: {"extra": 0.2, work if rank > 1 else "gpu": 0.3})
+    job.run_for(36)
+    assert (reasons(job), bool(scores(job))) == (named, bool(named))
+
+
 def test_durations_are_sent_once_to_each_leader():
     latest = timed({})
     known = slow_gpus.SlowGpus().add(slow_gpus.to_report(latest, {}), 0, 10)

@@ -18,10 +18,9 @@ INTERVAL = 3.0
 MAX_NAMED = 16
 # In a job this small, a suspect's few peers must be measured as exactly as the suspect.
 _SMALL_JOB = 16
-_MIN_WAIT_ON_GPU = 0.02
 
 TOO_FEW_PEERS = "too few of its peers have been measured"
-CPU_RUNS_AHEAD = "no rank is seen to wait for its GPU; use --gpu-timing"
+CPU_RUNS_AHEAD = "too few ranks are seen to wait for their GPUs; use --gpu-timing"
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -100,7 +99,7 @@ class Ranker:
         usual, before = stragglers.typical(list(loads.values())), self._by_stacks
         shares = zip(*(load.activities for load in loads.values() if load.windows), strict=False)
         self._activities = tuple(sum(of_ranks) / len(of_ranks) for of_ranks in shares)
-        is_blind = uses_gpu and usual.can_be_scored and usual.windows[-1].held < _MIN_WAIT_ON_GPU
+        is_blind = uses_gpu and run_ahead.hides_waits(loads.values(), usual)
         needs_timing = is_blind and not self._gpus.has_durations
         self._why_none = CPU_RUNS_AHEAD if needs_timing else TOO_FEW_PEERS
         self._allowance.charge(now, 0 if self.named else len(self._closely) / max(len(loads), 1))
