@@ -21,7 +21,7 @@ _STATE, _PARENT, _FLAGS, _START, _EXIT_CODE = 0, 1, 6, 19, 49
 _CPU, _CPU_OF_CHILDREN = slice(11, 13), slice(13, 15)
 _MOVED = (b"rchar:", b"wchar:", b"read_bytes:")
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
-_MAX_PATH, _MAX_OPEN_FILES = 4096, 8192
+_MAX_PATH, _MAX_STAT, _MAX_OPEN_FILES = 4096, 4096, 8192
 _ESCAPED = re.compile(rb"\\([0-3][0-7]{2})")
 _TCP_ESTABLISHED, _TCP_CONNECTING = "01", "02"
 
@@ -39,11 +39,12 @@ class Process:
         """Whether that status is a signal such as SIGABRT, and the main thread took it."""
         self.pidfd: int | None = None
         self._directory: int | None = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+        self._stat: int | None = None
         with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
             self.pidfd = os.pidfd_open(pid)
 
     def refresh(self) -> None:
-        fields = _stat_fields(self._read("stat"))
+        fields = _stat_fields(self._read_stat())
         self.state = self.status = None
         if len(fields) > _EXIT_CODE:
             self.state = fields[_STATE].decode()
@@ -78,10 +79,19 @@ class Process:
         return f"/proc/{self.pid}/{'root' if os.path.isabs(name) else 'cwd'}/{name}"
 
     def close(self) -> None:
-        for fd in (self._directory, self.pidfd):
+        for fd in (self._directory, self._stat, self.pidfd):
             if fd is not None:
                 os.close(fd)
-        self._directory = self.pidfd = None
+        self._directory = self._stat = self.pidfd = None
+
+    def _read_stat(self) -> bytes:
+        """The file is kept open, since it is read several times a second."""
+        try:
+            if self._stat is None and self._directory is not None:
+                self._stat = os.open("stat", os.O_RDONLY, dir_fd=self._directory)
+            return b"" if self._stat is None else os.pread(self._stat, _MAX_STAT, 0)
+        except OSError:
+            return b""
 
     def _read(self, name: str) -> bytes:
         return b"" if self._directory is None else _read(name, self._directory)
@@ -404,7 +414,7 @@ def _read(path: str, directory: int | None = None) -> bytes:
     """Empty if it cannot be read, as when its process has gone."""
     try:
         fd = os.open(path, os.O_RDONLY, dir_fd=directory)
-        try:  # A file object would make three more system calls, and this is the hottest read.
+        try:  # A file object would make three more system calls.
             return b"".join(iter(lambda: os.read(fd, 1 << 14), b""))
         finally:
             os.close(fd)

@@ -20,12 +20,14 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import proc, runtime
+from rankwatch.agent import memory
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.host import Host
 from rankwatch.agent.scheduling import Clock
 from rankwatch.agent.sources.host import reading
 from rankwatch.agent.web.app import make_app
 from rankwatch.agent.web.connections import Connections
+from rankwatch.agent.workers.journal_reader import JournalReader
 from rankwatch.options import Address
 from rankwatch.records.journal import Settings
 from tests.harness.client import Metrics, Reply
@@ -70,7 +72,7 @@ class _Process:
         self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         self.directory, self.is_alive = directory, True
         directory.mkdir()
-        job.processes[str(directory / runtime.JOURNAL)] = self
+        job.processes[directory] = self
         self.write("hello", pid=self.process.pid, at=time.monotonic(), **hello)
 
     def write(self, event, **fields):
@@ -133,12 +135,21 @@ class Rank(_Process):
         os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
         self.is_alive = self.trains = False
 
+    def freeze(self):
+        """It waits for the kernel, or the clock could jump far ahead of the stop."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def dump(self, *, entries=True, only_unfinished=False):
         done, first = self._job.done, int(self._kind != "hook")
         status = {
             "last_enqueued_collective": len(self.calls) - 1 + first if self.calls else -1,
             "last_completed_collective": done - 1 + first if done else -1,
         }
+        kept = self.calls[-50:] if entries else []
         listed = [
             {
                 "record_id": index,
@@ -155,8 +166,8 @@ class Rank(_Process):
                 "retired": index < done,
                 "timeout_ms": 600_000,
             }
-            for index, (op, at) in list(enumerate(self.calls))[-50:]
-            if entries and not (only_unfinished and index < done)
+            for index, (op, at) in enumerate(kept, len(self.calls) - len(kept))
+            if not (only_unfinished and index < done)
         ]
         members = str(list(range(self._job.size)))
         config = {"": {}} if self._kind == "gloo" else {"0": {"ranks": members}}
@@ -284,11 +295,12 @@ class VirtualJob:
         patch.setattr(time, "monotonic", self.loop.time)
         patch.setattr(time, "time", lambda: _EPOCH + self.loop.now)
         patch.setattr(time, "time_ns", lambda: round(time.time() * 1e9))
-        patch.setattr(runtime, "lock_holder", self._lock_holder)
+        patch.setattr(JournalReader, "_holder", lambda reader: self._lock_holder(reader.directory))
         patch.setattr(runtime, "find_program", lambda name: None)  # so stacks come from the probe
         patch.setattr(proc, "usage", self._usage)
         patch.setattr(proc, "descendants", lambda pid: [])  # which would read all of /proc
         patch.setattr(os, "fsync", lambda fd: None)  # on a busy disk, most of the real time
+        patch.setattr(memory, "release_soon", lambda: None)  # which would sweep all of pytest
         self.host_root = directory / "root"
         """Where all its agents look for the kernel's log and InfiniBand."""
         patch.setattr(reading, "ROOT", self.host_root)
@@ -343,8 +355,8 @@ class VirtualJob:
         for found in self.processes.values():
             found.process.communicate()
 
-    def _lock_holder(self, fd):
-        found = self.processes[os.readlink(f"/proc/self/fd/{fd}").removesuffix(" (deleted)")]
+    def _lock_holder(self, directory):
+        found = self.processes[directory]
         return found.process.pid if found.is_alive else None
 
     def _usage(self, pid, **_):

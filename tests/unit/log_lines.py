@@ -2,9 +2,7 @@
 
 import json
 
-from typer.testing import CliRunner
-
-from rankwatch.cli.app import app
+from tests.harness import commands
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB."
@@ -15,8 +13,7 @@ DEFAULT = "PG ID 0 PG GUID 0(default_pg)"
 
 
 def run(*arguments, **options):
-    arguments = ["diagnose", *map(str, arguments)]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
+    return commands.invoke("diagnose", *arguments, **options)
 
 
 def verdict(*paths, **options):

@@ -9,12 +9,10 @@ import tarfile
 import zipfile
 
 import pytest
-from typer.testing import CliRunner
 
 from rankwatch.cli import diagnose
-from rankwatch.cli.app import app
 from rankwatch.dumps import sources
-from tests.harness import nccl_hangs
+from tests.harness import commands, nccl_hangs
 from tests.harness.client import blame
 from tests.harness.site import ROOT
 
@@ -23,7 +21,7 @@ ABSENT = {2: "absent"}
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, ["diagnose", *map(str, arguments)], catch_exceptions=False)
+    return commands.invoke("diagnose", *arguments)
 
 
 def verdict(*paths):

@@ -14,12 +14,10 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from rankwatch.agent.sinks.incidents import storage
-from rankwatch.cli.app import app
 from rankwatch.incidents import guard, index, report
-from tests.harness import certificates, incidents
+from tests.harness import certificates, commands, incidents
 from tests.harness.incidents import RELEASED, make, read, write
 from tests.harness.site import RANKWATCH
 from tests.harness.waiting import until
@@ -33,7 +31,7 @@ def bearer(token):
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, ["incidents", *map(str, arguments)], catch_exceptions=False)
+    return commands.invoke("incidents", *arguments)
 
 
 def listed(*arguments):

@@ -305,11 +305,11 @@ def test_a_frozen_rank_pages_although_nobody_waits_for_it(watch):
     job, watcher = watch()
     for rank in job.ranks:
         rank.trains = False
-    job.ranks[1].process.send_signal(signal.SIGSTOP)
+    job.ranks[1].freeze()
     try:
         assert 20 <= watcher.until_paged() <= 30
     finally:
-        job.ranks[1].process.send_signal(signal.SIGCONT)
+        job.ranks[1].thaw()
     watcher.until_resolved(at_most=15)
     assert watcher.pages == [[(UNHEALTHY, "1", "frozen")]]
 

@@ -324,7 +324,7 @@ def test_an_agent_that_may_not_signal_a_rank_says_so(stoppable, monkeypatch):
 
 
 def test_an_agent_in_another_pid_namespace_says_so_when_the_job_starts(stoppable, monkeypatch):
-    monkeypatch.setattr(VirtualJob, "_lock_holder", lambda job, fd: 0)
+    monkeypatch.setattr(VirtualJob, "_lock_holder", lambda job, directory: 0)
     job = stoppable()
     (line,) = said(job, "--on-stuck stop will not be able to end rank 0")
     assert line.endswith("share the pod's process namespace")

@@ -1,6 +1,7 @@
 """The agent's clock, and its background tasks."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -29,9 +30,26 @@ class Clock:
         return now - self._missed
 
 
-async def next_tick(interval: float) -> None:
-    """Sleep until a multiple of ``interval``. Waking is costly, so all loops wake together."""
-    await asyncio.sleep(interval - time.monotonic() % interval)
+def next_tick(interval: float) -> asyncio.Future[None]:
+    """Done at a multiple of ``interval``. Waking is costly, so all loops share one timer."""
+    loop = asyncio.get_running_loop()
+    due, sleepers = (loop.time() // interval + 1) * interval, _sleepers(loop)
+    if due not in sleepers:
+        sleepers[due] = []
+        loop.call_at(due, lambda: _wake(sleepers.pop(due)))
+    sleepers[due].append(tick := loop.create_future())
+    return tick
+
+
+@functools.lru_cache(maxsize=1)
+def _sleepers(_: asyncio.AbstractEventLoop) -> dict[float, list[asyncio.Future[None]]]:
+    return {}
+
+
+def _wake(ticks: list[asyncio.Future[None]]) -> None:
+    for tick in ticks:
+        if not tick.cancelled():
+            tick.set_result(None)
 
 
 class Tasks:

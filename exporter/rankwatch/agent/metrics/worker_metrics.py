@@ -78,7 +78,7 @@ def performance(worker: WorkerView) -> Iterator[Sample]:
 
 def reads(worker: WorkerView) -> Iterator[Sample]:
     """How reading each source went, so that missing data is not taken for good news."""
-    for source, status in sorted(worker.reads.items()):
+    for source, status in sorted(worker.reads().items()):
         yield catalogue.COLLECTOR_SUPPORTED, (source,), status.supported
         if status.success is not None:
             yield catalogue.COLLECTOR_SUCCESS, (source,), status.success

@@ -1,11 +1,11 @@
 """What one group has in flight on one rank."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(msgspec.Struct, frozen=True):
     """``completed`` is None where it cannot be told."""
 
     in_flight: int = 0

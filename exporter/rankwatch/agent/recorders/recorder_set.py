@@ -1,6 +1,5 @@
 """All of one worker's recorders. It is given replies, and sends no request itself."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
@@ -133,16 +132,17 @@ class RecorderSet:
         for recorder in self.of_group(group):
             found = recorder.in_flight.activity(group.name, now, self.progress_at)
             if found and not (recorder.has_status and recorder.keeps_status):
-                found = dataclasses.replace(found, completed=None)
+                found = msgspec.structs.replace(found, completed=None)
             parts[recorder.backend] = found
         return combine(parts)
 
     @property
     def progress_at(self) -> float:
-        return max(recorder.in_flight.progress_at for recorder in self)
+        return max([one.in_flight.progress_at for one in self.by_backend.values()])
 
     def without_progress(self, now: float) -> float | None:
-        return min((recorder.in_flight.without_progress(now) for recorder in self), default=None)
+        still = [one.in_flight.without_progress(now) for one in self.by_backend.values()]
+        return min(still) if still else None
 
     @property
     def uses_gpu(self) -> bool:

@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+import msgspec
 
 from rankwatch import runtime
 from rankwatch.agent.sources.base import Source
@@ -17,8 +18,7 @@ OVERDUE = 2.0
 """A read that has gone unanswered for this long counts as failed, unless its interval is longer."""
 
 
-@dataclass(frozen=True)
-class ReadStatus:
+class ReadStatus(msgspec.Struct, frozen=True):
     """How the latest read went. ``success`` is None before the first."""
 
     supported: bool = True

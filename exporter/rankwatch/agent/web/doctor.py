@@ -109,6 +109,6 @@ def _of_worker(worker: Worker) -> Iterator[Check]:
         yield Check("stragglers", "note", f"no score, because {score}")
     elif score is not None:
         yield Check("stragglers", "ok", "scored")
-    for source, status in view.reads.items():
+    for source, status in view.reads().items():
         if status.success is False and (recorders or source != COLLECTIVES):
             yield Check("collectors", "problem", f"{source} cannot be read", "see the agent's log")

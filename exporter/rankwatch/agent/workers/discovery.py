@@ -23,7 +23,7 @@ from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
 
-# A worker that makes progress is also polled with every heartbeat, so it needs fewer polls here.
+# A worker that makes progress is polled in every second tick.
 _POLL_EVERY = 0.375
 
 
@@ -86,6 +86,8 @@ class Discovery:
         """The journals stay, for the next agent."""
         for worker in list(self.workers.values()):
             self._release(worker)
+        for launcher in self.launchers.values():
+            launcher.journal.close()
         self._reads.cancel()
         self.evidence.close()
         await self._stops.wait()

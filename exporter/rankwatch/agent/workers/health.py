@@ -1,7 +1,8 @@
 """A live worker's state, from its waits and from whether its process responds."""
 
-import dataclasses
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from rankwatch.agent.transport.worker_client import WorkerClient
 from rankwatch.agent.workers.view import Condition, Phase, Progress
@@ -47,7 +48,7 @@ class Health:
         is_working: bool | None,
     ) -> Condition:
         if self.fault:
-            found = dataclasses.replace(self.fault, seconds=now - self._fault_since)
+            found = replace(self.fault, seconds=now - self._fault_since)
         else:
             found = _by_waits(progress, is_working) if has_joined else Condition(State.INITIALIZING)
         for phase in phases:

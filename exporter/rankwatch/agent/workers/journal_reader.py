@@ -96,6 +96,12 @@ class JournalReader:
             return True
         return bool(socket and self.process and self.process.has_lost_socket(*socket))
 
+    def has_news(self) -> bool:
+        """Whether it has written something that the next poll will return."""
+        if not self._file.closed:
+            self._unread += self._read()
+        return bool(self._unread) or self._is_continued
+
     def poll(self) -> list[journal.Event]:
         """Check on the process, and return what it has written since the last poll."""
         if self._file.closed:
@@ -116,7 +122,10 @@ class JournalReader:
         return events
 
     def _read(self) -> list[journal.Event]:
-        events, self._partial = journal.read_events(self._partial + self._latest.read())
+        # Most polls find nothing, and reading to the end takes three system calls to say so.
+        if not (first := self._latest.read(1)):
+            return []
+        events, self._partial = journal.read_events(self._partial + first + self._latest.read())
         self._is_continued |= _pop_continued(events)
         return events
 

@@ -3,8 +3,9 @@
 import functools
 import math
 import time
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+
+import msgspec
 
 from rankwatch.agent.recorders.activity import Activity
 from rankwatch.agent.recorders.op_totals import OpTotals
@@ -25,8 +26,7 @@ _QUIET = 3.0
 _NEARLY = 0.9
 
 
-@dataclass(frozen=True)
-class GroupView:
+class GroupView(msgspec.Struct, frozen=True):
     group: Group
     activity: Activity | None
     stuck_after: float
@@ -52,8 +52,7 @@ class GroupView:
         return self.activity.oldest if self.activity else 0.0
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(msgspec.Struct, frozen=True):
     """Without a ``group``, it is the wait in ``init_process_group`` or an unrecorded one."""
 
     seconds: float
@@ -65,8 +64,7 @@ class Wait:
         return self.seconds / self.threshold
 
 
-@dataclass(frozen=True)
-class Phase:
+class Phase(msgspec.Struct, frozen=True):
     name: str
     source: str
     remaining: float | None = None
@@ -76,8 +74,7 @@ class Phase:
         return self.remaining is not None and self.remaining < 0
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(msgspec.Struct, frozen=True):
     state: State
     detail: str = ""
     reason: Reason | None = None
@@ -88,8 +85,7 @@ class Condition:
         return self.reason is None and self.state is not State.FAILED
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(msgspec.Struct, frozen=True):
     """Whether a worker makes progress, and what it waits in. It is empty for one that has ended."""
 
     stuck_after: float
@@ -160,8 +156,7 @@ class Progress:
         return min(_QUIET, self.stuck_after / 2)
 
 
-@dataclass(frozen=True)
-class WorkerView:
+class WorkerView(msgspec.Struct, frozen=True, dict=True):
     info: WorkerInfo
     has_joined: bool
     has_ended: bool
@@ -186,7 +181,8 @@ class WorkerView:
     """The scopes of the expired timers for which it is being killed."""
     incident: str | None
     sources: Sequence[WorkerSource]
-    reads: Mapping[str, ReadStatus]
+    reads: Callable[[], Mapping[str, ReadStatus]]
+    """Worked out when asked for, since most views are made for a loop that does not need them."""
     signs: tuple[str, ...] = ()
     """What the host reports that could explain why this worker has stopped or died."""
 

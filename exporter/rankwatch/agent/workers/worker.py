@@ -1,7 +1,6 @@
 """One worker's state. Only this class changes it: from its journal, and from what is read."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import time
@@ -19,7 +18,7 @@ from rankwatch.agent.recorders.requests import Request
 from rankwatch.agent.scheduling import Tasks
 from rankwatch.agent.sources.base import HostSource, WorkerSource
 from rankwatch.agent.sources.host import HostEvidence
-from rankwatch.agent.sources.poller import Poller
+from rankwatch.agent.sources.poller import Poller, ReadStatus
 from rankwatch.agent.sources.stacks.source_files import SourceFiles
 from rankwatch.agent.transport.channels import Unavailable
 from rankwatch.agent.transport.worker_client import WorkerClient
@@ -238,7 +237,7 @@ class Worker:
             timer=self._deadlines.fatal_scopes,
             incident=self.incident,
             sources=self._sampler.poller.sources,
-            reads={} if outcome else self._host_sources.statuses() | self._sampler.statuses(),
+            reads=dict if outcome else self._read_statuses,
             signs=self.witness.signs,
         )
 
@@ -252,6 +251,9 @@ class Worker:
 
     def history(self) -> tuple[StatusSample, ...]:
         return tuple(self._history)
+
+    def _read_statuses(self) -> dict[str, ReadStatus]:
+        return self._host_sources.statuses() | self._sampler.statuses()
 
     def _progress(self, now: float) -> Progress:
         recorders, began = self._recorders, self._rendezvous_began
@@ -356,6 +358,11 @@ class Worker:
             self._history.append(view.status_sample())
             self._admit_groups(view.progress)
 
+    def _catch_up(self) -> None:
+        """Before a reply is applied. The reply may also end a fault, such as a held GIL."""
+        if self.journal.has_news() or self._health.fault:
+            self.poll()
+
     def _apply(self, events: Sequence[journal.Event]) -> None:
         info, before = self.info, self.info.identity
         for event in events:
@@ -375,7 +382,7 @@ class Worker:
     def _note_waits(self) -> None:
         if (progress := self._progress(self._running_time())).is_quiet:
             busy = [view for view in progress.groups if view.activity and view.activity.in_flight]
-            self._postmortem.note_waits(self._tracks(dataclasses.replace(progress, groups=busy)))
+            self._postmortem.note_waits(self._tracks(replace(progress, groups=busy)))
 
     def _admit_groups(self, progress: Progress) -> None:
         ranked, urgent = progress.by_urgency()
@@ -409,7 +416,7 @@ class Worker:
         return request.as_part(dump.source)
 
     def _observe(self, request: Request, dump: Dump) -> None:
-        self.poll()  # the dump may show groups that the journal has only just announced
+        self._catch_up()  # the dump may show groups that the journal has only just announced
         self._recorders.observe_reply(request, dump)
 
     async def _take_entries(self) -> None:
@@ -425,7 +432,7 @@ class Worker:
         heartbeat = await self._sampler.heartbeat(
             closely=self._samples_closely, known_functions=spent.known_functions
         )
-        self.poll()  # the probe writes its journal before it answers
+        self._catch_up()  # the probe writes its journal before it answers
         self._recorders.observe_heartbeat(heartbeat)
         header, self.user_sources = heartbeat.header, heartbeat.header.sources
         # Only a declared step is progress: an optimizer may go on in a rank that others wait for.
