@@ -108,7 +108,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["finishes", "raises", "killed", "cancelled"])
+@pytest.mark.parametrize("ending", ["finishes", "raises", "exits", "killed", "cancelled"])
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_prometheus_sees_how_a_job_ends(cluster, launch, ending):
     before = listed(cluster)
@@ -122,10 +122,10 @@ def test_prometheus_sees_how_a_job_ends(cluster, launch, ending):
         cluster.run("scancel", job.id)
     else:
         ranks[0].begin("dist.barrier()")
-        if ending == "raises":
-            ranks[1].begin("raise ValueError('nan')")
-        else:
+        if ending == "killed":
             ranks[1].signal(signal.SIGKILL)
+        else:
+            ranks[1].begin("sys.exit(1)" if ending == "exits" else "raise ValueError('nan')")
     state = job.wait()
     assert state == {"finishes": "COMPLETED", "cancelled": "CANCELLED"}.get(ending, "FAILED")
     assert listed(cluster) <= before
