@@ -2,10 +2,13 @@
 
 import asyncio
 import functools
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from concurrent.futures import Executor, Future
+from typing import Any, ParamSpec, TypeVar
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _MAX_GAP = 2.0
 
@@ -50,6 +53,28 @@ def _wake(ticks: list[asyncio.Future[None]]) -> None:
     for tick in ticks:
         if not tick.cancelled():
             tick.set_result(None)
+
+
+class _DaemonThreads(Executor):
+    """Python waits for a pool's threads at exit, so one hung read would keep the agent alive."""
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
+def in_daemon_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
+    """For work that may never return, as on a file system that hangs."""
+    return asyncio.get_running_loop().run_in_executor(_DaemonThreads(), work)
 
 
 class Tasks:

@@ -3,39 +3,20 @@
 import asyncio
 import contextlib
 import math
-import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from pathlib import Path
-from typing import Generic, ParamSpec, TypeVar
+from typing import Generic, TypeVar
 
+from rankwatch.agent.scheduling import in_daemon_thread
 from rankwatch.agent.transport.channels import Unavailable
 
 _T = TypeVar("_T")
-_P = ParamSpec("_P")
 
 ROOT = Path("/")
 """Where the kernel's log and the drivers' files are found. Tests put stand-ins elsewhere."""
 # A death's verdict is made a second after it, and a look at the host has two such stages.
 _TIMEOUT = 0.3
 _NO_ANSWER_AFTER = 2.0
-
-
-class _DaemonThreads(Executor):
-    """Python waits for a pool's threads at exit, so one hung read would keep the agent alive."""
-
-    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        future: Future[_T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except Exception as error:
-                future.set_exception(error)
-
-        future.set_running_or_notify_cancel()
-        threading.Thread(target=run, daemon=True).start()
-        return future
 
 
 class Reading(Generic[_T]):
@@ -61,7 +42,7 @@ class Reading(Generic[_T]):
         """Waits only briefly. A result that comes later is still kept."""
         if self._running is None and self._clock() - self._began >= max_age:
             self._began = self._clock()
-            self._running = asyncio.get_running_loop().run_in_executor(_DaemonThreads(), read)
+            self._running = in_daemon_thread(read)
             self._running.add_done_callback(self._finish)
         if self._running and (left := self._began + _TIMEOUT - self._clock()) > 0:
             await asyncio.wait([self._running], timeout=left)
