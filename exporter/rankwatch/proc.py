@@ -9,6 +9,7 @@ import os
 import re
 import resource
 import struct
+import time
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -362,6 +363,13 @@ def tcp_connections(pid: int) -> dict[int, TcpConnection]:
                 tries = max(int(resent, 16), int(probes))
                 found[int(inode)] = TcpConnection(here, there, tries)
     return found
+
+
+def age(pid: int) -> float:
+    """In seconds, or 0 where that cannot be read."""
+    started = _stat_fields(_read(f"/proc/{pid}/stat"))[_START : _START + 1]
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)
+    return now - int(started[0]) / os.sysconf("SC_CLK_TCK") if started else 0.0
 
 
 def first_process_start() -> str:

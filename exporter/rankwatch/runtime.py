@@ -3,7 +3,7 @@
 ::
 
     /tmp/rankwatch-<uid>/<listen address>[@<Slurm job>]/
-        agent.json, agent.log, series.sock
+        agent.json, agent.log, series.sock, .lost-time-<uid>/
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
                                     last-trace-*, expired, covered, stopped, stopping, notices,
                                     profile.json, terminated, gaps
@@ -214,6 +214,11 @@ def make_incident_dir(path: Path, group: str | None) -> None:
         _make_directory(path, private=False)
         with contextlib.suppress(OSError, ValueError):  # the first incident warns of it
             share_with_group(path, group)
+
+
+def make_private_directory(path: Path) -> None:
+    """Raises ``PermissionError`` if it is there, and others could change what it holds."""
+    _make_directory(path, private=True)
 
 
 def share_with_group(path: Path, group: str | None) -> None:

@@ -338,7 +338,7 @@ class VirtualJob:
 
     def incidents(self):
         """The folders, oldest first."""
-        return sorted(self.incident_dir.glob("*"), key=lambda path: path.stat().st_mtime_ns)
+        return sorted(self.incident_dir.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
 
     def triggers(self):
         manifests = (path / "incident.json" for path in self.incidents())

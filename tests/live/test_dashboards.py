@@ -137,7 +137,6 @@ def shows_the_hang(fleet, job):
     # A score needs 30 s of progress.
     absent = {"Lost to stragglers", "Time lost to stragglers", "Time lost to uneven work"}
     absent |= {"Stragglers", "Ranks without a score", "Time by activity"}
-    absent |= {"Goodput", "Where the time went", "Time lost"}
     if needs.torch_release() >= (2, 15):  # where entries are not read periodically
         absent.add("Data passed to collectives")
     becomes(lambda: job.empty_panels() - absent, set())
@@ -155,7 +154,7 @@ def shows_the_hang(fleet, job):
     becomes(lambda: list(map(fleet.text, ("Stuck", "Failed", "Fine"))), list("100"))
     becomes(lambda: fleet.lines("Ranks by state")["stuck"], "2")
     absent = {"Hosts blamed", "Hosts of stragglers"}
-    becomes(fleet.empty_panels, absent | {"GPU-hours lost by cause", "GPU-hours lost by job"})
+    becomes(fleet.empty_panels, absent)
     return sentence
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from prometheus_client.core import Metric as Family
 
 from rankwatch import plugins
+from rankwatch.agent import logs
 from rankwatch.agent.cluster.caller import Caller
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.metrics import events, job_metrics
@@ -16,7 +17,7 @@ from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.metrics.targets import Targets
 from rankwatch.agent.monitor.ended import EndedJob, EndedJobs
 from rankwatch.agent.monitor.job_monitor import JobMonitor
-from rankwatch.agent.scheduling import next_tick
+from rankwatch.agent.scheduling import Tasks, next_tick
 from rankwatch.agent.sinks.base import Sink, dispatch
 from rankwatch.agent.transport.certificates import Certificates
 from rankwatch.agent.workers.discovery import Discovery
@@ -50,6 +51,7 @@ class Host:
         self.past_incident_dirs: dict[Path, None] = {}
         self.sinks = [kind(self) for kind in plugins.subclasses(Sink, "rankwatch.agent.sinks")]
         self._caller = Caller(certificates)
+        self._last_saves = Tasks(logs.warn_once)
 
     @property
     def runs(self) -> dict[str, dict[int, Worker]]:
@@ -110,7 +112,7 @@ class Host:
                 discovery.drop_run(run)
         for run in self.jobs.keys() - self.runs.keys():
             monitor = self.jobs.pop(run)
-            monitor.stop()
+            self._stop(monitor)
             self.ended.add(monitor)
         notes = {run: events.stopping(monitor) for run, monitor in self.jobs.items()}
         self.targets.update(discovery.launchers.values(), discovery.workers.values(), notes)
@@ -141,8 +143,13 @@ class Host:
 
     async def close(self) -> None:
         for monitor in self.jobs.values():
-            monitor.stop()
+            self._stop(monitor)
         await self.discovery.close()
+        await self._last_saves.wait()
+
+    def _stop(self, monitor: JobMonitor) -> None:
+        monitor.stop()
+        self._last_saves.start(monitor.lost_time.close())
 
     def _was_seen(self, worker: Worker) -> bool:
         """Whether scrapers and sinks have had their chance to see how the worker ended."""

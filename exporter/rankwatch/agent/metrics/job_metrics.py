@@ -46,6 +46,10 @@ def of_job(monitor: JobMonitor, scrapers: Scrapers) -> Iterator[Sample]:
     yield from info(job)
     yield from of_leader(job.run, monitor.verdicts, job.clock())
     yield from page_metrics.of_job(monitor, scrapers)
+    if totals := monitor.lost_time.exported:
+        yield catalogue.COUNTED, (job.run, totals.since), totals.counted
+        for cause in catalogue.Loss:
+            yield catalogue.LOST, (job.run, cause.value), totals.lost.get(cause, 0.0)
     if monitor.performance.is_leader:
         yield from slowness(job.run, monitor.performance)
 

@@ -6,6 +6,8 @@ from rankwatch.agent.cluster.evictions import Evictions
 from rankwatch.agent.cluster.stopping import Stops
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.evidence.gather import Question
+from rankwatch.agent.lost_time.judgement import Judgement
+from rankwatch.agent.lost_time.loop import LostTime
 from rankwatch.agent.monitor import gaps
 from rankwatch.agent.monitor.incident_trigger import Act, Diagnosis
 from rankwatch.agent.monitor.past_pages import PastPages
@@ -30,6 +32,7 @@ class JobMonitor:
         self.incidents.add_findings = self.performance.add_to
         self.stops = Stops(job)
         self.evictions = Evictions(job)
+        self.lost_time = LostTime(job, self._judge_losses)
         self._tasks = Tasks(job.warn)
         self._tasks.repeat(self.verdicts.gaps.step, gaps.TICK)
         self._tasks.repeat(self.verdicts.step, _TICK)
@@ -40,6 +43,13 @@ class JobMonitor:
         self._tasks.repeat(self._follow_evictions, _TICK)
         self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)
         self._tasks.repeat(self._follow_performance, 4 * _TICK)
+        self._tasks.repeat(self.lost_time.step, _TICK)
+        self._tasks.repeat(self.lost_time.share, 4 * _TICK)
+
+    def _judge_losses(self) -> Judgement:
+        verdicts = self.verdicts
+        has_page, is_stalled = verdicts.pages.current is not None, verdicts.gaps.stall is not None
+        return Judgement(verdicts.verdict, has_page, is_stalled, self.performance.findings)
 
     async def _follow_performance(self) -> None:
         await self.performance.step()

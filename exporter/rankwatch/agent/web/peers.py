@@ -13,6 +13,7 @@ from rankwatch.agent.cluster.evictions import StopReport
 from rankwatch.agent.cluster.stopping import CONSENT, Order
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
+from rankwatch.agent.lost_time import loop as lost_time
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.pages import Page
 from rankwatch.agent.performance.ranking import Report
@@ -48,6 +49,8 @@ class PeerRoutes:
                 reply = True
             case "performance":
                 reply = found.performance.answer(await _body(request, Report))
+            case "lost":
+                reply = found.lost_time.answer(await _body(request, lost_time.Report))
             case "stop":
                 reply = await found.stops.obey(await _body(request, Order))
             case "roster":

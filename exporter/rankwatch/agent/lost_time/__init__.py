@@ -1,0 +1,1 @@
+"""Counting the time that a job loses, by cause."""
