@@ -16,6 +16,7 @@ from benchmarks import (
     large_jobs,
     large_rings,
     log_files,
+    lost_time,
     one_of_many,
     recovery,
     rules,
@@ -54,6 +55,8 @@ BENCHMARKS = {
     "cpu-ahead": slow_nccl_jobs.run_ahead,
     "slow-gpu": slow_nccl_jobs.run_gpu,
     "healthy-jobs": healthy_jobs.run,
+    "lost-time": lost_time.run,
+    "lost-time-steady": lost_time.run_steady,
     "straggler": straggler.run,
     "busy-and-healthy": straggler.run_healthy,
 }
