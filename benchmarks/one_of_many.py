@@ -13,8 +13,8 @@ from tests.harness.large_rank import LAYOUTS, LargeRank, missing_features, start
 from tests.harness.site import PYTHON
 from tests.harness.waiting import until
 
-SIZES = 8, 16_384
-ROUNDS = 5
+SIZES = [int(size) for size in os.environ.get("SIZES", "8 16384").split()]
+ROUNDS = int(os.environ.get("START_ROUNDS", "5"))
 WINDOW = float(os.environ.get("CPU_WINDOW", "60"))
 HAS_RECORDER = "import torch.distributed as d; d.distributed_c10d._FR_SELF_RECORDING_BACKENDS"
 # The most CPU time that the probe's thread got between two turns of a loop that wants the GIL.
@@ -59,22 +59,22 @@ def training(site, layout, size):
     for one in (rank, peer):
         one.puppet.do("for _ in range(700): step()")  # fills the ring
     peer.puppet.begin("train(1e6)")
-    rank.puppet.begin(f"train({WINDOW + 10})")
-    until(lambda: site.metrics().select("torch_collectives_completed_total"))
-    time.sleep(5)
+    rank.puppet.begin("while not Path(f'stop-{os.getpid()}').exists(): train(1)")
+    began = time.monotonic()
+    until(lambda: not missing_features(site.metrics()), 300, every=1)
+    yield Figure(
+        f"{what}: steps, time by activity and a score after", time.monotonic() - began, "s"
+    )
     began, before = time.monotonic(), our_cpu_seconds(rank.puppet.pid)
     while time.monotonic() - began < WINDOW:
         metrics = site.metrics()
         time.sleep(1)
     share = 100 * (our_cpu_seconds(rank.puppet.pid) - before) / (time.monotonic() - began)
+    (site.directory / f"stop-{rank.puppet.pid}").touch()
     rank.puppet.finish()
     yield Figure(f"{what}: probe and server", share, "% of a core", 0.15)
     hold = rank.puppet.do("next_step = 0" + MAX_GIL_HOLD)
     yield Figure(f"{what}: longest hold of the GIL", 1000 * hold, "ms", 2)
     own = [sample for sample in metrics.samples if sample.labels.get("rank") == "0"]
     yield Figure(f"{what}: series", len(own), "series", 150)
-    missing = missing_features(metrics)
-    yield Figure(
-        f"{what}: missing of steps, time by activity and score {missing}", len(missing), "", 0
-    )
     site.kill_all()

@@ -27,7 +27,8 @@ def test_it_has_steps_time_by_activity_and_a_score(site, layout):
     for rank in start_two(site, layout, 16_384):
         rank.puppet.begin("train(1e6)")
     until(site.is_up)
-    until(lambda: not missing_features(site.metrics()), 90, every=1)
+    # With two ranks to a host the job has 8,192 agents, so each reports only every 82 s.
+    until(lambda: not missing_features(site.metrics()), 200, every=1)
 
 
 def sizes(site):
