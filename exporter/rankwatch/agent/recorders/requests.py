@@ -21,8 +21,8 @@ _T = TypeVar("_T")
 # For each entry, torch needs 0.03 ms and, with 16 frames, 0.1 ms. These leave room for deeper
 # stacks, and for a host that has more ranks than cores.
 _SECONDS_PER_ENTRY, _SECONDS_WITH_FRAMES = 0.0002, 0.001
-# As JSON, that many entries are 2 MB.
-_LARGE = 4000
+# As JSON, that many entries are 0.5 MB, and all of a host's ranks may send theirs at once.
+_LARGE = 1000
 
 
 class Read(Enum):
