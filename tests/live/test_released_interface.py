@@ -174,7 +174,7 @@ def test_the_calls_of_a_released_agent(job, verb):
 
 def test_a_released_agent_can_narrow_a_question_and_set_its_deadline(job):
     assert call(job, "ask", BODIES["ask"] | {"ranks": "1"})["found"] == {}
-    hurried = {"question": "time-spent", "ranks": "0", "deadline": 0.001}
+    hurried = {"question": "stacks-subprocesses", "ranks": "0", "deadline": 0.001}
     becomes(lambda: call(job, "ask", hurried)["errors"], {0: "no answer within 0.001 s"})
 
 

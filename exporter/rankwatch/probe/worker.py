@@ -368,6 +368,7 @@ class Worker:
             "steps": progress.steps,
             "stepped_at": progress.stepped_at,
             "sources": sources.names(),
+            "held_up": 0.0,  # of samples of the status, which an agent of 0.1.0 gets no more
             **counts,
         }
         return header, {name: _without_members(data) for name, data in status.items()}

@@ -97,7 +97,11 @@ async def _wait_counters(worker: Worker) -> dict[str, WaitCounter]:
 
 
 async def _time_spent(worker: Worker) -> list[tuple[Site, float]]:
-    return worker.time_spent.stretches.by_site()
+    """A rank that has made no whole steps is where its stack is."""
+    if shares := worker.time_spent.stretches.by_site():
+        return shares
+    site = (await _snapshot_with_stack(worker)).site
+    return [(site, 1.0)] if site else []
 
 
 async def _details(worker: Worker) -> WorkerDetails:

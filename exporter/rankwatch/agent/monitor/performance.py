@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
-from rankwatch.agent.performance import slow_gpus
+from rankwatch.agent.performance import released_ranking, slow_gpus
 from rankwatch.agent.performance.close_sampling import SHORTEST_SURVEYED_STEP
 from rankwatch.agent.performance.norm import Norm
 from rankwatch.agent.performance.ranking import (
@@ -47,7 +47,7 @@ class PerformanceLoop:
         """Whether this agent has made the findings, and so exports them."""
         self.norm = Norm()
         self._job = job
-        self._ranker = Ranker()
+        self._ranker, self._released_ranker = Ranker(), released_ranking.Ranker()
         self._hot_spots: dict[int, tuple[HotSpot, ...]] = {}
         self._reported_steps: dict[int, int] = {}
         self._known_durations: dict[int, int] = {}
@@ -78,6 +78,9 @@ class PerformanceLoop:
     def answer(self, report: Report) -> Reply:
         reply = self._ranker.add(report, self._job.clock(), max_age=2.5 * self._interval())
         return replace(reply, findings=self.findings)
+
+    def answer_released(self, report: released_ranking.Report) -> released_ranking.Ranking:
+        return self._released_ranker.add(report, self._job.clock(), max_age=2.5 * self._interval())
 
     async def step(self) -> None:
         job = self._job

@@ -16,6 +16,7 @@ from rankwatch.agent.host import Host
 from rankwatch.agent.lost_time import loop as lost_time
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.pages import Page
+from rankwatch.agent.performance import released_ranking
 from rankwatch.agent.performance.ranking import Report
 from rankwatch.agent.web import queries
 from rankwatch.records.snapshot import Snapshot
@@ -49,6 +50,9 @@ class PeerRoutes:
                 reply = True
             case "performance":
                 reply = found.performance.answer(await _body(request, Report))
+            case "pace":
+                report = await _body(request, released_ranking.Report)
+                reply = found.performance.answer_released(report)
             case "lost":
                 reply = found.lost_time.answer(await _body(request, lost_time.Report))
             case "stop":
