@@ -88,11 +88,8 @@ def test_the_traces_of_a_host_are_not_all_parsed_at_once(site, host, on_loop, mo
     together(ranks, FILL_THE_RING)
     workers = workers_of(host, ranks)
 
-    # From 2.15, torch's server gives only the unfinished entries.
-    depth = traces.Depth.PLAIN if needs.torch_release() < (2, 15) else traces.Depth.BEST
-
     async def take_all():
-        return await asyncio.gather(*(traces.take(worker, depth) for worker in workers))
+        return await asyncio.gather(*(traces.take(worker) for worker in workers))
 
     taken = on_loop(take_all())
     assert len(counts) >= 4

@@ -50,15 +50,17 @@ def test_a_scrape_has_the_series_that_users_depend_on(site, ranks):
         metrics = site.get("/metrics?rank=0").text
         metrics = re.sub(r'(host|torch_version|version)="[^"]*"', r'\1="*"', metrics)
         lines = [x if x.startswith("#") else x.rpartition(" ")[0] for x in metrics.splitlines()]
+        # These depend on the machine, or on how long the job has trained.
         others = re.compile(
-            r"(# \w+ )?(process|torch_job|torch_worker_straggler|rankwatch_learned)_|"
+            r"(# \w+ )?(process|torch_job|rankwatch_learned)_|"
+            r"(# \w+ )?torch_worker_(straggler|unscored|steps?)_|"
             r'.*counter="(?!mine")'
         )
         return "".join(f"{line}\n" for line in lines if not others.match(line))
 
     golden = ROOT / "tests/data/metrics.txt"
     if os.environ.get("UPDATE_GOLDEN"):
-        late = ('counter="mine"', "torch_collective_ops_total", "torch_collective_wait_seconds")
+        late = 'counter="mine"', "_ops_total", "collective_wait_seconds", 'activity="', '"running"}'
         until(lambda: all(part in shape() for part in late))
         golden.write_text(shape())
     becomes(shape, golden.read_text())
@@ -186,7 +188,12 @@ def test_what_this_torch_lacks_is_missing_and_not_zero(site, ranks):
         "wait_counters": release >= (2, 10),
         "backend_health": release >= (2, 15),
     }
-    becomes(lambda: site.metrics().by("collector", "rankwatch_collector_supported", rank=0), has)
+
+    def supported():
+        found = site.metrics().by("collector", "rankwatch_collector_supported", rank=0)
+        return {name: found[name] for name in found.keys() - {"straggler"}}  # any torch has it
+
+    becomes(supported, has)
     working = {name: 1 for name in has if has[name]}
     becomes(lambda: site.metrics().by("collector", "rankwatch_collector_success", rank=0), working)
     assert bool(site.metrics().select("torch_wait_active")) == has["wait_counters"]

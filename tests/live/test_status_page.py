@@ -131,7 +131,7 @@ def check_the_hang(site, page):
     found = site.verdict()
     assert page.inner_text("h1") == found["summary"]
     assert page.inner_text("#advice").startswith(found["advice"])
-    assert list(facts(page)) == ["stuck for", "torch times out in"]
+    assert list(facts(page)) == ["stuck for", "torch times out in", "step"]
     cells = page.locator("#grid i")
     classes = [cell.get_attribute("class") for cell in cells.all()]
     assert classes == ["stuck", "stuck", "idle culprit", "stuck"]
