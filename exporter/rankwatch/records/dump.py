@@ -86,6 +86,9 @@ class Entry(msgspec.Struct, gc=False):
         return self.process_group[1] if len(self.process_group) > 1 else ""
 
 
+_ENTRIES: Any = tuple[Entry, ...] | None
+
+
 class _Config(msgspec.Struct):
     desc: Name = ""
     ranks: str | tuple[int, ...] = ()
@@ -146,7 +149,9 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
     It is spared the checks that stand in for those limits, which take as long as unpickling.
     """
     try:
-        raw, may_share = decode(data, is_confined)
+        text = without_byte_order_mark(data)
+        is_object = text[:64].lstrip().startswith(b"{")
+        raw, may_share = (_decode_object(text), False) if is_object else decode(text, is_confined)
         if not isinstance(raw, dict) or not raw.keys() & {"entries", "pg_status", "pg_config"}:
             raise ValueError("it has neither entries nor process groups")
         _check_extent(_with_one_entry(raw) if is_confined else raw, len(data), may_share)
@@ -177,6 +182,15 @@ def decode(data: bytes, is_confined: bool = False) -> tuple[Any, bool]:
         raw, may_share = pickles.load_confined(data) if is_confined else pickles.load(data), True
     # The first format was the entries alone.
     return {"entries": raw} if isinstance(raw, list) and raw else raw, may_share
+
+
+def _decode_object(text: bytes) -> dict[str, Any]:
+    """Its entries are never made into dictionaries, which takes a third of the time."""
+    parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    return {
+        key: msgspec.json.decode(part, type=_ENTRIES if key == "entries" else Any, strict=False)
+        for key, part in parts.items()
+    }
 
 
 def without_byte_order_mark(data: bytes) -> bytes:
