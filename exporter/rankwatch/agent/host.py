@@ -16,7 +16,7 @@ from rankwatch.agent.metrics.exposition import Collect, Exposition
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.metrics.targets import Targets
 from rankwatch.agent.monitor.ended import EndedJob, EndedJobs
-from rankwatch.agent.monitor.job_monitor import JobMonitor
+from rankwatch.agent.monitor.job_monitor import TICK, JobMonitor
 from rankwatch.agent.scheduling import Tasks, next_tick
 from rankwatch.agent.sinks.base import Sink, dispatch
 from rankwatch.agent.transport.certificates import Certificates
@@ -29,7 +29,6 @@ from rankwatch.catalogue import Event
 from rankwatch.records.journal import Settings
 from rankwatch.runtime import LAST_SCRAPE_AFTER_STOP, AgentDir
 
-_TICK = 0.25
 _SIGNALLED_WITHIN = 0.5
 _LEAVING_TAKES = 2.0
 
@@ -92,7 +91,7 @@ class Host:
             self.refresh()
             if until_empty and not self.discovery.workers and not self.discovery.launchers:
                 return
-            await next_tick(_TICK)
+            await next_tick(min((monitor.tick() for monitor in self.jobs.values()), default=TICK))
 
     def refresh(self) -> None:
         discovery = self.discovery
@@ -134,7 +133,7 @@ class Host:
             is_cancelled = Event.CANCELLED in map(events.current, self.jobs.values())
             if not self.jobs or (waited > _SIGNALLED_WITHIN and not is_cancelled):
                 return
-            await next_tick(_TICK)
+            await next_tick(TICK)
 
     async def prepare_to_leave(self) -> None:
         await self.targets.close()  # first, since a scheduler's SIGKILL may follow soon
@@ -174,7 +173,7 @@ class Host:
             # As the grace period runs out, a scrape that showed it being stopped has to do.
             stopped_for = time.monotonic() - stop_at
             if LAST_SCRAPE_AFTER_STOP - _LEAVING_TAKES < stopped_for < MAX_LAST_STEPS_TIME:
-                since = now - stopped_for + 2 * _TICK
+                since = now - stopped_for + 2 * TICK
         return self.scrapers.have_seen(
             info.run, info.rank, since=since, times=times, now=now, periodic_only=is_cancelled
         )

@@ -93,14 +93,16 @@ class Tasks:
         task.add_done_callback(self._finish)
         return task
 
-    def repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
+    def repeat(
+        self, step: Callable[[], Awaitable[None]], interval: float | Callable[[], float]
+    ) -> None:
         async def loop() -> None:
             while True:
                 try:
                     await step()
                 except Exception as error:
                     self._warn(f"{step.__qualname__} failed: {error!r}")
-                await next_tick(interval)
+                await next_tick(interval() if callable(interval) else interval)
 
         self.start(loop())
 

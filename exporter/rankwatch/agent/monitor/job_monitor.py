@@ -20,7 +20,7 @@ from rankwatch.diagnosis import calm
 from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
-_TICK = 0.25
+TICK, _TICK_WHILE_TRAINING = 0.25, 0.5
 
 
 class JobMonitor:
@@ -33,18 +33,23 @@ class JobMonitor:
         self.stops = Stops(job)
         self.evictions = Evictions(job)
         self.lost_time = LostTime(job, self._judge_losses)
+        self._is_training = False
         self._tasks = Tasks(job.warn)
         self._tasks.repeat(self.verdicts.gaps.step, gaps.TICK)
-        self._tasks.repeat(self.verdicts.step, _TICK)
-        self._tasks.repeat(self.verdicts.keep_page, _TICK)
-        self._tasks.repeat(PastPages(job, self.verdicts.pages).step, 2 * _TICK)
-        self._tasks.repeat(self.incidents.step, _TICK)
-        self._tasks.repeat(self.stops.step, _TICK)
-        self._tasks.repeat(self._follow_evictions, _TICK)
-        self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * _TICK)
-        self._tasks.repeat(self._follow_performance, 4 * _TICK)
-        self._tasks.repeat(self.lost_time.step, _TICK)
-        self._tasks.repeat(self.lost_time.share, 4 * _TICK)
+        self._tasks.repeat(self.verdicts.step, self.tick)
+        self._tasks.repeat(self.verdicts.keep_page, self.tick)
+        self._tasks.repeat(PastPages(job, self.verdicts.pages).step, 2 * TICK)
+        self._tasks.repeat(self.incidents.step, self.tick)
+        self._tasks.repeat(self.stops.step, self.tick)
+        self._tasks.repeat(self._follow_evictions, self.tick)
+        self._tasks.repeat(lambda: job.roster.maintain(job.workers, job.world_size), 2 * TICK)
+        self._tasks.repeat(self._follow_performance, 4 * TICK)
+        self._tasks.repeat(self.lost_time.step, self.tick)
+        self._tasks.repeat(self.lost_time.share, 4 * TICK)
+
+    def tick(self) -> float:
+        """How often the job needs to be looked at. Waking is much of what the agent costs."""
+        return _TICK_WHILE_TRAINING if self._is_training else TICK
 
     def _judge_losses(self) -> Judgement:
         verdicts = self.verdicts
@@ -64,6 +69,7 @@ class JobMonitor:
 
     def update(self, workers: dict[int, Worker]) -> None:
         """After a restart the job keeps its old workers until their failure has been saved."""
+        self._is_training = all(w.is_progressing and not w.has_ended for w in workers.values())
         verdicts = self.verdicts
         replaced = [w for rank, w in self.job.workers.items() if workers.get(rank) is not w]
         if any(w.failure and (verdicts.is_busy or not verdicts.has_explained(w)) for w in replaced):

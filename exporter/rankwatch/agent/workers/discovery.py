@@ -23,7 +23,7 @@ from rankwatch.agent.workers.worker import Worker
 from rankwatch.records import RecordError
 from rankwatch.records.journal import Settings
 
-# A worker that makes progress is polled in every second tick.
+# A worker that makes progress is polled twice a second, also while others need more.
 _POLL_EVERY = 0.375
 
 
