@@ -68,6 +68,14 @@ def test_loss_that_moves_from_rank_to_rank_is_uneven_work_and_blames_nobody(star
     assert job.hosts[0].metrics().value("torch_job_uneven_work_ratio") == found["uneven_work"]
 
 
+@pytest.mark.parametrize("seconds", [0.9, 1.2, 2])
+def test_uneven_work_is_measured_where_twenty_seconds_hold_too_few_steps(start_job, seconds):
+    job = start_job()
+    pace(job, lambda rank, n: {"compute": 0.6 * seconds, "extra": 0.4 * seconds * (n % 4 == rank)})
+    job.run_for(20 + 30 * seconds)
+    assert verdict(job)["uneven_work"] == pytest.approx(0.3, rel=0.2)
+
+
 def test_a_job_that_slows_down_as_a_whole_says_which_share_grew(start_job):
     job = start_job()
     pace(job, lambda _, step: {"input": 0.1 * (step > 50), "compute": 0.5})

@@ -12,6 +12,8 @@ _MAX_CREDIT, _INCOME = 9.0, 0.01
 _SURVEY_EVERY, _SURVEY_FOR, _SURVEYED_STEPS = 600.0, 20.0, 2 * uneven.MIN_STEPS
 _MAX_OPEN_STEPS = 256
 SHORTEST_SURVEYED_STEP = 0.1
+# A longer step has enough samples at the usual rate. A shorter one is measured only in a survey.
+_LONG_STEP, _FEWEST_SURVEYED_STEPS = 1.5, 30
 
 
 class Allowance:
@@ -40,14 +42,14 @@ class Survey:
     def __init__(self) -> None:
         self._open: dict[int, StepWaits] = {}
         self._steps: collections.deque[StepWaits] = collections.deque(maxlen=_SURVEYED_STEPS)
-        self._began, self._held = -math.inf, 0.0
+        self._began, self._lasts, self._held = -math.inf, _SURVEY_FOR, 0.0
 
     def add(self, steps: Mapping[int, StepWaits]) -> None:
         for step, waits in steps.items():
             self._open[step] = self._open[step].merge(waits) if step in self._open else waits
 
     def is_on(self, now: float) -> bool:
-        return now - self._began < _SURVEY_FOR and len(self._steps) < _SURVEYED_STEPS
+        return now - self._began < self._lasts and len(self._steps) < _SURVEYED_STEPS
 
     def update(self, now: float, ranks: int, held: float) -> float | None:
         """``held`` is the share of time that a typical rank waits. Returns the share lost."""
@@ -55,6 +57,8 @@ class Survey:
             if waits.ranks >= ranks or len(self._open) > _MAX_OPEN_STEPS:
                 self._steps.extend([waits] * (waits.ranks >= ranks > 1))
                 del self._open[step]
+        length = sum(one.seconds / one.ranks for one in self._steps) / max(len(self._steps), 1)
+        self._lasts = max(_SURVEY_FOR, _FEWEST_SURVEYED_STEPS * length * (length < _LONG_STEP))
         has_changed = abs(held - self._held) > STRAGGLER_THRESHOLD
         is_due = now - self._began >= (3 * _SURVEY_FOR if has_changed else _SURVEY_EVERY)
         if is_due and (has_changed or held > STRAGGLER_THRESHOLD):
