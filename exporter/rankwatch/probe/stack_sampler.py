@@ -89,33 +89,35 @@ class StackSampler:
         with introspection.without_garbage_collection():
             frames = sys._current_frames()
             innermost = frames.pop(thread.ident or 0)
-            is_in_torch = "/torch/" in innermost.f_code.co_filename
+            file = innermost.f_code.co_filename
             stacks = [self._numbered(innermost)]
             if _may_await_thread(innermost):
                 del frames[threading.get_ident()]
                 stacks += map(self._numbered, list(frames.values())[:_MAX_HELPERS])
             del frames, innermost  # a frame keeps its tensors alive
         # A backward pass computes and waits on the same line. On a GPU it does so on other threads.
-        may_wait = is_in_torch and not cuda_api.is_in_use()
+        is_unclear = "/torch/" in file and not file.endswith("/distributed_c10d.py")
+        may_wait = is_unclear and not cuda_api.is_in_use()
         is_asleep = may_wait and proc.is_own_thread_asleep(thread.native_id or 0)
         return [now, steps, _calls() if steps is None else 0, phase, is_asleep, stacks]
 
     def _training_thread(self) -> threading.Thread:
         """The one that makes the steps, unless it is autograd's, which has no Python name."""
-        ident, alive = progress.thread or optimizer_steps.thread, threading.enumerate()
+        ident, main = progress.thread or optimizer_steps.thread, threading.main_thread()
         if ident != self._stepping:
-            named = {t.ident: t for t in alive if not t.name.startswith("Dummy")}
+            named = {t.ident: t for t in threading.enumerate() if not t.name.startswith("Dummy")}
             self._stepping, self._thread = ident, named.get(ident, self._thread)
-        return self._thread if self._thread in alive else threading.main_thread()
+        is_other = self._thread is not main and self._thread in threading.enumerate()
+        return self._thread if is_other else main
 
     def _numbered(self, innermost: FrameType) -> list[int]:
         numbers, stack = self._numbers, list[int]()
         frame: FrameType | None = innermost
         while frame and len(stack) < 2 * _MAX_DEPTH:
             function = frame.f_code.co_name, frame.f_code.co_filename
-            if function not in numbers and len(numbers) < _MAX_FUNCTIONS:
-                numbers[function] = len(numbers)
-            stack += numbers.get(function, 0), frame.f_lineno or 0
+            if (number := numbers.get(function)) is None and len(numbers) < _MAX_FUNCTIONS:
+                number = numbers[function] = len(numbers)
+            stack += number or 0, frame.f_lineno or 0
             frame = frame.f_back
         return stack
 

@@ -463,8 +463,8 @@ def stop_profiler() -> Any:
 
 def gloo_counts() -> dict[str, int]:
     """Each Gloo group's own count of operations, including those that the recorder leaves out."""
-    found = {}
+    found, cpu = {}, torch.device("cpu")
     for group, name in live_groups().copy().items():
         with contextlib.suppress(AttributeError, RuntimeError):
-            found[name] = group._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+            found[name] = group._get_backend(cpu)._get_sequence_number_for_group()
     return found
