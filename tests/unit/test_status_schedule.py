@@ -63,7 +63,7 @@ def test_a_healthy_rank_never_looks_quiet_between_rare_reads(kind):
 
 
 def test_where_the_server_can_read_it_the_probe_does_so_only_once():
-    rank = Rank(700_000)
+    rank = Rank(140_000)
     rank.run(600, training)
     assert len(rank.by_probe) == 1
     assert 600 / 9 <= len(rank.by_server) <= 600 / 6

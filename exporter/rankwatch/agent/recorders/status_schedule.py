@@ -17,7 +17,7 @@ _COST_PER_GROUP = 0.000004
 _COST_PER_BYTE = 0.00000001
 _COST_OF_ASKING = 0.001
 _COSTLY = 0.001
-_BUDGET = 0.001  # of a core
+_BUDGET = 0.0003  # of a core
 
 # A hang is dated from the read that follows it, so its page is late by one interval at most.
 _MIN_INTERVAL, _MAX_INTERVAL = 0.75, 30.0
