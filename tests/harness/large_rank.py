@@ -29,7 +29,10 @@ def train(seconds):
         step()
         time.sleep(0.1)
 """
+# A full collection takes a quarter of a second, and would fall into one of two runs by chance.
 _SET_UP = """
+import gc
+gc.collect()
 began = clock()
 if {is_watched}:
     import rankwatch
