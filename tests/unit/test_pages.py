@@ -350,6 +350,18 @@ def test_a_page_waits_until_prometheus_can_know_the_pod_that_it_names(watch, mon
     assert page.labels["pod_key"] == info.labels["pod_key"] != ""
 
 
+def test_a_pod_that_fails_young_stays_until_its_delayed_page_is_scraped(watch, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes.invalid")
+    job, watcher = watch(interval=2)
+    job.ranks[1].kill(signal.SIGKILL)
+    job.run_for(0.1)
+    for rank in (0, 2, 3):
+        job.ranks[rank].raise_error("RuntimeError", lost_peer=True)
+    job.hosts[0].launcher.is_alive = False
+    job.seconds_until(lambda: not job.hosts[0].agent.jobs)
+    assert len(watcher.pages) == 1
+
+
 def test_a_hang_that_ends_in_a_failure_is_still_one_page(watch):
     job, watcher = watch(interval=1)
     job.ranks[2].trains = False

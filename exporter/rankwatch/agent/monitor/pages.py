@@ -80,12 +80,14 @@ class Pages:
         self._is_shared = self._is_loaded = self._is_of_past_attempt = False
         self._due_since = self._well_since = math.inf
         self._shows_at = self._stays_until = self._quiet_until = self._unread_at = -math.inf
+        self._refreshed_at = -math.inf
         self._saved: Page | None = None
         self._paged_ends: set[tuple[int, float]] = set()
 
     @property
     def is_delayed(self) -> bool:
-        return self.current is not None and self._job.clock() < self._shows_at
+        """Until ``refresh`` has shown it, so that the agent then waits for its scrapes."""
+        return self.current is not None and self._refreshed_at < self._shows_at
 
     def decide(self, found: Findings) -> None:
         """Called on the leader in each round."""
@@ -193,7 +195,8 @@ class Pages:
         """Call often. It follows what the monitoring systems have read."""
         if not self._is_loaded:
             self._load()
-        now, page = self._job.clock(), self.current
+        now = self._refreshed_at = self._job.clock()
+        page = self.current
         self.closed = {key: one for key, one in self.closed.items() if now - one.at < PAGE_LIMIT}
         if self._readers.are_overdue(now):
             self._unread_at = now
