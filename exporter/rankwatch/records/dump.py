@@ -185,7 +185,7 @@ def decode(data: bytes, is_confined: bool = False) -> tuple[Any, bool]:
 
 
 def _decode_object(text: bytes) -> dict[str, Any]:
-    """Its entries are never made into dictionaries, which takes a third of the time."""
+    """Its entries are never made into dictionaries, which would double the memory needed."""
     parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     return {
         key: msgspec.json.decode(part, type=_ENTRIES if key == "entries" else Any, strict=False)
