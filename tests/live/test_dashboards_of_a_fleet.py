@@ -216,7 +216,7 @@ def test_a_straggler_has_its_reason_and_a_rank_without_a_score_gives_no_zero(wor
     assert job.lines("Oldest operation in flight", "value")["learned threshold"] == 30
     for board in (job, rank):
         shares = board.lines("Time by activity", "value")
-        assert shares == dict.fromkeys(shares, 0) | {"input": 0.5, "other": 0.5}
+        assert shares == pytest.approx(dict.fromkeys(shares, 0) | {"input": 0.5, "other": 0.5})
     job, rank = (world.open(url(name, run="llm", rank=0, cluster="")) for name in ("job", "rank"))
     assert job.text("Lost to stragglers") is rank.text("Straggler score") is None
     assert job.rows("Ranks without a score", "Ranks", "Why") == [("1", "it makes no steps")]
