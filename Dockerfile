@@ -26,7 +26,8 @@ COPY --from=build /opt/rankwatch /opt/rankwatch
 RUN install -d -m 1777 /run/rankwatch /var/lib/rankwatch
 ENV PATH=/opt/rankwatch/bin:$PATH \
     RANKWATCH_RUNTIME_DIR=/run/rankwatch \
-    RANKWATCH_INCIDENT_DIR=/var/lib/rankwatch/incidents
+    RANKWATCH_INCIDENT_DIR=/var/lib/rankwatch/incidents \
+    RANKWATCH_LOST_TIME_DIR=/var/lib/rankwatch/lost-time
 # Any user will do, but it must be the job's.
 USER 1000:1000
 EXPOSE 29310

@@ -62,6 +62,7 @@ spec:
           env:
             - {name: RANKWATCH_RUNTIME_DIR, value: /run/rankwatch}
             - {name: RANKWATCH_INCIDENT_DIR, value: /var/lib/rankwatch/incidents}
+            - {name: RANKWATCH_LOST_TIME_DIR, value: /var/lib/rankwatch/lost-time}
           lifecycle:
             # The agent removes a worker's folder once Prometheus has seen how it ended.
             preStop:

@@ -55,6 +55,7 @@ spec:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/job-name']
             - {name: RANKWATCH_INCIDENT_DIR, value: /var/lib/rankwatch/incidents}
+            - {name: RANKWATCH_LOST_TIME_DIR, value: /var/lib/rankwatch/lost-time}
             # With `stop`, a hang fails the pods. See docs/stopping.md.
             - {name: RANKWATCH_ON_STUCK, value: report}
             # torch looks up the user's name and home, and the image may not know this user.

@@ -38,6 +38,7 @@ def start(
     incident_every: str | float | timedelta | None = None,
     incident_keep: int | None = None,
     incident_bytes: int | str | None = None,
+    lost_time_dir: str | os.PathLike[str] | None = None,
     targets_dir: str | os.PathLike[str] | None = None,
     runtime_dir: str | os.PathLike[str] | None = None,
     nccl_entries: str | None = None,

@@ -62,9 +62,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def default_incident_dir() -> Path:
+def state_dir() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "rankwatch", "incidents").absolute()
+    return Path(state, "rankwatch").absolute()
+
+
+def default_incident_dir() -> Path:
+    return state_dir() / "incidents"
 
 
 def is_loopback(host: str) -> bool:
@@ -347,6 +351,11 @@ class OptionTable(Generic[PathT]):
     )
     incident_bytes: int | None = _option(
         _size, "SIZE", "The most space for them.", f"{DEFAULT_INCIDENT_BYTES >> 30}GB"
+    )
+    lost_time_dir: PathT | None = _option(
+        _path, "DIR", "Where a job's lost time is kept for its next launch.",
+        "~/.local/state/rankwatch/lost-time",
+        docs="See [across restarts](lost-time.md#across-restarts).",
     )
     targets_dir: PathT | None = _option(
         _path, "DIR", "Where the agent lists itself for Prometheus's file discovery.",

@@ -3,7 +3,7 @@
 ::
 
     /tmp/rankwatch-<uid>/<listen address>[@<Slurm job>]/
-        agent.json, agent.log, series.sock, .lost-time-<uid>/
+        agent.json, agent.log, series.sock, totals_<uid>/
         worker-<pid>-<random>/      journal, sequel, probe.sock, torch.sock, phases, roster,
                                     last-trace-*, expired, covered, stopped, stopping, notices,
                                     profile.json, terminated, gaps

@@ -28,7 +28,7 @@ def check(archive, scratch):
             elif samples := path.read_bytes():  # a Python without the GIL sends none
                 read_samples(samples)
         planted = set(map(int, job["culprits"] or ()))
-        for incident in folder.glob("incidents/[!.]*"):
+        for incident in folder.glob("incidents/*"):
             # A dead rank leaves no trace, so the traces alone may show less than the agent saw.
             traces = [path for path in incident.glob("rank_*") if path.is_file()]
             if not traces and "-straggler-" in incident.name:

@@ -30,7 +30,9 @@ class LosingJob:
     def launch(self, *options, restarts=0):
         self._began = self._began or time.monotonic()
         port, plan, self._launchers = free_port(), json.dumps(self._attempts), []
-        options = "--run=llm", f"--incident-dir={self._hosts[0].incidents}", *options
+        first = self._hosts[0]
+        shared = f"--incident-dir={first.incidents}", f"--lost-time-dir={first.directory / 'lost'}"
+        options = "--run=llm", *shared, *options
         for index, host in enumerate(self._hosts):
             place = f"--nnodes={len(self._hosts)}", f"--node-rank={index}"
             command = torchrun(self._per_host, *place, f"--max-restarts={restarts}", port=port)

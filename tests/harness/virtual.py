@@ -291,7 +291,9 @@ class VirtualJob:
     def __init__(self, directory, patch, *, hosts=1, kind="gloo", **settings):
         self.loop, self.kind, self.done, self.processes = _Loop(), kind, 0, {}
         self.incident_dir = directory / "incidents"
-        self.settings = {"incident_dir": str(self.incident_dir), **settings}
+        self.lost_time_dir = directory / "lost-time"
+        places = {"incident_dir": str(self.incident_dir), "lost_time_dir": str(self.lost_time_dir)}
+        self.settings = places | settings
         patch.setattr(time, "monotonic", self.loop.time)
         patch.setattr(time, "time", lambda: _EPOCH + self.loop.now)
         patch.setattr(time, "time_ns", lambda: round(time.time() * 1e9))
@@ -338,7 +340,7 @@ class VirtualJob:
 
     def incidents(self):
         """The folders, oldest first."""
-        return sorted(self.incident_dir.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
+        return sorted(self.incident_dir.glob("*"), key=lambda path: path.stat().st_mtime_ns)
 
     def triggers(self):
         manifests = (path / "incident.json" for path in self.incidents())

@@ -110,7 +110,7 @@ def test_the_incidents_server_reads_the_examples_volume_and_is_no_training_pod()
         assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
         assert token["secret"]["secretName"] == secret["metadata"]["name"]
         directory = pod["spec"]["containers"][0]["command"][2]
-        assert f"RANKWATCH_INCIDENT_DIR={directory}\n" in (ROOT / "Dockerfile").read_text()
+        assert f"RANKWATCH_INCIDENT_DIR={directory}" in (ROOT / "Dockerfile").read_text().split()
 
 
 def test_the_incidents_server_asks_for_its_image():

@@ -84,4 +84,4 @@ def test_a_hang_is_diagnosed(site, launcher, source):
     assert job.our_lines("warning") == []
     until(lambda: not site.is_up())
     assert len(re.findall(CLEAN_END, site.agent_log())) == 2
-    becomes(lambda: list(site.runtime.glob("*/[!.]*-*")), [])
+    becomes(lambda: list(site.runtime.glob("*/*-*")), [])

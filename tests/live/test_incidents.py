@@ -75,7 +75,7 @@ def test_a_hang_that_ends_in_a_timeout_is_one_incident_with_the_whole_evidence(s
 
     assert site.job.wait() == 1
     until(lambda: not site.is_up())
-    assert list(site.incidents.glob("[!.]*")) == [folder]
+    assert list(site.incidents.iterdir()) == [folder]
     assert "Timed out" in read(folder, "endings.json")["0"]["exception"]
     assert "when the job then failed: rank 1 on" in diagnose(folder)["notes"][0]
     assert f"rankwatch diagnose {folder}" in site.job.output
@@ -264,7 +264,7 @@ def test_on_request_and_periodically_within_the_limit(site):
     reply = site.get("/incidents", method="POST")
     assert (reply.status, reply.json()["trigger"]) == (201, "request")
     until(lambda: (site.metrics().value("rankwatch_incidents_total", trigger="periodic") or 0) > 4)
-    kept = until(lambda: len(found := list(site.incidents.glob("[!.]*"))) == 4 and found)
+    kept = until(lambda: len(found := list(site.incidents.iterdir())) == 4 and found)
     assert {"my-notes", reply.json()["id"]} < {path.name for path in kept}
     assert diagnose(reply.json()["path"])["status"] == "healthy"
     assert site.get("/incidents", {"Origin": "http://elsewhere"}, "POST").status == 403

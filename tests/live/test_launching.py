@@ -38,7 +38,7 @@ def ends_cleanly(site, ranks, *jobs):
     assert [job.wait() for job in jobs] == [0] * len(jobs)
     assert not any(job.our_lines("warning") for job in jobs)
     until(lambda: not site.is_up())
-    becomes(lambda: list(site.runtime.glob("*/[!.]*-*")), [])
+    becomes(lambda: list(site.runtime.glob("*/*-*")), [])
 
 
 def test_torchrun_exports_its_workers_and_none_of_their_helpers(site):

@@ -51,14 +51,14 @@ def seconds_by_cause(board, title):
 
 
 @pytest.mark.parametrize("disk", [hosts.small_disk, hosts.hung_mount])
-def test_counting_goes_on_and_the_agent_leaves_if_the_incidents_disk_is_full_or_hangs(site, disk):
+def test_counting_goes_on_and_the_agent_leaves_if_the_shared_disk_is_full_or_hangs(site, disk):
     with disk(site.incidents) as enter:
         if disk is hosts.small_disk:
             site.start([*enter, "dd", "if=/dev/zero", f"of={site.incidents}/big"]).wait()
-        unused = f"--incident-dir={site.directory / 'unused'}"  # the job's directory holds
+        unused = f"--lost-time-dir={site.directory / 'unused'}"  # the job's directory holds
         agent = site.start([*enter, PYTHON, "-m", "rankwatch", "agent", unused])
         until(site.is_up)
-        site.run([PYTHON, PUPPET], env=alone())
+        site.run([PYTHON, PUPPET], f"--lost-time-dir={site.incidents}", env=alone())
         (rank,) = site.ranks(1)
         rank.begin(
             "import rankwatch\nwhile True: dist.barrier(); rankwatch.step(); time.sleep(0.1)"

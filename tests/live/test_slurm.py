@@ -113,7 +113,7 @@ def test_suspending_resuming_and_cancelling_the_example_are_silent(start):
     cluster.run("scancel", job.id)
     assert job.wait() == "CANCELLED"
     ends_silently(cluster, watched)
-    assert list(cluster.home("alice").glob("incidents/[!.]*")) == []
+    assert list(cluster.home("alice").glob("incidents/*")) == []
 
 
 @pytest.mark.parametrize("tracking", ["cgroup", pytest.param("linuxproc", marks=pytest.mark.slow)])

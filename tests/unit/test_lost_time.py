@@ -119,7 +119,7 @@ def test_an_agent_that_starts_again_during_a_hang_goes_on_where_the_last_left_of
     hold(job, 14)
     before = lost(host)
     host.stop_agent()
-    shutil.rmtree(job.incident_dir)
+    shutil.rmtree(job.lost_time_dir)
     hold(job, 3)
     host.start_agent()
     hold(job, 2)
@@ -210,7 +210,7 @@ def test_a_pause_on_any_host_costs_every_rank_once(start):
         ("finishes", 20, only(10, startup=2)),
     ],
 )
-def test_a_new_launch_goes_on_from_the_incident_directory(start, ending, gap, expected):
+def test_a_new_launch_goes_on_from_the_shared_directory(start, ending, gap, expected):
     job = start()
     (host,) = job.hosts
     if ending == "fails":
@@ -229,3 +229,4 @@ def test_a_new_launch_goes_on_from_the_incident_directory(start, ending, gap, ex
     host.start_agent()
     restart(job, 2)
     assert lost(host) == expected
+    assert job.incidents() == []

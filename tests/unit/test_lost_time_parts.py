@@ -64,7 +64,7 @@ def test_no_more_is_lost_than_has_passed():
 
 @pytest.fixture
 def file(tmp_path):
-    saved = TotalsFile(tmp_path, "../llm/\udcff")
+    saved = TotalsFile(tmp_path, "../llm/\udcff", tmp_path)
     saved.write(TOTALS, time.time())
     assert saved.read()[0] == TOTALS
     (saved.path,) = tmp_path.glob("*/*")
@@ -107,8 +107,12 @@ def test_a_folder_that_another_user_has_made_is_not_used(file, monkeypatch):
         file.write(TOTALS, time.time())
 
 
+def test_a_job_of_the_same_name_with_other_incidents_has_its_own_totals(file, tmp_path):
+    assert TotalsFile(tmp_path, "../llm/\udcff", tmp_path / "other").read() is None
+
+
 def test_a_run_is_forgotten_after_a_week(file, tmp_path):
-    then, recent = time.time() - KEPT_FOR - 60, TotalsFile(tmp_path, "recent")
+    then, recent = time.time() - KEPT_FOR - 60, TotalsFile(tmp_path, "recent", tmp_path)
     file.write(TOTALS, then)
     os.utime(file.path, (then, then))
     assert file.read() is None

@@ -124,6 +124,7 @@ def _rankwatch(
         "RANKWATCH_LISTEN": str(listen),
         "RANKWATCH_RUNTIME_DIR": str(directory / "runtime"),
         "RANKWATCH_INCIDENT_DIR": str(directory / "incidents"),
+        "RANKWATCH_LOST_TIME_DIR": str(directory / "lost-time"),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }

@@ -179,7 +179,7 @@ def of_ancestors(agent_dir: runtime.AgentDir) -> dict[str, dict[str, Any]]:
     """The journals of this process's ancestors, by name and nearest first."""
     found = {}
     for pid in proc.ancestors(os.getpid()):
-        for directory in agent_dir.path.glob(f"[!.]*-{pid}-*"):
+        for directory in agent_dir.path.glob(f"*-{pid}-*"):
             if runtime.journal_holder(directory) == pid:
                 found[directory.name] = latest_events(directory)
     return found

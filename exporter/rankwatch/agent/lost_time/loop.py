@@ -11,11 +11,11 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from rankwatch import runtime
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.cluster.roster import store_address
 from rankwatch.agent.lost_time.attempt import Attempt
@@ -26,6 +26,7 @@ from rankwatch.agent.lost_time.storage import TotalsFile
 from rankwatch.agent.lost_time.totals import Totals
 from rankwatch.agent.scheduling import in_daemon_thread
 from rankwatch.agent.workers.worker import Worker
+from rankwatch.options import state_dir
 
 _COUNT_EVERY, _CALL_EVERY, _SAVE_EVERY = 0.9, 1.9, 10.0
 # Rank 0's agent and those next in line call often. The rest call at these rates, all together.
@@ -156,7 +157,7 @@ class LostTime:
         job, now = self._job, self._now()
         self._counted_at, workers, judgement = now, list(job.workers.values()), self._judge()
         if self._local is None and workers:
-            self._local = TotalsFile(workers[0].journal.directory.parent, job.run)
+            self._local = TotalsFile(workers[0].journal.directory.parent, job.run, job.incident_dir)
             self._take(self._local.read())
         if living and not (self._attempt and self._attempt.includes_any(living)):
             self._attempt = Attempt(living, now)
@@ -219,7 +220,7 @@ class LostTime:
         return since >= self._job.hosts / rate * 2 * self._spread + _CALL_EVERY
 
     def _use_disk(self) -> None:
-        """With the incidents, where a launch on other hosts finds it. That disk may hang."""
+        """Where a launch on other hosts finds it. That disk may hang."""
         if not self._job.workers or (self._disk and not self._disk.done()):
             return
         if not self._has_loaded:
@@ -238,17 +239,19 @@ class LostTime:
         if saved:
             self._merge(saved[0], time.time() - saved[1])
 
+    def _shared_file(self) -> TotalsFile:
+        job = self._job
+        directory = Path(job.settings.lost_time_dir or state_dir() / "lost-time")
+        return TotalsFile(directory, job.run, job.incident_dir)
+
     async def _load(self) -> None:
-        self._take(await in_daemon_thread(TotalsFile(self._job.incident_dir, self._job.run).read))
+        self._take(await in_daemon_thread(self._shared_file().read))
         self._has_loaded = True
 
     async def _save(self, totals: Totals) -> None:
-        job, at, is_last = self._job, time.time(), not self._ranks
-        directory, group = job.incident_dir, job.settings.incident_group
+        file, at, is_last = self._shared_file(), time.time(), not self._ranks
 
         def write() -> None:
-            runtime.make_incident_dir(directory, group)
-            file = TotalsFile(directory, job.run)
             file.write(totals, at)
             if is_last:
                 file.remove_old()
@@ -256,7 +259,8 @@ class LostTime:
         try:
             await in_daemon_thread(write)
         except OSError as error:
-            job.warn(
-                f"cannot save the job's lost time in {directory} ({error.strerror}), so a launch "
-                "on other hosts would count from 0; set --incident-dir to a writable directory"
+            self._job.warn(
+                f"cannot save the job's lost time in {file.directory} ({error.strerror}), so a "
+                "launch on other hosts would count from 0; set --lost-time-dir to a writable "
+                "directory that they share"
             )

@@ -27,9 +27,11 @@ class _Saved(msgspec.Struct, frozen=True):
 class TotalsFile:
     """It is in a folder of the user's own, since users may share ``parent``."""
 
-    def __init__(self, parent: Path, run: str) -> None:
-        self.directory = parent / f".lost-time-{os.getuid()}"
-        digest = hashlib.sha256(run.encode(errors="replace")).hexdigest()[:12]
+    def __init__(self, parent: Path, run: str, incident_dir: Path) -> None:
+        """The incident directory tells apart the jobs of two projects that chose the same name."""
+        self.directory = parent / f"totals_{os.getuid()}"
+        job = f"{incident_dir}\0{run}".encode(errors="replace")
+        digest = hashlib.sha256(job).hexdigest()[:12]
         self._name = f"{slug(run)}-{digest}.json"
 
     def read(self) -> tuple[Totals, float] | None:
