@@ -90,7 +90,7 @@ def is_in_use() -> bool:
 
 
 def calls_nccl_directly() -> bool:
-    return any(name in sys.modules for name in _DIRECT_CALLERS)
+    return not sys.modules.keys().isdisjoint(_DIRECT_CALLERS)
 
 
 def note_current_device(*, unless_default: bool = False) -> None:

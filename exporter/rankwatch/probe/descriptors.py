@@ -4,13 +4,25 @@ A script may close every descriptor that it did not open itself, and its own fil
 same numbers. So each use first checks that the number still stands for the file that we opened.
 """
 
+import _socket
 import contextlib
 import errno
 import os
-import socket
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from rankwatch import proc
+
+
+class _BorrowedSocket(_socket.socket):
+    """gevent and its kind replace ``socket.socket``, with a class that would close the number."""
+
+    _accept: Callable[[], tuple[int, object]]
+
+    def __del__(self) -> None:
+        """It closes nothing, since the number may be the script's by now."""
+
+    def accept(self) -> int:
+        return self._accept()[0]
 
 
 class Descriptor:
@@ -18,30 +30,29 @@ class Descriptor:
 
     def __init__(self, number: int) -> None:
         self._number = number
+        self._socket: _BorrowedSocket | None = None
         self.identity = os.fstat(number)
 
     def fileno(self) -> int:
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(self._number), self.identity):
-                return self._number
-        self._number = -1
-        raise OSError(errno.EBADF, "the script closed a descriptor of rankwatch's")
+        if not self.is_at(self._number):
+            self._number = -1
+            raise OSError(errno.EBADF, "the script closed a descriptor of rankwatch's")
+        return self._number
 
-    def is_at(self, path: os.PathLike[str]) -> bool:
+    def is_at(self, where: os.PathLike[str] | str | int) -> bool:
         try:
-            return os.path.samestat(os.stat(path), self.identity)
+            found = os.stat(where)
         except OSError:
             return False
+        return found.st_ino == self.identity.st_ino and found.st_dev == self.identity.st_dev
 
-    @contextlib.contextmanager
-    def as_socket(self) -> Iterator[socket.socket]:
-        """Make no call on it that blocks, so that the check is always a recent one."""
-        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK  # so that Python changes no flag of it
-        borrowed = socket.socket(socket.AF_UNIX, kind, 0, self.fileno())
-        try:
-            yield borrowed
-        finally:
-            borrowed.detach()
+    def as_socket(self) -> _BorrowedSocket:
+        """Make one call on it, which does not block, so that the check is always a recent one."""
+        number = self.fileno()
+        if self._socket is None:
+            kind = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK  # so that Python changes no flag
+            self._socket = _BorrowedSocket(_socket.AF_UNIX, kind, 0, number)
+        return self._socket
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -52,7 +63,7 @@ class Descriptor:
 def find_listener(path: str) -> tuple[int, int] | None:
     """The number and the inode of the socket that torch has just bound to ``path``."""
     for number in reversed(proc.own_descriptors()):
-        with contextlib.suppress(OSError), (found := Descriptor(number)).as_socket() as candidate:
-            if candidate.getsockname() == path:
+        with contextlib.suppress(OSError):
+            if (found := Descriptor(number)).as_socket().getsockname() == path:
                 return number, found.identity.st_ino
     return None

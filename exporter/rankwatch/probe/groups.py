@@ -36,11 +36,14 @@ class GroupWatch:
         self._scanned_ns = 0
         self._recording: dict[str, str] = {}
         self._on_gpu: dict[int, str] = {}
+        self._gpu_backends: set[str] = set()
         self._without_status: set[str] = set()
         self.gate = StatusGate()
 
     def gated(self) -> set[str]:
         """Read the sequence numbers. Returns the backends whose status is best left alone now."""
+        if not self._on_gpu and not self.gate.numbers:
+            return set(self._without_status)
         numbers = {}
         with contextlib.suppress(AttributeError, RuntimeError):  # this backend has no such number
             counted = self._on_gpu.items() if len(self._on_gpu) <= _MAX_NUMBERS else ()
@@ -48,7 +51,7 @@ class GroupWatch:
             numbers = {name: torch_api.sequence_number(g) for name, g in alive if g is not None}
         self.gate.observe(numbers, time.monotonic())
         is_open = self.gate.is_open(time.monotonic())
-        return set(self._without_status) if is_open else self._gpu_backends()
+        return set(self._without_status) if is_open else set(self._gpu_backends)
 
     def read_status(self, without: Container[str] = ()) -> dict[str, bytes]:
         found = {
@@ -56,12 +59,9 @@ class GroupWatch:
             for name, kind in self._recording.items()
             if name not in without
         }
-        if on_gpu := found.keys() & self._gpu_backends():
+        if on_gpu := found.keys() & self._gpu_backends:
             self.gate.note_read(b"".join(found[name] for name in on_gpu))
         return found
-
-    def _gpu_backends(self) -> set[str]:
-        return {name for name in self._recording if name.startswith(_ON_GPU)}
 
     def gloo_counts(self) -> dict[str, int]:
         return torch_api.gloo_counts() if self._recording.get("gloo") == "gloo" else {}
@@ -135,6 +135,8 @@ class GroupWatch:
             return
         if size:
             self._recording[backend] = kind
+            if backend.startswith(_ON_GPU):
+                self._gpu_backends.add(backend)
         else:
             self._warn(
                 "recorder",

@@ -7,17 +7,17 @@ import contextlib
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from rankwatch.probe import exit_report
 
 _MAX_TASKS = 100
+_MAY_DEADLOCK = sys.version_info < (3, 12)
 
 
 def current_frames() -> dict[int, FrameType]:
-    with without_garbage_collection():
+    with WithoutGarbageCollection():
         return sys._current_frames()
 
 
@@ -38,16 +38,16 @@ def describe(thread: int) -> dict[str, object]:
     return found
 
 
-@contextlib.contextmanager
-def without_garbage_collection() -> Iterator[None]:
+class WithoutGarbageCollection:
     """Before Python 3.12, a collection while the threads are listed can deadlock the process."""
-    must_pause = sys.version_info < (3, 12) and gc.isenabled()
-    if must_pause:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if must_pause:
+
+    def __enter__(self) -> None:
+        self._has_paused = _MAY_DEADLOCK and gc.isenabled()
+        if self._has_paused:
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_paused:
             gc.enable()
 
 
@@ -59,7 +59,7 @@ def _exception(thread: int, stack: list[FrameType]) -> dict[str, object]:
     is_script = top is not None and top.f_globals.get("__name__") in ("__main__", "runpy")
     if error and is_script and top not in stack:
         return {"raised": exit_report.describe_unfinished(error)}
-    with without_garbage_collection():
+    with WithoutGarbageCollection():
         handled: Any = sys._current_exceptions().get(thread)
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     if not isinstance(error, Exception) or error.__traceback__ is None:

@@ -73,6 +73,7 @@ class Journal:
     def __init__(self, agent_dir: runtime.AgentDir, kind: str, **hello: object) -> None:
         self.name = f"{kind}-{os.getpid()}-{os.urandom(4).hex()}"
         self.directory = agent_dir.path / self.name
+        self._paths = [str(self.directory / n) for n in (runtime.JOURNAL, runtime.NEXT_JOURNAL)]
         self._agent_dir = agent_dir
         self._summary = _Summary()
         self._writing = threading.RLock()
@@ -121,7 +122,7 @@ class Journal:
         The agent follows into the next file, as after a rotation, and goes on asking about the
         old lock. An agent that starts later finds the new one.
         """
-        path, next_path = self.directory / runtime.JOURNAL, self.directory / runtime.NEXT_JOURNAL
+        path, next_path = self._paths
         with self._writing:
             has_first = self._first.is_at(path)
             has_latest = self._latest is self._first or self._latest.is_at(next_path)

@@ -51,7 +51,10 @@ def step() -> None:
 
 def phase_of(ident: int | None) -> str | None:
     """The innermost phase that a thread is in."""
-    return next((phase.name for phase, owner, _ in _active[::-1] if owner == ident), None)
+    for phase, owner, _ in _active[::-1]:
+        if owner == ident:
+            return phase.name
+    return None
 
 
 def publish_to(path: os.PathLike[str]) -> None:

@@ -23,6 +23,9 @@ Reply = tuple[dict[str, object], dict[str, bytes]]
 
 _MAX_REQUEST = 1024
 _IDLE_INTERVAL = 1.0
+_WAKES_PER_CHECK = 6
+_SEND_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 PR_SET_PTRACER = 0x59616D61
 _FAULT_SIGNALS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 
@@ -68,8 +71,7 @@ class Service:
             if not _is_ready(self._listener, select.POLLIN, _IDLE_INTERVAL):
                 continue
             with contextlib.suppress(ConnectionError, BlockingIOError):
-                with self._listener.as_socket() as listener:
-                    self._connection = Descriptor(listener.accept()[0].detach())
+                self._connection = Descriptor(self._listener.as_socket().accept())
                 with contextlib.closing(self._connection):
                     self._serve_connection(self._connection)
 
@@ -79,10 +81,10 @@ class Service:
             self._connection.close()
 
     def _serve_connection(self, connection: Descriptor) -> None:
-        with connection.as_socket() as peer:
-            _let_peer_read_stacks(peer)
-        unread = b""
-        while received := self._receive(connection):
+        _let_peer_read_stacks(connection)
+        unread, readable = b"", select.poll()
+        readable.register(connection.fileno(), select.POLLIN)
+        while received := self._receive(connection, readable.poll):
             *requests, unread = (unread + received).split(b"\n")
             for request in requests:
                 _send(connection, self._reply(request))
@@ -98,11 +100,13 @@ class Service:
             why = f"{type(error).__name__}: {error}"[:500]
             return _encode({"error": why}, {})
 
-    def _receive(self, connection: Descriptor) -> bytes:
-        while not _is_ready(connection, select.POLLIN, self._between_requests()):
-            pass
-        with connection.as_socket() as peer:
-            return peer.recv(_MAX_REQUEST, socket.MSG_DONTWAIT)
+    def _receive(self, connection: Descriptor, wait: Callable[[float], object]) -> bytes:
+        """A wait on a number that is now the script's does no harm, so it is seldom checked."""
+        wakes = 0
+        while not wait(1000 * self._between_requests()):
+            if (wakes := wakes + 1) % _WAKES_PER_CHECK == 0:
+                connection.fileno()
+        return connection.as_socket().recv(_MAX_REQUEST, socket.MSG_DONTWAIT)
 
 
 def _listen(path: str) -> Descriptor:
@@ -123,15 +127,14 @@ def _send(connection: Descriptor, data: bytes) -> None:
     unsent = memoryview(data)
     while unsent:
         try:
-            with connection.as_socket() as peer:
-                unsent = unsent[peer.send(unsent, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) :]
+            unsent = unsent[connection.as_socket().send(unsent, _SEND_FLAGS) :]
         except BlockingIOError:
             _is_ready(connection, select.POLLOUT, _IDLE_INTERVAL)
 
 
 def _encode(header: dict[str, object], parts: dict[str, bytes]) -> bytes:
     sizes = {name: len(part) for name, part in parts.items()}
-    line = json.dumps({**header, "parts": sizes}, ensure_ascii=False, allow_nan=False)
+    line = _to_json({**header, "parts": sizes})
     return b"".join([line.encode(errors="replace"), b"\n", *parts.values()])
 
 
@@ -153,10 +156,10 @@ def python_stacks() -> bytes:
     return json.dumps(threads, ensure_ascii=False).encode(errors="replace")
 
 
-def _let_peer_read_stacks(connection: socket.socket) -> None:
+def _let_peer_read_stacks(connection: Descriptor) -> None:
     """Under Yama's default, only an ancestor or a process named here may run py-spy on us."""
     with contextlib.suppress(OSError):
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        credentials = connection.as_socket().getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid = struct.unpack("3i", credentials)[0]
         if proc.ptrace_scope() == "1" and pid > 0:
             ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

@@ -6,7 +6,6 @@ thread is still on that line then, so the sample stands for every cell that has 
 ``records/samples.py`` describes what is sent.
 """
 
-import contextlib
 import itertools
 import json
 import random
@@ -23,6 +22,8 @@ _MAX_SAMPLES = _MAX_DEPTH = 256
 _MAX_FUNCTIONS, _FUNCTIONS_PER_REPLY = 20_000, 300
 _MAX_GROUPS, _MAX_HELPERS = 4, 8
 _AWAITS_THREAD = ("join", "result", "wait", "as_completed")
+_has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
+_to_json = json.JSONEncoder(check_circular=False).encode
 
 
 class StackSampler:
@@ -44,13 +45,15 @@ class StackSampler:
         now, due_at = time.monotonic(), self._due_at
         if now >= due_at:
             seconds = self._advance(now)
-            with contextlib.suppress(Exception):  # the thread has ended, or torch is shutting down
+            try:
                 self._samples.append([seconds, self._in_gc(seconds, due_at, now), *self._look(now)])
+            except Exception:  # the thread has ended, or torch is shutting down
+                return self._interval
         return max(self._due_at - now, 0.0)
 
     def drain(self, known: int, *, closely: bool) -> bytes:
         """``known`` is how many functions the agent has been sent. With none, it is a new agent."""
-        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        if not _has_gil():
             return b""  # only the GIL makes it safe to walk another thread's frames
         interval = 1 / (_CLOSE_RATE if closely else _RATE)
         if not (known and self._interval):
@@ -63,7 +66,7 @@ class StackSampler:
             functions = list(itertools.islice(self._numbers, known, known + _FUNCTIONS_PER_REPLY))
         is_counted = optimizer_steps.steps and not optimizer_steps.is_hidden
         steps = (optimizer_steps.stepped_at, optimizer_steps.steps) if is_counted else None
-        return json.dumps([known, functions, steps, samples]).encode()
+        return _to_json([known, functions, steps, samples]).encode()
 
     def _advance(self, now: float) -> float:
         """Moves on to the first sample that is not due yet. Returns the seconds that it passed."""
@@ -86,7 +89,7 @@ class StackSampler:
         if steps is None and not optimizer_steps.is_hidden:
             steps = optimizer_steps.steps or None
         phase = progress.phase_of(thread.ident)
-        with introspection.without_garbage_collection():
+        with introspection.WithoutGarbageCollection():
             frames = sys._current_frames()
             innermost = frames.pop(thread.ident or 0)
             file = innermost.f_code.co_filename
@@ -114,7 +117,8 @@ class StackSampler:
         numbers, stack = self._numbers, list[int]()
         frame: FrameType | None = innermost
         while frame and len(stack) < 2 * _MAX_DEPTH:
-            function = frame.f_code.co_name, frame.f_code.co_filename
+            code = frame.f_code
+            function = code.co_name, code.co_filename
             if (number := numbers.get(function)) is None and len(numbers) < _MAX_FUNCTIONS:
                 number = numbers[function] = len(numbers)
             stack += number or 0, frame.f_lineno or 0
@@ -134,6 +138,8 @@ def _calls() -> int:
     """A number that rises by the same amount in each step."""
     calls = cuda_api.replays
     for group in list(torch_api.live_groups())[:_MAX_GROUPS]:
-        with contextlib.suppress(AttributeError, RuntimeError):  # this backend has no such number
+        try:
             calls += torch_api.sequence_number(group)
+        except (AttributeError, RuntimeError):  # this backend has no such number
+            continue
     return calls

@@ -321,6 +321,7 @@ def dump_entries(backend: str, kind: str, *, frames: bool) -> bytes:
         return bytes(_dump_function(backend, kind)(True, frames, False))
 
 
+@functools.cache
 def _dump_function(backend: str, kind: str, suffix: str = "") -> Any:
     name = f"_dump_{backend if kind == 'device' else 'fr'}_trace{suffix}"
     function = getattr(_native(), name, None)
@@ -465,6 +466,8 @@ def gloo_counts() -> dict[str, int]:
     """Each Gloo group's own count of operations, including those that the recorder leaves out."""
     found, cpu = {}, torch.device("cpu")
     for group, name in live_groups().copy().items():
-        with contextlib.suppress(AttributeError, RuntimeError):
+        try:
             found[name] = group._get_backend(cpu)._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):
+            continue
     return found

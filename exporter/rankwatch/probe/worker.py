@@ -36,6 +36,7 @@ from rankwatch.probe.supervisor import Warn
 if TYPE_CHECKING:
     from rankwatch.probe.gpu_timing import GpuTiming
     from rankwatch.probe.groups import GroupWatch
+    from rankwatch.probe.heartbeat import Heartbeat
     from rankwatch.probe.stack_sampler import StackSampler
 
 _LOCK_TIMEOUT = 1.0
@@ -66,10 +67,7 @@ class Worker:
         self._supervise_agent = supervise_agent
         self._groups: GroupWatch | None = None
         self._world: weakref.ref[Any] | None = None
-        self._gpu: str | None = None
-        self._status: dict[str, bytes] = {}
-        self._status_since = time.monotonic()
-        self._replays = 0
+        self._heartbeat: Heartbeat | None = None
         self._status_is_costly = False
         self._check_agent_at = self._restore_at = 0.0
         self._closing = self._has_server = False
@@ -93,6 +91,7 @@ class Worker:
         self.configure(options)
         self._sigterm: SigtermTrace | None = None
         self._directory = self._open_directory()
+        self._probe_socket = str(self.journal.directory / runtime.PROBE_SOCKET)
         path = self._socket_path(runtime.PROBE_SOCKET)
         self._sampler: StackSampler | None = None
         self._service = service.Service(
@@ -158,32 +157,24 @@ class Worker:
 
     def group_created(self, *, just_now: bool) -> None:
         """Runs on the training thread, so that a rank which hangs or dies at once is known."""
-        from rankwatch.probe import cuda_api, stack_sampler, torch_api
+        from rankwatch.probe import cuda_api, heartbeat, stack_sampler, torch_api
 
         world = torch_api.default_group()
         assert self._groups
         # The probe thread holds this only for a scan of its own, which waits for nothing.
         with self._scanning:
+            self._heartbeat = self._heartbeat or heartbeat.Heartbeat(self._groups, self.journal)
             is_new = self._world is None or self._world() is not world
             if is_new:
                 self._world = weakref.ref(world)
                 self._sampler = self._sampler or stack_sampler.StackSampler()
                 position = identity.position(os.environ, world.rank(), world.size())
+                self._heartbeat.local_rank = position.local_rank
                 self.identify(position, torch_api.store_url(), joined=True)
                 self.journal.write("dump_file", path=torch_api.dump_file(position.rank))
             self._groups.scan(world_is_new=is_new and just_now, is_by_caller=just_now)
             cuda_api.note_current_device(unless_default=True)
-            self._note_gpu(is_moving=False)
-
-    def _note_gpu(self, *, is_moving: bool) -> None:
-        """A script may choose its GPU long after ``init_process_group``."""
-        from rankwatch.probe import cuda_api, torch_api
-
-        local_rank = self.position.local_rank if self.position else None
-        gpu = cuda_api.gpu_uuid(torch_api.bound_device(), local_rank, is_moving=is_moving)
-        if gpu and gpu != self._gpu:
-            self._gpu = gpu
-            self.journal.write("gpu", uuid=gpu)
+            self._heartbeat.note_gpu(is_moving=False)
 
     def end(self, how: exit_report.Exit, *, is_killed_next: bool, may_stay: bool) -> None:
         """Record how the worker ends, and keep our threads out of torch while it is torn down."""
@@ -252,23 +243,23 @@ class Worker:
 
     def _restore_files(self) -> None:
         """Undo what a cleaner of temporary files has done."""
-        directory, now = self.journal.directory, time.monotonic()
-        if self._closing or now < self._restore_at:
+        self._restore_at = time.monotonic() + _RESTORE_INTERVAL
+        if self._closing:
             return
-        self._restore_at = now + _RESTORE_INTERVAL
         with contextlib.suppress(OSError):  # such as a full disk; this is tried again
             if self.journal.restore():
                 self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
-                progress.publish_to(directory / runtime.PHASES)
+                progress.publish_to(self.journal.directory / runtime.PHASES)
             if self._timing:
                 self._timing.allow_reads()
-            if not (directory / runtime.PROBE_SOCKET).exists():
+            if not os.access(self._probe_socket, os.F_OK):
                 old, self._directory = self._directory, self._open_directory()
                 old.close()
                 self._service.listen_again(self._socket_path(runtime.PROBE_SOCKET))
 
     def _while_disconnected(self) -> None:
-        self._restore_files()
+        if time.monotonic() >= self._restore_at:
+            self._restore_files()
         with self._reading:
             # A server's threads never end, so there is a second one only for a new agent. The
             # agent that knew the first still reaches it.
@@ -284,8 +275,10 @@ class Worker:
 
     def _between_requests(self) -> float:
         """Check on an agent that has gone silent, since a stopped one keeps its connection."""
-        self._restore_files()
-        if time.monotonic() >= self._check_agent_at:
+        now = time.monotonic()
+        if now >= self._restore_at:
+            self._restore_files()
+        if now >= self._check_agent_at:
             self._check_agent()
             self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
         with self._reading:
@@ -299,12 +292,7 @@ class Worker:
                 return {"error": runtime.IS_ENDING}, {}
             match request:
                 case ["status", *how]:
-                    self._status_is_costly = "costly" in how
-                    without = {w.removeprefix("without:") for w in how if w.startswith("without:")}
-                    # Whether another profile is safe depends on when the status last moved.
-                    without = set() if profiling.is_running() else without
-                    header, parts = self._heartbeat(without, only_if_still="if-still" in how)
-                    return header, parts | self._samples(how)
+                    return self._status(how)
                 case ["entries" | "frames" as detail, backend] if self._groups:
                     dump = self._groups.read_entries(backend, frames=detail == "frames")
                     return {}, {backend: dump}
@@ -318,8 +306,9 @@ class Worker:
                 case ["profile", seconds] if self._groups:
                     path = self.journal.directory / runtime.PROFILE
                     if self._status_is_costly:
-                        self._read_status(set(), only_if_still=False)
-                    return profiling.begin(float(seconds), path, self._status_since)
+                        self._status(["costly"])
+                    moved_at = self._heartbeat.moved_at if self._heartbeat else 0.0
+                    return profiling.begin(float(seconds), path, moved_at)
                 case ["profile-outcome"]:
                     return profiling.outcome()
                 case ["introspect", thread] if self._groups:
@@ -329,58 +318,21 @@ class Worker:
                     return {}, {"stacks": service.python_stacks()}
             return {"error": f"unknown request {request}"}, {}
 
-    def _read_status(
-        self, without: set[str], *, only_if_still: bool
-    ) -> tuple[dict[str, bytes], dict[str, object]]:
-        """The recorders' status, and the fields of ``ProbeHeader`` that torch's own counts give."""
-        if not (self._groups and self._world):
-            return {}, {}
-        from rankwatch.probe import cuda_api
-
+    def _status(self, how: list[str]) -> service.Reply:
+        self._status_is_costly, without, known = "costly" in how, set(), None
+        for word in how:
+            kind, _, value = word.partition(":")
+            if kind == "functions":  # an agent of 0.1.0 asks for no samples, so none are taken
+                known = int(value)
+            # Whether another profile is safe depends on when the status last moved.
+            elif kind == "without" and not profiling.is_running():
+                without.add(value)
         with self._scanning:
-            self._groups.poll()
-            # Read first, so that status never lags these counts.
-            gloo_counts = {} if "gloo" in without else self._groups.gloo_counts()
-            gated, gate = self._groups.gated(), self._groups.gate
-            skipped = gated if only_if_still else set()
-            status = self._groups.read_status(without | skipped)
-            latest, before = self._status | status, self._status_since
-            if latest != self._status or cuda_api.replays != self._replays:
-                self._status_since = time.monotonic()
-            self._status_since = max(self._status_since, gate.moved_at)
-            self._status, self._replays = latest, cuda_api.replays
-            has_begun = any(gate.numbers.values()) or not gate.numbers
-            self._note_gpu(is_moving=has_begun and self._status_since > before)
-        return status, {
-            "gloo_counts": gloo_counts,
-            "sequence_numbers": gate.numbers,
-            "skipped": sorted(skipped),
-            "replays": self._replays,
-            "calls_nccl_directly": cuda_api.calls_nccl_directly(),
-        }
-
-    def _heartbeat(self, without: set[str], *, only_if_still: bool) -> service.Reply:
-        status, counts = self._read_status(without, only_if_still=only_if_still)
-        header: dict[str, object] = {
-            # With this, an agent that starts in the middle of a hang knows how long it has lasted.
-            "unchanged_for": time.monotonic() - self._status_since,
-            "status_sizes": {name: len(data) for name, data in status.items()},
-            "steps": progress.steps,
-            "stepped_at": progress.stepped_at,
-            "sources": sources.names(),
-            "held_up": 0.0,  # of samples of the status, which an agent of 0.1.0 gets no more
-            **counts,
-        }
-        return header, {name: _without_members(data) for name, data in status.items()}
-
-    def _samples(self, how: list[str]) -> dict[str, bytes]:
-        """An agent of 0.1.0 asks for none, and then none are taken."""
-        known = [word.removeprefix("functions:") for word in how if word.startswith("functions:")]
-        if not (known and self._sampler):
-            return {}
-        return {runtime.STACK_SAMPLES: self._sampler.drain(int(known[0]), closely="closely" in how)}
-
-
-def _without_members(status: bytes) -> bytes:
-    start = status.rfind(b'"pg_status":')
-    return b"{" + status[start:] if start > 0 else status
+            beat, only_if_still = self._heartbeat, "if-still" in how
+            header, parts = beat.read(without, only_if_still=only_if_still) if beat else ({}, {})
+        header["steps"], header["stepped_at"] = progress.steps, progress.stepped_at
+        header["sources"] = sources.names()
+        header["held_up"] = 0.0  # of samples of the status, which an agent of 0.1.0 gets no more
+        if known is not None and self._sampler:
+            parts[runtime.STACK_SAMPLES] = self._sampler.drain(known, closely="closely" in how)
+        return header, parts
