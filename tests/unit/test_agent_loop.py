@@ -28,6 +28,20 @@ def test_loops_share_a_tick_and_one_that_is_cancelled_holds_up_no_other(start_jo
     assert (half % 1, whole - half) == pytest.approx((0.5, 0.5), abs=0.01)
 
 
+def test_wait_counters_are_read_twice_as_often_once_a_rank_stands_still(start_job):
+    job = start_job()
+
+    def reads_in(seconds):
+        job.ranks[0].requests.clear()
+        job.run_for(seconds)
+        return job.ranks[0].requests.count("wait_counter_values")
+
+    assert 4 <= reads_in(20) <= 5
+    job.ranks[1].trains = False
+    assert reads_in(4) >= 1
+    assert 4 <= reads_in(10) <= 5
+
+
 def test_a_process_that_was_collected_has_no_state():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         watched = proc.Process(child.pid)

@@ -1,5 +1,8 @@
 """What a stack shows: the user's line, a wait, or a pause."""
 
+import os
+import tracemalloc
+
 import pytest
 
 from rankwatch.agent.sources.stacks.source_files import SourceFiles
@@ -159,6 +162,22 @@ def test_a_loop_that_sleeps_polls_unless_it_counts_to_an_end(tmp_path, loop, is_
     path.write_text(text)
     locations = [("rest", str(path), 1)] * in_helper + [("main", str(path), text.count("\n") + 1)]
     assert bool(SourceFiles(None).polling_loop(locations)) is is_polling
+
+
+def test_workers_share_one_copy_of_a_source_file_until_it_changes(tmp_path):
+    paths = [tmp_path / f"{rank}.py" for rank in range(8)]
+    paths[0].write_text("first = 1\n" * 100_000)
+    for path in paths[1:]:
+        path.hardlink_to(paths[0])
+    tracemalloc.start()
+    lines = {SourceFiles(None).line(("main", str(path), 5)) for path in paths}
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert lines == {"first = 1"}
+    assert kept < 2 * paths[0].stat().st_size
+    paths[0].write_text("second = 2\n")
+    os.utime(paths[0], (1, 1))
+    assert SourceFiles(None).line(("main", str(paths[3]), 1)) == "second = 2"
 
 
 @pytest.mark.parametrize(("successors", "chosen"), [((), 2), ((3,), 3)])

@@ -16,7 +16,7 @@ from rankwatch.agent.metrics.exposition import Collect, Exposition
 from rankwatch.agent.metrics.scrapers import Scrapers
 from rankwatch.agent.metrics.targets import Targets
 from rankwatch.agent.monitor.ended import EndedJob, EndedJobs
-from rankwatch.agent.monitor.job_monitor import TICK, JobMonitor
+from rankwatch.agent.monitor.job_monitor import TICK, TICK_WHILE_TRAINING, JobMonitor
 from rankwatch.agent.scheduling import Tasks, next_tick
 from rankwatch.agent.sinks.base import Sink, dispatch
 from rankwatch.agent.transport.certificates import Certificates
@@ -31,6 +31,7 @@ from rankwatch.runtime import LAST_SCRAPE_AFTER_STOP, AgentDir
 
 _SIGNALLED_WITHIN = 0.5
 _LEAVING_TAKES = 2.0
+_STOP_SHOWS_WITHIN = TICK_WHILE_TRAINING + TICK
 
 
 class Host:
@@ -173,7 +174,7 @@ class Host:
             # As the grace period runs out, a scrape that showed it being stopped has to do.
             stopped_for = time.monotonic() - stop_at
             if LAST_SCRAPE_AFTER_STOP - _LEAVING_TAKES < stopped_for < MAX_LAST_STEPS_TIME:
-                since = now - stopped_for + 2 * TICK
+                since = now - stopped_for + _STOP_SHOWS_WITHIN
         return self.scrapers.have_seen(
             info.run, info.rank, since=since, times=times, now=now, periodic_only=is_cancelled
         )

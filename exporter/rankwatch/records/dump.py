@@ -149,9 +149,7 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
     It is spared the checks that stand in for those limits, which take as long as unpickling.
     """
     try:
-        text = without_byte_order_mark(data)
-        is_object = text[:64].lstrip().startswith(b"{")
-        raw, may_share = (_decode_object(text), False) if is_object else decode(text, is_confined)
+        raw, may_share = decode(data, is_confined, with_typed_entries=True)
         if not isinstance(raw, dict) or not raw.keys() & {"entries", "pg_status", "pg_config"}:
             raise ValueError("it has neither entries nor process groups")
         _check_extent(_with_one_entry(raw) if is_confined else raw, len(data), may_share)
@@ -173,10 +171,16 @@ def read_dump(data: bytes, *, is_confined: bool = False) -> Dump:
     return Dump(body.pg_status or {}, body.entries or (), config, raw, data)
 
 
-def decode(data: bytes, is_confined: bool = False) -> tuple[Any, bool]:
+def decode(
+    data: bytes, is_confined: bool = False, *, with_typed_entries: bool = False
+) -> tuple[Any, bool]:
     """The value, unchecked, and whether its format lets it refer to one part several times."""
     data = without_byte_order_mark(data)
-    if data[:64].lstrip().startswith((b"{", b"[")):
+    first = data[:64].lstrip()[:1]
+    raw: Any
+    if first == b"{" and with_typed_entries:
+        raw, may_share = _decode_object(data), False
+    elif first in (b"{", b"["):
         raw, may_share = msgspec.json.decode(data), False
     else:
         raw, may_share = pickles.load_confined(data) if is_confined else pickles.load(data), True

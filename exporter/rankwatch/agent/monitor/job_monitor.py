@@ -20,7 +20,7 @@ from rankwatch.diagnosis import calm
 from rankwatch.diagnosis.verdict import MAX_TRACEBACKS, Status, Verdict
 from rankwatch.records.snapshot import Snapshot
 
-TICK, _TICK_WHILE_TRAINING = 0.25, 0.5
+TICK, TICK_WHILE_TRAINING = 0.25, 0.5
 
 
 class JobMonitor:
@@ -49,7 +49,7 @@ class JobMonitor:
 
     def tick(self) -> float:
         """How often the job needs to be looked at. Waking is much of what the agent costs."""
-        return _TICK_WHILE_TRAINING if self._is_training else TICK
+        return TICK_WHILE_TRAINING if self._is_training else TICK
 
     def _judge_losses(self) -> Judgement:
         verdicts = self.verdicts

@@ -10,7 +10,7 @@ from rankwatch.cardinality import CardinalityLimiter
 from rankwatch.records.replies import WaitCounter, read_wait_counters
 
 # Each request to torch's server costs the worker about as much as a heartbeat does.
-_INTERVAL = 2.0
+_INTERVAL, _INTERVAL_WHILE_TRAINING = 2.0, 4.0
 # torch never forgets a counter and reads them all each time, so more are read less often.
 _USUAL_COUNT = 200
 _MIN_EXPORTED, _MAX_EXPORTED = 8, 20
@@ -30,6 +30,13 @@ class WaitCounters(WorkerSource):
         """Those that changed most recently come last."""
         self._limiter = CardinalityLimiter(clock())
         self._exported: list[str] = []
+        self._is_training = False
+
+    def note_quiet(self, seconds: float) -> None:
+        self._is_training = seconds < _INTERVAL
+
+    def is_due(self, since_read: float) -> bool:
+        return since_read >= max(self.interval, _INTERVAL_WHILE_TRAINING * self._is_training)
 
     async def read(self) -> None:
         found = read_wait_counters(await self.worker.server.call(self.handler))

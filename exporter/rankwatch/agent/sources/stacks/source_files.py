@@ -8,6 +8,7 @@ import re
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from rankwatch.proc import Process
 from rankwatch.records.replies import Location
@@ -63,7 +64,8 @@ class SourceFiles:
         for path in [self._process.path_to(name), name] if self._process else [name]:
             with contextlib.suppress(OSError, ValueError):
                 if name.endswith(".py") and os.path.isfile(path):
-                    return _read(path, os.stat(path).st_mtime_ns)
+                    found = os.stat(path)
+                    return _read(_File(path, (found.st_dev, found.st_ino, found.st_mtime_ns)))
         return ""
 
 
@@ -79,7 +81,15 @@ def _counts_to_an_end(loop: ast.For | ast.While) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=8)
-def _read(path: str, version: int) -> str:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
+@dataclass(frozen=True)
+class _File:
+    """Each worker reaches it by a path of its own, and one copy does for all."""
+
+    path: str = field(compare=False)
+    version: tuple[int, int, int]
+
+
+@functools.lru_cache(maxsize=4)
+def _read(source: _File) -> str:
+    with open(source.path, encoding="utf-8-sig", errors="replace") as file:
         return file.read(_MAX_BYTES)
