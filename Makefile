@@ -9,7 +9,7 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 # Otherwise each start of pytest compiles its plugins and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-drill test-gpu test-slow test-unit test-matrix lint generate bench setup
+.PHONY: demo test test-cluster test-drill test-gpu test-slow test-sweeps test-unit test-matrix lint generate bench setup
 
 demo: setup
 	@$(BIN)/rankwatch demo $(ARGS)
@@ -17,7 +17,10 @@ demo: setup
 # tests/conftest.py decides the order of the files.
 test: setup
 	$(BIN)/pytest --numprocesses=5 --dist=loadfile --no-loadscope-reorder \
-		--ignore=tests/drill -m 'not slow' $(ARGS)
+		--ignore=tests/drill --ignore=tests/sweeps -m 'not slow' $(ARGS)
+
+test-sweeps: setup
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow' tests/sweeps $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses=4 --ignore=tests/drill -m slow $(ARGS)

@@ -108,6 +108,7 @@ def test_hosts_scraped_at_different_moments_page_once_and_not_for_a_checkpoint(p
     play(promtool, tmp_path, ROOT / "alerts/rankwatch.rules.yml", scenario)
 
 
+@pytest.mark.slow
 def test_customised_rules_pass_their_own_tests_and_amtool_takes_the_routing(promtool, customised):
     promtool("test", "rules", customised / "rankwatch.tests.yml")
     routes = ["config", "routes", "test", f"--config.file={customised}/alertmanager.example.yml"]

@@ -1,7 +1,6 @@
 """When an incident is saved. One hang is one incident, whatever it ends in."""
 
 import json
-import shutil
 import signal
 import subprocess
 
@@ -176,7 +175,6 @@ def test_one_that_is_asked_for_does_not_stand_in_for_the_hangs(start_job):
 
 def test_a_directory_that_cannot_be_written_costs_one_warning_and_not_the_verdict(start_job):
     job = start_job()
-    shutil.rmtree(job.incident_dir)
     job.incident_dir.write_text("a file is in the way")
     job.ranks[2].trains = False
     job.run_for(60)
