@@ -895,6 +895,7 @@ groups:
         sum by (cluster, namespace, run) (run_state:torch_worker_state:count{state="idle"})
           unless on (cluster, namespace, run) (
             run_state:torch_worker_state:count{state=~"initializing|running|stuck|failed"}
+            or last_over_time(run_state:torch_worker_state:count{state="stuck"}[2m])
             or instance_group:torch_collective_waiting_seconds:max
             or torch_worker_paused
           )

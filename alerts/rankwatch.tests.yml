@@ -710,6 +710,78 @@ tests:
     exp_samples:
     - labels: '{alertname="TorchCollectiveStuck", origin="unknown", run="llm", severity="critical"}'
       value: 1
+- name: a job is not idle because scrapes of its waiting ranks fail
+  interval: 15s
+  input_series:
+  - series: rankwatch_live_workers{instance="node:29310"}
+    values: 2+0x32 stale
+  - series: rankwatch_stuck_after_seconds{instance="node:29310", run="llm"}
+    values: 120+0x32 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 0+0x28 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="0", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="0", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 0+0x28 stale
+  - series: torch_worker_last_progress_seconds{instance="node:29310", rank="1", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_collective_oldest_in_flight_seconds{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_collectives_in_flight{group="0", instance="node:29310", rank="1", run="llm"}
+    values: 0+0x32 stale
+  - series: torch_job_info{agent="10.0.0.1:29310", host="node", instance="node:29310", run="llm"}
+    values: 1+0x32 stale
+  - series: torch_worker_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: 0+0x3 1+0x28 stale
+  - series: torch_worker_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: 0+0x3 1+0x28 stale
+  - series: torch_worker_state{instance="other:29310", rank="2", run="llm", state="stuck"}
+    values: _ _ _ _ 1+0x3 stale _ _ _ 1+0x7 stale
+  - series: rankwatch_run_live_workers{instance="node:29310", run="llm"}
+    values: 2+0x32 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="0", run="llm"}
+    values: 1+0x32 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_healthy{instance="node:29310", rank="1", run="llm"}
+    values: 1+0x32 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="running"}
+    values: 1+0x3 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="0", run="llm", state="idle"}
+    values: _ _ _ _ 1+0x28 stale
+  - series: torch_worker_current_state{instance="node:29310", rank="1", run="llm", state="idle"}
+    values: _ _ _ _ 1+0x28 stale
+  - series: rankwatch_run_live_workers{instance="other:29310", run="llm"}
+    values: _ _ _ _ 1+0x3 stale _ _ _ 1+0x7 stale
+  - series: torch_worker_healthy{instance="other:29310", rank="2", run="llm"}
+    values: _ _ _ _ 1+0x3 stale _ _ _ 1+0x7 stale
+  - series: torch_worker_current_state{instance="other:29310", rank="2", run="llm", state="stuck"}
+    values: _ _ _ _ 1+0x3 stale _ _ _ 1+0x7 stale
+  promql_expr_test:
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 60s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 120s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 180s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 240s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 300s
+    exp_samples: []
+  - expr: sum without (alertstate) (ALERTS{alertstate="firing"})
+    eval_time: 480s
+    exp_samples:
+    - labels: '{alertname="TorchJobIdle", run="llm", severity="warning"}'
+      value: 1
 - name: pages and warnings say whose job it is
   interval: 15s
   input_series:

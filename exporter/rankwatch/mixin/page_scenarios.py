@@ -97,6 +97,17 @@ class PageScenarios(Scenario):
         self.job.pages(_STUCK, 60)
         self.expect_change(60, self.job.alert(_STUCK))
 
+    def a_job_is_not_idle_because_scrapes_of_its_waiting_ranks_fail(self) -> None:
+        for rank in "01":
+            self.job.becomes(rank, "idle", 60)
+        for start, stop in [(60, 120), (180, 300)]:
+            self.job.put(
+                catalogue.WORKER_STATE, 1, start, stop, rank="2", state="stuck", instance=_OTHER
+            )
+        for at in (60, 120, 179, 240, 300):
+            self.expect(at)
+        self.expect(480, self.job.alert("TorchJobIdle", "warning"))
+
     def pages_and_warnings_say_whose_job_it_is(self) -> None:
         job = ScrapedJob(self).introduced(**_ALICE)
         job.pages(_CULPRIT, 60, 120, **_ABSENT, **_ALICE)

@@ -81,6 +81,7 @@ ALERTS = [
         sum by ({JOB}) ({STATES}{{state="idle"}})
           unless on ({JOB}) (
             {STATES}{{state=~"initializing|running|stuck|failed"}}
+            or last_over_time({STATES}{{state="stuck"}}[2m])
             or {LONGEST_WAIT}
             or {PAUSED}
           )
