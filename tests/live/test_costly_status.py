@@ -56,7 +56,6 @@ def test_after_many_groups_status_is_read_less_often_and_a_hang_is_still_named(s
     together(ranks, CHURN)
     name, _ = together(ranks, TRAIN_IN_A_NEW_GROUP)
     until(lambda: site.metrics().value("torch_collectives_completed_total", rank=0, group=name))
-    # Until a heartbeat tells it the cost, the probe also samples the status many times a second.
     until(lambda: ranks[0].do(KNOWS_THE_COST))
     ranks[0].do(COUNT_CALLS)
     until(lambda: ranks[0].do("result = calls['names']") >= 6)

@@ -4,6 +4,7 @@ import pytest
 
 from rankwatch.agent.recorders.requests import Read
 from rankwatch.agent.recorders.status_schedule import StatusSchedule
+from rankwatch.agent.workers.steps import Steps
 from rankwatch.probe.status_gate import StatusGate
 from rankwatch.records.dump import Dump, Entry, Status
 from tests.harness.recorders import activity, entry, group, observe, recorder_of, status_of
@@ -21,14 +22,19 @@ class Rank:
         self.now, self.server_answers, self._size = 0, server, size
         self._schedule = StatusSchedule({"b": self.recorder})
         self._schedule.note_thresholds([threshold])
+        self._steps = Steps()
 
-    def run(self, seconds, status):
+    def run(self, seconds, status, *, step_time=None):
         """Returns, for each sample, the time without progress and the oldest operation's age."""
         recorder, schedule, shown = self.recorder, self._schedule, []
         for _ in range(2 * seconds):
             now = self.now = self.now + 0.5
             if now % 1 and schedule.is_due_by_probe(recorder, now):
                 self._read(status(now), self.by_probe)
+            if now % 1 and step_time:
+                steps = int(now / step_time)
+                self._steps.observe_count("optimizer", steps * step_time, steps)
+                schedule.note_next_step(self._steps.next_due)
             if self.server_answers and schedule.is_due_by_server(recorder, now):
                 self._read(status(now), self.by_server)
             if recorder.next_read(now, probe_is_late=False):
@@ -66,7 +72,27 @@ def test_where_the_server_can_read_it_the_probe_does_so_only_once():
     rank = Rank(140_000)
     rank.run(600, training)
     assert len(rank.by_probe) == 1
-    assert 600 / 9 <= len(rank.by_server) <= 600 / 6
+    assert 600 / 31 <= len(rank.by_server) <= 600 / 23
+
+
+@pytest.mark.parametrize(("step_time", "late_by"), [(0.1, 4), (10, 17)])
+@pytest.mark.parametrize("trains_for", [100, 110, 120])
+def test_an_overdue_step_has_the_status_read_at_once(step_time, late_by, trains_for):
+    rank = Rank(HUGE)
+    rank.run(trains_for, training, step_time=step_time)
+    assert len(rank.by_probe + rank.by_server) <= trains_for / 23 + 1
+    shown = [min(pair) for pair in rank.run(60, lambda _: training(trains_for))]
+    assert 60 - late_by <= shown[-1] <= 61
+    first = next(tick for tick, age in enumerate(shown) if age >= 2) / 2
+    assert first <= late_by + 4
+
+
+def test_a_rank_that_rests_after_its_last_step_is_soon_read_rarely_again():
+    rank = Rank(HUGE)
+    rank.run(100, training, step_time=0.1)
+    rank.by_probe.clear(), rank.by_server.clear()
+    rank.run(300, lambda _: (5000, 5000))
+    assert len(rank.by_probe + rank.by_server) <= 300 / 23 + 6
 
 
 @pytest.mark.parametrize("threshold", [20, 300, 3600])

@@ -5,6 +5,7 @@ Such a status is read within a budget while the rank makes progress, and every s
 blocked. So whatever could raise a page rests on a status that is as fresh as any other.
 """
 
+import math
 import random
 from collections.abc import Iterable, Mapping
 
@@ -15,11 +16,11 @@ from rankwatch.records.dump import Dump
 # What a status costs the worker, in CPU seconds. A member takes about seven bytes.
 _COST_PER_GROUP = 0.000004
 _COST_PER_BYTE = 0.00000001
-_COST_OF_ASKING = 0.001
+_COST_OF_SERVER = 0.003  # it takes a connection, and may go through the ring
 _COSTLY = 0.001
-_BUDGET = 0.0003  # of a core
+_BUDGET = 0.0001  # of a core
 
-# A hang is dated from the read that follows it, so its page is late by one interval at most.
+# A hang is dated from the read that follows it. In a job without steps that can take an interval.
 _MIN_INTERVAL, _MAX_INTERVAL = 0.75, 30.0
 _READS_PER_THRESHOLD = 10
 _BLOCKED = 2.0
@@ -34,6 +35,11 @@ class StatusSchedule:
         self._recorders = recorders
         self._max_interval = _MAX_INTERVAL
         self._probe_read_at: dict[str, float] = {}
+        self._step_due_at = math.inf
+
+    def note_next_step(self, due_at: float) -> None:
+        """Once a step is overdue, the status is read until it can show a blocked rank."""
+        self._step_due_at = due_at
 
     def note_thresholds(self, thresholds: Iterable[float]) -> None:
         self._max_interval = min([_MAX_INTERVAL, *(t / _READS_PER_THRESHOLD for t in thresholds)])
@@ -47,7 +53,7 @@ class StatusSchedule:
             return
         if by_probe:
             self._probe_read_at[recorder.backend] = tracker.confirmed_at or 0.0
-        interval = (cost if by_probe else cost + _COST_OF_ASKING) / _BUDGET
+        interval = (cost if by_probe else cost + _COST_OF_SERVER) / _BUDGET
         recorder.budget.status_cost = cost
         # The interval varies, so that the reads cannot fall into step with training.
         tracker.status_interval = min(interval, self._max_interval) * random.uniform(0.8, 1)
@@ -79,9 +85,14 @@ class StatusSchedule:
         is_unseen = self._probe_read_at.get(recorder.backend, 0.0) < tracker.changed_at
         return is_unseen and tracker.seen_until(now) - tracker.changed_at >= self._max_interval
 
-    def _overdue(self, recorder: Recorder, now: float) -> float:
-        tracker, trackers = recorder.in_flight, [one.in_flight for one in self._recorders.values()]
+    def _is_blocked(self, now: float) -> bool:
+        trackers = [one.in_flight for one in self._recorders.values()]
         is_still = min(one.without_progress(now) for one in trackers) >= _BLOCKED
-        is_blocked = is_still and any(one.looks_busy for one in trackers)
-        wait = 0.0 if is_blocked else min(tracker.status_interval, self._max_interval)
-        return now - (tracker.confirmed_at or 0.0) - max(wait, _MIN_INTERVAL)
+        return is_still and any(one.looks_busy for one in trackers)
+
+    def _overdue(self, recorder: Recorder, now: float) -> float:
+        tracker, read_at = recorder.in_flight, recorder.in_flight.confirmed_at or 0.0
+        wait = 0.0 if self._is_blocked(now) else min(tracker.status_interval, self._max_interval)
+        if read_at < self._step_due_at + _BLOCKED + _MIN_INTERVAL:
+            wait = min(wait, self._step_due_at - read_at)
+        return now - read_at - max(wait, _MIN_INTERVAL)

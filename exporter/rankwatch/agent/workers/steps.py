@@ -1,11 +1,13 @@
 """A worker's steps: those that it declares, or else its optimizer's, or else its rhythm's."""
 
 import collections
+import itertools
 import math
 
 from rankwatch.records.samples import Stack, StackSample
 
 _RECENT = 30.0
+_SLACK, _HEARD_WITHIN = 1.5, 1.0
 _MIN_ROUNDS, _MAX_ROUNDS, _MOSTLY = 12, 64, 0.9
 _MAX_STACKS = 1024
 
@@ -26,6 +28,12 @@ class Steps:
     def unit(self) -> object:
         """Steps can be compared with each other for as long as this stays the same."""
         return self._rhythm.calls_per_step if self.source == "rhythm" else self.source
+
+    @property
+    def next_due(self) -> float:
+        """When the next step should have been heard of, going by the longest recent gap."""
+        gaps = [later[0] - one[0] for one, later in itertools.pairwise(self.recent)]
+        return self.recent[-1][0] + _SLACK * max(gaps) + _HEARD_WITHIN if gaps else math.inf
 
     def observe_count(self, source: str, at: float, count: int) -> bool:
         """Returns whether there is a new step."""

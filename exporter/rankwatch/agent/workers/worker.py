@@ -443,6 +443,7 @@ class Worker:
         self.has_answered |= had_groups
         if heartbeat.samples:
             spent.observe(heartbeat.samples, uses_gpu=self.uses_gpu)
+        self._recorders.status_schedule.note_next_step(self._on_our_clock(spent.steps.next_due))
 
     async def _start_sources(self) -> None:
         for source in () if self.outcome else self._sampler.poller.due():
