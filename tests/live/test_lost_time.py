@@ -55,7 +55,7 @@ def test_counting_goes_on_and_the_agent_leaves_if_the_shared_disk_is_full_or_han
     with disk(site.incidents) as enter:
         if disk is hosts.small_disk:
             site.start([*enter, "dd", "if=/dev/zero", f"of={site.incidents}/big"]).wait()
-        unused = f"--lost-time-dir={site.directory / 'unused'}"  # the job's directory holds
+        unused = f"--incident-dir={site.directory / 'unused'}"  # the job's directory holds
         agent = site.start([*enter, PYTHON, "-m", "rankwatch", "agent", unused])
         until(site.is_up)
         site.run([PYTHON, PUPPET], f"--lost-time-dir={site.incidents}", env=alone())

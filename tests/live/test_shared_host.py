@@ -118,8 +118,9 @@ def test_a_second_user_on_the_same_port_sees_nothing_and_then_takes_over(site, o
     assert "--listen" in warning
     assert "not about this job" in warning
     becomes(lambda: runs(site), {"first"})
-    for path in ("/stacks", "/trace", "/store", "/incidents"):
+    for path in ("/stacks", "/trace", "/store"):
         assert "belong to another user" in their_curl(path)
+    assert their_curl("/incidents").startswith("These incidents are served by another user")
 
     os.kill(agent := site.agent_pid(), signal.SIGKILL)
     until(lambda: site.agent_pid() != agent)
