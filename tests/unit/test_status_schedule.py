@@ -163,3 +163,27 @@ def test_a_gpus_status_waits_for_a_standstill_that_is_not_in_a_groups_first_call
     for groups, opens in [(1, False), (2, True)]:
         gate.note_read(b'{"last_enqueued_collective": "1"}' * groups)
         assert gate.is_open(16) is opens
+
+
+@pytest.mark.parametrize("trains_for", [40, 50, 60])
+def test_an_agent_sees_a_hang_within_seconds_although_it_reads_the_status_rarely(
+    start_job, trains_for
+):
+    job = start_job(stuck_after=300)
+    answer, read_at, steps = job.ranks[0]._probe_reply, [], {}
+
+    def with_steps_and_a_huge_status(request, *words):
+        header, parts = answer(request, *words)
+        steps.setdefault(job.done, job.loop.now)
+        header |= {"steps": job.done, "stepped_at": steps[job.done], "status_sizes": {"gloo": HUGE}}
+        if "without:gloo" in words:
+            return header, {}
+        read_at.append(job.loop.now)
+        return header, parts
+
+    job.ranks[0]._probe_reply = with_steps_and_a_huge_status
+    job.run_for(trains_for)
+    assert len(read_at) <= 4
+    job.ranks[3].trains = False
+    job.run_for(10)
+    assert job.hosts[0].metrics().value("torch_collective_oldest_in_flight_seconds", rank=0) > 5
