@@ -4,19 +4,16 @@ A third of that import is garbage collection that finds nothing. So a process co
 from then on. Processes without torch, such as the agent, are left as they are.
 
 Another quarter registers kernels for meta tensors. torchrun, which makes no tensor, does without
-those, and a puppet gets them once it loads Dynamo. Scripts get the whole of torch.
+those. Its workers get the whole of torch.
 """
 
 import atexit
 import gc
-import importlib
 import sys
 import types
 
 _IS_TORCHRUN = sys.orig_argv[1:3] == ["-m", "torch.distributed.run"]
-_IS_PUPPET = any(word.endswith("/puppet.py") for word in sys.orig_argv[1:3])
 _META_KERNELS = "torch._meta_registrations"
-_NO_KERNELS = types.ModuleType(_META_KERNELS)
 
 
 class _WhenTorchIsImported:
@@ -26,11 +23,8 @@ class _WhenTorchIsImported:
             gc.set_threshold(1_000_000)
             if _IS_TORCHRUN:
                 atexit.register(gc.freeze)  # or its exit would go through all of torch's objects
-        elif name == "torch._C" and (_IS_TORCHRUN or _IS_PUPPET) and _is_known_release():
-            sys.modules[_META_KERNELS] = _NO_KERNELS
-        elif name == "torch._dynamo" and sys.modules.get(_META_KERNELS) is _NO_KERNELS:
-            del sys.modules[_META_KERNELS]
-            importlib.import_module(_META_KERNELS)
+        elif name == "torch._C" and _IS_TORCHRUN and _is_known_release():
+            sys.modules[_META_KERNELS] = types.ModuleType(_META_KERNELS)
 
 
 def _is_known_release():
