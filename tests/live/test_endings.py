@@ -26,7 +26,9 @@ def reasons(site):
     ("code", "detail"),
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
-        ("os.kill(os.getpid(), signal.SIGTERM)", "killed by SIGTERM"),
+        pytest.param(
+            "os.kill(os.getpid(), signal.SIGTERM)", "killed by SIGTERM", marks=pytest.mark.slow
+        ),
         ("raise ValueError('bad batch')", "raised ValueError"),
     ],
 )
@@ -95,6 +97,7 @@ def test_a_signal_to_torchrun_itself_is_a_cancellation_too(site):
     assert (site.states(), reasons(site)) == ({0: "exited", 1: "exited"}, {})
 
 
+@pytest.mark.slow
 def test_lingering_ends_at_its_limit(site):
     ranks = scraped_job(site, "--linger=2s")
     for rank in ranks:

@@ -146,7 +146,10 @@ def test_a_rank_on_another_host_that_never_reaches_rendezvous(hosts):
     assert hosts[0].answer("/diagnosis", from_all).json()["culprits"][0]["site"] == "train.py:2"
 
 
-@pytest.mark.parametrize("code", ["os.kill(os.getpid(), signal.SIGKILL)", "sys.exit(0)"])
+@pytest.mark.parametrize(
+    "code",
+    ["os.kill(os.getpid(), signal.SIGKILL)", pytest.param("sys.exit(0)", marks=pytest.mark.slow)],
+)
 def test_a_death_on_one_host_is_one_page(hosts, code):
     hosts = hosts[:2]
     with monitoring(*hosts) as watched:

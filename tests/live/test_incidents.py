@@ -270,6 +270,7 @@ def test_on_request_and_periodically_within_the_limit(site):
     assert site.get("/incidents", {"Origin": "http://elsewhere"}, "POST").status == 403
 
 
+@pytest.mark.slow
 def test_an_incident_that_does_not_fit_is_partial_and_opens(site):
     ranks = site.joined_puppets(2, "--stuck-after=3s", "--incident-bytes=12KB")
     together(ranks, "for _ in range(200): dist.barrier()")

@@ -235,6 +235,7 @@ def test_a_collector_that_hangs_costs_one_warning_and_delays_nothing(site, colle
     assert SECRET not in site.job.output + site.agent_log()
 
 
+@pytest.mark.slow
 def test_a_service_survives_an_outage_and_forgets_a_job_that_left(site, collector):
     needs.torch_at_least(2, 8)
     collector.status = {"metrics": 503, "traces": 503}

@@ -154,6 +154,7 @@ def test_forks_loaders_thousands_of_groups_and_an_exit_in_the_middle_of_a_reques
     assert site.saved(complete=False) == []
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_with_the_recorder_off(site):
     ranks = site.puppets(1, env={"TORCH_FR_BUFFER_SIZE": "0"}, launcher=["--max-restarts=1"])
     begin(ranks)[0].begin("os._exit(3)")
