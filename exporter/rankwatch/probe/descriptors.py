@@ -41,10 +41,9 @@ class Descriptor:
 
     def is_at(self, where: os.PathLike[str] | str | int) -> bool:
         try:
-            found = os.stat(where)
+            return os.path.samestat(os.stat(where), self.identity)
         except OSError:
             return False
-        return found.st_ino == self.identity.st_ino and found.st_dev == self.identity.st_dev
 
     def as_socket(self) -> _BorrowedSocket:
         """Make one call on it, which does not block, so that the check is always a recent one."""

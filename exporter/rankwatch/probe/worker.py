@@ -243,9 +243,10 @@ class Worker:
 
     def _restore_files(self) -> None:
         """Undo what a cleaner of temporary files has done."""
-        self._restore_at = time.monotonic() + _RESTORE_INTERVAL
-        if self._closing:
+        now = time.monotonic()
+        if self._closing or now < self._restore_at:
             return
+        self._restore_at = now + _RESTORE_INTERVAL
         with contextlib.suppress(OSError):  # such as a full disk; this is tried again
             if self.journal.restore():
                 self._warn("cleaned", runtime.was_cleaned(self._agent_dir))
@@ -258,8 +259,7 @@ class Worker:
                 self._service.listen_again(self._socket_path(runtime.PROBE_SOCKET))
 
     def _while_disconnected(self) -> None:
-        if time.monotonic() >= self._restore_at:
-            self._restore_files()
+        self._restore_files()
         with self._reading:
             # A server's threads never end, so there is a second one only for a new agent. The
             # agent that knew the first still reaches it.
@@ -275,10 +275,8 @@ class Worker:
 
     def _between_requests(self) -> float:
         """Check on an agent that has gone silent, since a stopped one keeps its connection."""
-        now = time.monotonic()
-        if now >= self._restore_at:
-            self._restore_files()
-        if now >= self._check_agent_at:
+        self._restore_files()
+        if time.monotonic() >= self._check_agent_at:
             self._check_agent()
             self._check_agent_at = time.monotonic() + _CHECK_INTERVAL
         with self._reading:
