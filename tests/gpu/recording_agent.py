@@ -22,6 +22,13 @@ REPLIES = Path(os.environ["REPLIES"])
 _make_client = WorkerClient.__init__
 
 
+def write_whole(path, data):
+    """The drill kills this process, and that must not leave a file cut short."""
+    draft = REPLIES / "draft"
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
 def write_down(worker, line, parts, effort):
     folder, names = REPLIES / worker.name, {}
     (folder / "bodies").mkdir(parents=True, exist_ok=True)
@@ -29,11 +36,11 @@ def write_down(worker, line, parts, effort):
         if effort.deflate:
             body = zlib.decompress(body)
         names[part] = hashlib.sha256(body).hexdigest()[:16]
-        (folder / "bodies" / names[part]).write_bytes(body)
+        write_whole(folder / "bodies" / names[part], body)
     with (folder / "replies.jsonl").open("a") as lines:
         print(json.dumps({"time": time.time(), **line, "parts": names}), file=lines)
     if (journal := worker / runtime.JOURNAL).exists():
-        (folder / runtime.JOURNAL).write_bytes(journal.read_bytes())
+        write_whole(folder / runtime.JOURNAL, journal.read_bytes())
 
 
 def make_recording_client(client, *args):
