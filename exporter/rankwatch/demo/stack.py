@@ -55,7 +55,9 @@ def monitoring(
             return address
 
         route = routing.config()
-        route["route"]["group_interval"] = "2s"
+        # Like the shipped values, these make Alertmanager send between two evaluations. During
+        # one, it could find a page resolved and its companion not yet.
+        route["route"] |= {"group_wait": "2s500ms", "group_interval": "2s"}
         for receiver in route["receivers"]:
             if receiver["name"] in routing.RECEIVERS:
                 receiver["webhook_configs"] = [{"url": hook}]
