@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,9 @@ LONGEST_FILES = [
 
 
 def pytest_configure():
-    """Both spare the processes that the tests start some work."""
+    # A shell's `&` would have every process of the tests ignore it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Both spare the processes that the tests start some work.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     paths = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("harness") / "quick_import")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
