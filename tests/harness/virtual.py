@@ -20,7 +20,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch import proc, runtime
-from rankwatch.agent import memory
+from rankwatch.agent import memory, scheduling
 from rankwatch.agent.cluster.roster import Peer, Roster
 from rankwatch.agent.host import Host
 from rankwatch.agent.scheduling import Clock
@@ -328,6 +328,10 @@ class VirtualJob:
         self._write_roster(self.ranks[own])
         self.loop.run_until_complete(self._listen(self.ranks[own]))
 
+    def hang_disk(self, patch):
+        """No work on a shared file system returns from now on."""
+        patch.setattr(scheduling, "in_daemon_thread", lambda _: self.loop.create_future())
+
     def run_for(self, seconds):
         self.loop.run_until_complete(asyncio.sleep(seconds))
 
@@ -355,6 +359,7 @@ class VirtualJob:
         self.loop.run_until_complete(asyncio.wait(tasks))
         self.loop.close()
         for found in self.processes.values():
+            found.process.kill()  # a test that fails may leave it frozen
             found.process.communicate()
 
     def _lock_holder(self, directory):

@@ -183,6 +183,27 @@ def test_a_directory_that_cannot_be_written_costs_one_warning_and_not_the_verdic
     assert f"cannot write an incident to {job.incident_dir}" in notice
 
 
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_directory_that_hangs_does_not_hide_the_restarted_jobs_hang(
+    start_job, monkeypatch, is_begun
+):
+    job = start_job()
+    if not is_begun:
+        job.hang_disk(monkeypatch)
+    job.ranks[2].trains = False
+    job.seconds_until(job.incidents if is_begun else job.hosts[0].named)
+    job.hang_disk(monkeypatch)
+    for rank in job.ranks:
+        rank.kill(signal.SIGKILL)
+    job.run_for(2)
+    job.restart(job.hosts[0])
+    job.run_for(5)
+    job.ranks[1].trains = False
+    job.seconds_until(lambda: job.hosts[0].named() == {1: "absent"})
+    said = f"an incident to {job.incident_dir} (its file system does not answer)"
+    assert any(said in notice for notice in job.hosts[0].notices())
+
+
 @pytest.mark.parametrize("linger", [6.25, 6.5, 6.75, 7])
 def test_a_leader_whose_ranks_have_left_stays_until_a_follower_knows_of_the_incident(
     start_job, monkeypatch, linger

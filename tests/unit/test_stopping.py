@@ -312,6 +312,14 @@ def test_without_a_saved_incident_there_is_no_stop(stoppable, tmp_path):
     assert job.signals == []
 
 
+def test_there_is_no_stop_while_the_earlier_ones_cannot_be_counted(stoppable, monkeypatch):
+    job = stoppable()
+    job.hang_disk(monkeypatch)
+    job.ranks[1].trains = False
+    job.seconds_until(lambda: said(job, f"not stopping the job: cannot read {job.incident_dir}"))
+    assert job.signals == []
+
+
 def test_an_agent_that_may_not_signal_a_rank_says_so(stoppable, monkeypatch):
     def refuse(pidfd, number):
         raise PermissionError

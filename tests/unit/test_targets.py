@@ -16,7 +16,7 @@ from rankwatch.agent.metrics.scrapers import Scraper, Scrapers
 from rankwatch.agent.transport import addresses
 from rankwatch.catalogue import EVENT_LABEL, Event
 from rankwatch.options import Address, Options
-from rankwatch.probe import targets_dir
+from rankwatch.probe import directories
 from rankwatch.records.journal import Settings
 from tests.harness.waiting import until
 
@@ -95,7 +95,7 @@ def test_a_hung_file_system_holds_up_neither_the_job_nor_the_agent(tmp_path, mon
 
     monkeypatch.setattr(runtime, "make_public_directory", hang)
     monkeypatch.setattr(targets, "_REMOVAL_TAKES", 0.05)
-    targets_dir.check(Options(targets_dir=tmp_path), lambda *said: warnings.append(said))
+    directories.check_targets(Options(targets_dir=tmp_path), lambda *said: warnings.append(said))
     kept = targets.Targets(LOOPBACK, Settings(targets_dir=str(tmp_path)), Scrapers(), lambda: 0.0)
     kept.update([], [], {})
     # If the target were withdrawn any earlier, the thread would never reach the hanging call.

@@ -1,6 +1,7 @@
 """The agent's clock, and its background tasks."""
 
 import asyncio
+import errno
 import functools
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _MAX_GAP = 2.0
+_DISK_TIMEOUT = 60.0
 
 
 class Clock:
@@ -75,6 +77,14 @@ class _DaemonThreads(Executor):
 def in_daemon_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
     """For work that may never return, as on a file system that hangs."""
     return asyncio.get_running_loop().run_in_executor(_DaemonThreads(), work)
+
+
+async def on_disk(work: Callable[..., _T], *arguments: object, within: float = _DISK_TIMEOUT) -> _T:
+    """For work on a shared file system. If that hangs, this raises an ``OSError`` in the end."""
+    try:
+        return await asyncio.wait_for(in_daemon_thread(lambda: work(*arguments)), within)
+    except asyncio.TimeoutError:
+        raise TimeoutError(errno.ETIMEDOUT, "its file system does not answer") from None
 
 
 class Tasks:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
@@ -24,6 +26,7 @@ from rankwatch.records.journal import Settings
 # More than requests can occupy at once, so that a diagnosis never waits for one.
 _THREADS = 80
 _RESTORE_INTERVAL = 1.0
+_THREADS_END_WITHIN = 5.0
 
 
 def serve(lock: AgentLock, options: Options) -> None:
@@ -73,3 +76,11 @@ async def _serve(lock: AgentLock, defaults: Settings, certificates: Certificates
         accepting.cancel()
         await runner.cleanup()
         await host.close()
+    _exit_despite_threads()
+
+
+def _exit_despite_threads() -> None:
+    """Python waits for the pool's threads, and one may be reading from a file system that hangs."""
+    timer = threading.Timer(_THREADS_END_WITHIN, os._exit, [0])
+    timer.daemon = True
+    timer.start()

@@ -6,7 +6,7 @@ import shutil
 import stat
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,8 +17,8 @@ from rankwatch.dumps import Unusable
 from rankwatch.log import printable
 from rankwatch.options import DEFAULT_INCIDENT_BYTES, Address, Options, default_incident_dir
 from rankwatch.probe import environment
-from rankwatch.probe.service import PR_SET_PTRACER
-from rankwatch.records.checks import Check, check_torch
+from rankwatch.probe.service import PR_SET_PTRACER, start_thread
+from rankwatch.records.checks import DIRECTORY_ANSWERS_WITHIN, Check, check_torch
 
 # This imitates a worker: it is not py-spy's child, and allows py-spy's parent to trace it.
 _PTRACE_TARGET = (
@@ -30,11 +30,13 @@ _PTRACE_TARGET = (
 def of_this_host(options: Options) -> list[Check]:
     if sys.platform != "linux":
         return [Check("system", "problem", f"this is {sys.platform}", "workers need Linux")]
-    checks = [_torch(), _recorder(), _ptrace(), _incident_dir(options)]
+    checks = [_torch(), _recorder(), _ptrace()]
+    incidents = options.incident_dir or default_incident_dir()
+    checks.append(_of_directory("incidents", incidents, lambda path: _incident_dir(path, options)))
     if environment.SITE_PYTHON in os.environ or environment.is_disabled():
         checks.append(_site())
     if options.targets_dir:
-        checks.append(_targets_dir(options.targets_dir))
+        checks.append(_of_directory("targets", options.targets_dir, _targets_dir))
     try:
         agent_dir = runtime.open_agent_dir(options)
         agent_dir.remove_if_unused()
@@ -126,8 +128,13 @@ def _ptrace() -> Check:
     return Check("ptrace", "problem", f"no stacks under a held GIL: {why}", fix)
 
 
-def _incident_dir(options: Options) -> Check:
-    directory = options.incident_dir or default_incident_dir()
+def _of_directory(name: str, directory: Path, check: Callable[[Path], Check]) -> Check:
+    found: list[Check] = []
+    start_thread(lambda: found.append(check(directory))).join(DIRECTORY_ANSWERS_WITHIN)
+    return found[0] if found else Check.silent(name, directory)
+
+
+def _incident_dir(directory: Path, options: Options) -> Check:
     if problem := runtime.incident_dir_problem(Options(incident_dir=directory)):
         return Check.failed("incidents", problem)
     free = shutil.disk_usage(directory).free

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rankwatch import runtime
 from rankwatch.options import Options, variable
-from rankwatch.probe import environment, targets_dir
+from rankwatch.probe import directories, environment
 from rankwatch.probe.supervisor import Warn
 
 _HEADING = "# Exports every torch job to Prometheus. Written by `rankwatch env`."
@@ -43,7 +43,7 @@ def check(format_name: str, options: Options, warn: Warn) -> None:
     """Prepare the targets directory, and warn of what would keep some user's job unwatched."""
     if format_name == "pod":  # its paths are another container's, and a pod has its own ports
         return
-    targets_dir.check(options, warn, for_all_users=True)
+    directories.check_targets(options, warn, for_all_users=True)
     if format_name == "shell":  # it may run before every task, and may be for one user
         return
     if options.listen.port == 0 and not options.targets_dir:

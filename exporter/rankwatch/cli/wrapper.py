@@ -13,7 +13,7 @@ from typing import NoReturn
 from rankwatch import log, runtime
 from rankwatch.cli.child import STOP_SIGNALS, Child, exec_command, exit_like
 from rankwatch.options import DEFAULT_LINGER, Options
-from rankwatch.probe import environment, identity, targets_dir
+from rankwatch.probe import directories, environment, identity
 from rankwatch.probe.journal import Journal
 from rankwatch.probe.supervisor import Supervisor
 
@@ -59,9 +59,8 @@ class _Wrapper:
         self._notices = self._open_notices()
 
     def run(self, command: Sequence[str]) -> int:
-        if problem := runtime.incident_dir_problem(self._options):
-            self._warn("incident-dir", problem)
-        targets_dir.check(self._options, self._warn)
+        directories.check_incidents(self._options, self._warn)
+        directories.check_targets(self._options, self._warn)
         self._supervisor.check()
         added = environment.for_children(self._options, self._journal.name, os.environ)
         try:

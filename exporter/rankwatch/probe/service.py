@@ -40,9 +40,11 @@ def signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def start_thread(target: Callable[[], None]) -> None:
+def start_thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="rankwatch", daemon=True)
     with signals_blocked():
-        threading.Thread(target=target, name="rankwatch", daemon=True).start()
+        thread.start()
+    return thread
 
 
 class Service:

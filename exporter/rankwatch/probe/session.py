@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, ParamSpec
 
 from rankwatch import log, options, runtime
 from rankwatch.probe import (
+    directories,
     environment,
     exit_report,
     identity,
@@ -30,7 +31,6 @@ from rankwatch.probe import (
     secrets,
     service,
     sources,
-    targets_dir,
     timers,
 )
 from rankwatch.probe.supervisor import Supervisor
@@ -102,10 +102,9 @@ class _Session:
             agent = agent_dir.agent()  # the launcher may know nothing of the script's options
             if agent.alive and not agent.tls:
                 self._warn("tls", runtime.without_tls(agent_dir.listen))
-        if problem := runtime.incident_dir_problem(self._options):
-            self._warn("incident-dir", problem)
+        directories.check_incidents(self._options, self._warn)
         if not {environment.LAUNCHER, options.variable("targets_dir")} <= os.environ.keys():
-            targets_dir.check(self._options, self._warn)  # otherwise the launcher did this
+            directories.check_targets(self._options, self._warn)  # otherwise the launcher did this
         if self._worker:
             self._worker.configure(self._options)
         elif launched := identity.launched_as(os.environ):
@@ -313,7 +312,7 @@ class _Session:
         if _is_unwrapped() and not self._worker.launcher:
             self._worker.trace_sigterm()
         if _is_unwrapped() and not self._started:
-            targets_dir.check(self._options, self._warn)
+            directories.check_targets(self._options, self._warn)
         # A multiprocessing child may leave through os._exit, and forgets its error before atexit.
         util = sys.modules.get("multiprocessing.util")
         if util and util.process.parent_process():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+DIRECTORY_ANSWERS_WITHIN = 4.0
 _OLDEST, _FULL, _NEWEST = (2, 6), (2, 10), (2, 16)
 
 
@@ -23,6 +25,11 @@ class Check(msgspec.Struct, frozen=True):
         """From one of our messages, which end in their fix."""
         detail, _, fix = message.rpartition("; ")
         return cls(name, "problem", detail or fix, fix if detail else None)
+
+    @classmethod
+    def silent(cls, name: str, directory: Path) -> Check:
+        fix = "mend its file system, or choose another directory"
+        return cls(name, "problem", f"{directory} does not answer", fix)
 
 
 def check_torch(version: str) -> Check:

@@ -4,7 +4,6 @@ A requeue brings new agents, and only an agent that knows a page can close it. S
 with its incident. The disk may be remote, so it is used in threads.
 """
 
-import asyncio
 import contextlib
 import os
 import time
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.monitor.pages import Page, Pages
+from rankwatch.agent.scheduling import on_disk
 from rankwatch.catalogue import PAGE_LIMIT
 from rankwatch.incidents import folder
 from rankwatch.records.incident import slug
@@ -56,24 +56,24 @@ class PastPages:
             self._kept, incident = page, self._job.incident_dir / Path(page.incident).name
             data = msgspec.json.encode(_Kept(self._job.run, time.time(), page))
             with contextlib.suppress(OSError):  # another host's incident may not be on this one
-                await asyncio.to_thread(folder.write, incident, _FILE, data)
+                await on_disk(folder.write, incident, _FILE, data)
 
     async def _close_earlier(self) -> None:
         """A page from after this host's ranks began is about them, and its own agents close it."""
         self._has_looked, job = True, self._job
         age = time.monotonic() - min(worker.info.hello.at for worker in job.workers.values())
         began = time.time() - age
-        for kept in await asyncio.to_thread(_read, job.incident_dir, job.run):
-            if time.time() - _REMEMBERED_FOR < kept.at < began:
-                self._pages.close_earlier(kept.page)
+        with contextlib.suppress(OSError):
+            for kept in await on_disk(_read, job.incident_dir, job.run):
+                if time.time() - _REMEMBERED_FOR < kept.at < began:
+                    self._pages.close_earlier(kept.page)
 
 
 def _read(incident_dir: Path, run: str) -> list[_Kept]:
     """Users may share the directory, and name their runs alike."""
     found = []
-    with contextlib.suppress(OSError):
-        for path in incident_dir.glob(f"*-{slug(run)}-*"):
-            with contextlib.suppress(OSError), folder.Folder(path) as opened:
-                if opened.owner() == os.getuid():
-                    found.append(opened.read(_FILE, _Kept))
+    for path in incident_dir.glob(f"*-{slug(run)}-*"):
+        with contextlib.suppress(OSError), folder.Folder(path) as opened:
+            if opened.owner() == os.getuid():
+                found.append(opened.read(_FILE, _Kept))
     return [kept for kept in found if kept and kept.run == run]

@@ -10,13 +10,14 @@ from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions
 from rankwatch.agent.host import Host
 from rankwatch.agent.metrics.targets import Listing
+from rankwatch.agent.scheduling import on_disk
 from rankwatch.agent.sinks.incidents import IncidentSaver
 from rankwatch.agent.sources.host import checks as host_checks
 from rankwatch.agent.workers.view import COLLECTIVES
 from rankwatch.agent.workers.worker import Worker
 from rankwatch.options import Options, is_loopback
 from rankwatch.ranks import in_words
-from rankwatch.records.checks import Check, check_torch
+from rankwatch.records.checks import DIRECTORY_ANSWERS_WITHIN, Check, check_torch
 
 
 async def examine(host: Host, runs: list[str]) -> list[Check]:
@@ -55,10 +56,10 @@ def _of_listing(listing: Listing) -> Check:
 
 
 async def _of_job(job: JobClient, saver: IncidentSaver) -> list[Check]:
-    health, stacks, problem = await asyncio.gather(
+    health, stacks, incidents = await asyncio.gather(
         job.ask(questions.HEALTH),
         job.ask_here(questions.STACKS, None, DEADLINE),
-        asyncio.to_thread(runtime.incident_dir_problem, Options(incident_dir=job.incident_dir)),
+        _of_incident_dir(job, saver),
     )
     alike: dict[Check, list[int]] = defaultdict(list)
     for rank, worker in sorted(job.workers.items()):
@@ -81,9 +82,20 @@ async def _of_job(job: JobClient, saver: IncidentSaver) -> list[Check]:
     ]
     if not health.errors:
         checks.append(Check("peers", "ok", f"{job.run}: all {len(health.found)} ranks answer"))
+    return [*checks, incidents]
+
+
+async def _of_incident_dir(job: JobClient, saver: IncidentSaver) -> Check:
+    chosen = Options(incident_dir=job.incident_dir)
+    try:
+        problem = await on_disk(
+            runtime.incident_dir_problem, chosen, within=DIRECTORY_ANSWERS_WITHIN
+        )
+    except TimeoutError:
+        return Check.silent("incidents", job.incident_dir)
     if problem := problem or saver.problems.get(job):
-        return [*checks, Check.failed("incidents", problem)]
-    return [*checks, Check("incidents", "ok", f"{job.run}: saved in {job.incident_dir}")]
+        return Check.failed("incidents", problem)
+    return Check("incidents", "ok", f"{job.run}: saved in {job.incident_dir}")
 
 
 def _of_worker(worker: Worker) -> Iterator[Check]:

@@ -62,6 +62,7 @@ def agent(**flags: Any) -> None:
     """
     from rankwatch.agent.lock import AgentLock
     from rankwatch.agent.serve import serve
+    from rankwatch.probe import directories
 
     chosen = resolve(flags)
     try:
@@ -69,6 +70,5 @@ def agent(**flags: Any) -> None:
         lock = AgentLock(agent_dir, standalone=True, tls=chosen.tls_cert_file is not None)
     except runtime.SetupError as error:
         fail(str(error), status=1, run=chosen.run)
-    if problem := runtime.incident_dir_problem(chosen):
-        log.write("warning", problem, chosen.run)
+    directories.check_incidents(chosen, lambda _, text: log.write("warning", text, chosen.run))
     serve(lock, chosen)

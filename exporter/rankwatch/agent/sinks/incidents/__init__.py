@@ -49,12 +49,15 @@ class IncidentSaver(Sink):
             logs.info(message, job.run)
             if trigger not in (*ROUTINE, "request"):
                 job.notify("info", message)
-        if capture.problem and capture.problem != self.problems.get(job):
-            job.warn(capture.problem)
-            job.notify("warning", capture.problem)
-        self.problems[job] = capture.problem
+        self._note_problem(job, capture.problem)
         if incident.path and trigger in ("stuck", "backend", "overdue"):
             self._outcomes.start(self._save_outcome(incident, monitor, workers))
+
+    def _note_problem(self, job: JobClient, problem: str | None) -> None:
+        if problem and problem != self.problems.get(job):
+            job.warn(problem)
+            job.notify("warning", problem)
+        self.problems[job] = problem
 
     async def _save_outcome(
         self, incident: Incident, monitor: JobMonitor, workers: list[Worker]
@@ -83,6 +86,7 @@ class IncidentSaver(Sink):
                 await capture.add_endings((await incident.diagnosis())[0])
         finally:
             incident.local_part_saved.set()
+        self._note_problem(incident.job, capture.problem)
 
     def samples(self, job: JobClient) -> Iterator[catalogue.Sample]:
         for trigger, count in self._counts.get(job, collections.Counter()).items():

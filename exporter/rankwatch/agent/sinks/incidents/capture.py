@@ -20,6 +20,7 @@ from rankwatch.agent.cluster.client import JobClient
 from rankwatch.agent.evidence import questions, stacks, traces
 from rankwatch.agent.evidence.gather import Answers, Question, is_late
 from rankwatch.agent.monitor.incident_trigger import Incident
+from rankwatch.agent.scheduling import on_disk
 from rankwatch.agent.sinks.incidents import storage
 from rankwatch.catalogue import State
 from rankwatch.diagnosis.verdict import Cause, Status, Verdict
@@ -75,9 +76,10 @@ class Capture:
             self._manifest.complete = self.problem is None and not self._has_missed_a_trace()
             await self._save_report()
             await self._save_manifest()
-            if self._has_verdict:  # an incident that could not be written must not cost an old one
+            # An incident that could not be written must not cost an old one.
+            if self._has_verdict and self._folder:
                 keep = self._settings.incident_keep or DEFAULT_INCIDENT_KEEP
-                await asyncio.to_thread(storage.prune, event.path, keep, self._max_bytes)
+                await on_disk(storage.prune, event.path, keep, self._max_bytes)
         except OSError as error:
             self._note(error)
 
@@ -106,16 +108,16 @@ class Capture:
 
     async def _open(self) -> Path:
         arguments = self._job.incident_dir, self._job.run, self._manifest.trigger, self._max_bytes
-        folder = await asyncio.to_thread(storage.Folder, *arguments, self._settings.incident_group)
+        folder = await on_disk(storage.Folder, *arguments, self._settings.incident_group)
         if folder.warning:
             self._job.warn(folder.warning)
             self._job.notify("warning", folder.warning)
         self._manifest.id = folder.path.name
         self._note_expired()
         try:
-            await asyncio.to_thread(folder.begin, self._json(self._manifest), self._job.token_files)
+            await on_disk(folder.begin, self._json(self._manifest), self._job.token_files)
         except OSError:
-            await asyncio.to_thread(folder.remove)
+            await on_disk(folder.remove)
             raise
         self._folder = folder
         return folder.path
@@ -267,20 +269,23 @@ class Capture:
         await self._write(incident.MANIFEST, self._json(self._manifest))
 
     async def _save_report(self) -> None:
-        if self._folder:
-            async with self._writing:
-                manifest = copy.deepcopy(self._manifest)  # other steps may change it meanwhile
-                await asyncio.to_thread(self._folder.write_report, manifest)
+        manifest = copy.deepcopy(self._manifest)  # other steps may change it meanwhile
+        await self._change_folder(lambda folder: folder.write_report(manifest))
 
     async def _write(self, name: str, data: bytes) -> bool:
-        if self._folder is None:
-            return False
-        try:
-            async with self._writing:  # in order, so that the latest version of a file stays
-                await asyncio.to_thread(self._folder.write, name, data)
-        except OSError as error:
-            self._note(error)
-            return False
+        return await self._change_folder(lambda folder: folder.write(name, data))
+
+    async def _change_folder(self, change: Callable[[storage.Folder], None]) -> bool:
+        async with self._writing:  # in order, so that the latest version of a file stays
+            if self._folder is None:
+                return False
+            try:
+                await on_disk(change, self._folder)
+            except OSError as error:
+                self._note(error)
+                if isinstance(error, TimeoutError):  # each further write would wait as long
+                    self._folder = None
+                return False
         return True
 
     def _json(self, value: object) -> bytes:
@@ -292,9 +297,12 @@ class Capture:
         return data
 
     def _note(self, error: OSError) -> None:
+        fix = "free space there, or change --incident-dir or --incident-bytes"
+        if isinstance(error, TimeoutError):
+            fix = "mend that, or give --incident-dir a local directory"
         self.problem = self.problem or (
             f"cannot write {'all of ' * bool(self._folder)}an incident to {self._job.incident_dir} "
-            f"({error.strerror}); free space there, or change --incident-dir or --incident-bytes"
+            f"({error.strerror}); {fix}"
         )
 
 

@@ -1,6 +1,7 @@
 """Decides when metrics and traces are sent. This runs on the event loop."""
 
 import asyncio
+import contextlib
 import math
 import os
 import time
@@ -19,6 +20,7 @@ from rankwatch.agent.sinks.otlp.trace_queue import TraceQueue
 from rankwatch.records.incident import ROUTINE
 
 _POLL_INTERVAL = 0.25
+_OPENS_WITHIN = 5.0
 _CLOSE_TIMEOUT = 1.5
 _CLOSE_POLL_INTERVAL = 0.02
 
@@ -54,7 +56,8 @@ class OtlpPusher(Sink):
 
     async def act(self, incident: Incident) -> None:
         verdict, snapshots = await incident.diagnosis()
-        await incident.opened.wait()
+        with contextlib.suppress(asyncio.TimeoutError):  # the incidents' file system may hang
+            await asyncio.wait_for(incident.opened.wait(), _OPENS_WITHIN)
         if incident.trigger not in ROUTINE:
             self._due_at = -math.inf  # Push the culprit's metrics without waiting for the interval.
         if self._traces is None or self._traces.is_closed:

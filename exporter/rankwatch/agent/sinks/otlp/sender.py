@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import math
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
+from rankwatch.agent.scheduling import in_daemon_thread
 from rankwatch.agent.sinks.otlp.failure import TIMED_OUT, Failure
 from rankwatch.agent.sinks.otlp.settings import CHECK_TLS_FILES, GRPC, Destination
 from rankwatch.options import Address
@@ -16,7 +16,6 @@ from rankwatch.options import Address
 if TYPE_CHECKING:
     from rankwatch.agent.sinks.otlp.exporter import Exporter
 
-_T = TypeVar("_T")
 Export = Callable[["Exporter"], Failure | None]
 
 _PROGRESS_TIMEOUT = 3.0
@@ -45,7 +44,7 @@ class Sender:
     async def open(self) -> None:
         """Loads the SDK on a thread, so that scrapes go on during the import."""
         try:
-            self._exporter = await _in_daemon_thread(self._load)
+            self._exporter = await in_daemon_thread(self._load)
         except Exception as error:
             self.is_closed, message = True, self._explain(error)
             self.warnings[message] = message
@@ -76,7 +75,7 @@ class Sender:
         )
 
     async def send(self, export: Export) -> Failure | None:
-        sending = _in_daemon_thread(lambda: export(self._exporter))
+        sending = in_daemon_thread(lambda: export(self._exporter))
         # The SDK's timeout covers neither a slow name server nor a reply that trickles in.
         await asyncio.wait([sending], timeout=self._to.timeout + _TIMEOUT_MARGIN)
         if not sending.done():
@@ -128,19 +127,3 @@ class Sender:
             return True
         self.note_slow("it has not taken the job's last state in time")
         return False
-
-
-def _in_daemon_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
-    """Unlike ``asyncio.to_thread``, this does not make the interpreter wait at its exit."""
-    done: concurrent.futures.Future[_T] = concurrent.futures.Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except Exception as error:
-            done.set_exception(error)
-
-    future = asyncio.wrap_future(done)
-    threading.Thread(target=run, name="otlp", daemon=True).start()
-    return future

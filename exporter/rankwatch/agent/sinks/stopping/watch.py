@@ -15,6 +15,7 @@ from rankwatch.agent.monitor import attempts
 from rankwatch.agent.monitor.incident_trigger import Incident
 from rankwatch.agent.monitor.job_monitor import JobMonitor
 from rankwatch.agent.monitor.verdict_loop import brief
+from rankwatch.agent.scheduling import on_disk
 from rankwatch.agent.sinks.base import Agent
 from rankwatch.agent.sinks.stopping import decision, history
 from rankwatch.agent.workers.journal_reader import Stop
@@ -40,7 +41,11 @@ class Watch:
     async def run(self) -> None:
         job, incident = self._job, self._incident
         # This comes first, because saving the new incident may prune those that hold the count.
-        self._earlier = await asyncio.to_thread(history.read, job.incident_dir, job.run)
+        try:
+            self._earlier = await on_disk(history.read, job.incident_dir, job.run)
+        except OSError as error:
+            await self._decline(f"cannot read {job.incident_dir} ({error.strerror})")
+            return
         await incident.handled.wait()
         if self._earlier and incident.path:
             await self._record(incident.path, self._earlier)
@@ -134,7 +139,7 @@ class Watch:
 
     async def _record(self, incident: Path, stops: set[PastStop]) -> bool:
         try:
-            await asyncio.to_thread(history.write, incident, stops)
+            await on_disk(history.write, incident, stops)
         except OSError:
             return False
         return True
