@@ -8,7 +8,7 @@ from benchmarks.figure import Figure
 from tests.harness.site import together
 
 WINDOW = 150  # a full ring is read once in this time
-SHORT_WINDOW = 60
+LATER_WINDOW = 2 * WINDOW
 PAST_GROUPS = 3000
 SCRAPE_INTERVAL = 15
 # A thread that exists only because of rankwatch inherits the probe's blocked signals.
@@ -18,6 +18,14 @@ TRAIN = """
 for _ in range(%d):
     for group in groups:
         dist.all_reduce(torch.ones(4), group=group)
+    time.sleep(0.02)
+"""
+TRAIN_FOR = """
+until, goes_on = time.monotonic() + %f, True
+while goes_on:
+    for group in groups:
+        dist.all_reduce(goes_on := torch.full([4], float(time.monotonic() < until)), group=group)
+    goes_on = goes_on.all()
     time.sleep(0.02)
 """
 PARSE_WHOLE_DUMP = """
@@ -77,13 +85,21 @@ def our_cpu_seconds(pid):
     return total / 1e9
 
 
-def measure(site, count, past_groups=0, window=WINDOW):
+def measure(site, count, past_groups=0, later=LATER_WINDOW):
+    """Also returns the share of a core at the job's start, and that in the later window."""
     ranks = site.puppets(count)
     together(ranks, CHURN % past_groups)
     together(ranks, "groups = [None, dist.new_group(), dist.new_group()]")
     together(ranks, TRAIN % 700)  # fills the ring
     for rank in ranks:
-        rank.begin(TRAIN % (window * 50))
+        rank.begin(TRAIN_FOR % (WINDOW + later + 3))
+    shares = [share_of_core(site, ranks, window) for window in (WINDOW, later)]
+    for rank in ranks:
+        rank.finish()
+    return ranks, *shares
+
+
+def share_of_core(site, ranks, window):
     began, before = time.monotonic(), [our_cpu_seconds(rank.pid) for rank in ranks]
     while time.monotonic() - began < window:
         site.get("/metrics")
@@ -91,16 +107,15 @@ def measure(site, count, past_groups=0, window=WINDOW):
     used = [our_cpu_seconds(rank.pid) - then for rank, then in zip(ranks, before, strict=True)]
     share = 100 * max(used) / (time.monotonic() - began)
     assert share > 0, "the probe's threads were not found"
-    for rank in ranks:
-        rank.finish()
-    return ranks, share
+    return share
 
 
 def run(site):
-    ranks, share = measure(site, 2)
+    ranks, at_first, share = measure(site, 2)
     parse = statistics.median(ranks[0].do(PARSE_WHOLE_DUMP) for _ in range(9))
     baseline = "parsing the whole dump in the worker every 15 s", 100 * parse / SCRAPE_INTERVAL
     yield Figure("probe and server, all defaults", share, "% of a core", 0.15, baseline)
+    yield Figure(f"the same in the job's first {WINDOW} s", at_first, "% of a core", 0.15, baseline)
     hold = 1000 * ranks[0].do(MAX_GIL_HOLD)
     yield Figure("longest hold of the GIL", hold, "ms", 2, ("parsing the whole dump", 1000 * parse))
     hooks, step = ranks[0].do(TIME_STEPS)
@@ -110,7 +125,7 @@ def run(site):
 
 
 def after_churn(site):
-    ranks, share = measure(site, 2, past_groups=PAST_GROUPS, window=SHORT_WINDOW)
+    ranks, _, share = measure(site, 2, past_groups=PAST_GROUPS, later=WINDOW)
     read = statistics.median(ranks[0].do(READ_STATUS) for _ in range(9))
     baseline = "reading the status every second", 100 * read
     yield Figure(f"after {PAST_GROUPS} past groups", share, "% of a core", 0.3, baseline)

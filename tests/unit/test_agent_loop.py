@@ -9,6 +9,7 @@ import pytest
 
 from rankwatch import proc
 from rankwatch.agent.scheduling import next_tick
+from rankwatch.agent.sources.wait_counters import WaitCounters
 from tests.harness.virtual import VirtualJob
 
 
@@ -28,7 +29,7 @@ def test_loops_share_a_tick_and_one_that_is_cancelled_holds_up_no_other(start_jo
     assert (half % 1, whole - half) == pytest.approx((0.5, 0.5), abs=0.01)
 
 
-def test_wait_counters_are_read_twice_as_often_once_a_rank_stands_still(start_job):
+def test_wait_counters_are_read_more_often_once_a_rank_stands_still(start_job):
     job = start_job()
 
     def reads_in(seconds):
@@ -36,10 +37,23 @@ def test_wait_counters_are_read_twice_as_often_once_a_rank_stands_still(start_jo
         job.run_for(seconds)
         return job.ranks[0].requests.count("wait_counter_values")
 
-    assert 4 <= reads_in(20) <= 5
+    assert 4 <= reads_in(40) <= 5
     job.ranks[1].trains = False
     assert reads_in(4) >= 1
     assert 4 <= reads_in(10) <= 5
+
+
+def test_the_end_of_a_compile_shows_as_soon_as_in_a_rank_that_stands_still(start_job):
+    job = start_job()
+
+    def becomes_paused(active):
+        counter = {"active_count": active, "total_calls": 1, "total_time_us": 1, "max_time_us": 1}
+        job.ranks[0].replies["wait_counter_values"] = {"pytorch.dynamo_compile": counter}
+        worker = job.hosts[0].agent.runs["llm"][0]
+        return job.seconds_until(lambda: bool(worker.source(WaitCounters).pause()) == bool(active))
+
+    assert becomes_paused(1) <= 9
+    assert becomes_paused(0) <= 3
 
 
 def test_a_process_that_was_collected_has_no_state():

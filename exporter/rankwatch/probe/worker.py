@@ -43,7 +43,7 @@ _LOCK_TIMEOUT = 1.0
 # The agent asks once a second.
 _HEARTBEAT_TIMEOUT = 1.5
 _CHECK_INTERVAL = 0.5
-_RESTORE_INTERVAL = 2.0
+_RESTORE_INTERVAL = 4.0
 
 
 class Worker:

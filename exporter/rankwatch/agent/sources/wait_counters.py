@@ -10,7 +10,7 @@ from rankwatch.cardinality import CardinalityLimiter
 from rankwatch.records.replies import WaitCounter, read_wait_counters
 
 # Each request to torch's server costs the worker about as much as a heartbeat does.
-_INTERVAL, _INTERVAL_WHILE_TRAINING = 2.0, 4.0
+_INTERVAL, _INTERVAL_WHILE_TRAINING = 2.0, 8.0
 # torch never forgets a counter and reads them all each time, so more are read less often.
 _USUAL_COUNT = 200
 _MIN_EXPORTED, _MAX_EXPORTED = 8, 20
@@ -33,7 +33,7 @@ class WaitCounters(WorkerSource):
         self._is_training = False
 
     def note_quiet(self, seconds: float) -> None:
-        self._is_training = seconds < _INTERVAL
+        self._is_training = seconds < _INTERVAL and not self.pause()
 
     def is_due(self, since_read: float) -> bool:
         return since_read >= max(self.interval, _INTERVAL_WHILE_TRAINING * self._is_training)
