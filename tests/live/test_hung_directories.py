@@ -1,5 +1,6 @@
 """The file system of the incidents and the target files hangs, as a shared one does at times."""
 
+import contextlib
 import json
 import signal
 
@@ -7,7 +8,9 @@ import pytest
 
 from tests.harness import hosts
 from tests.harness.client import blame
+from tests.harness.collector import Collector
 from tests.harness.site import PUPPET, PYTHON, RANKWATCH, torchrun
+from tests.harness.training import alone
 from tests.harness.waiting import becomes, until
 
 
@@ -31,6 +34,22 @@ def test_a_job_starts_its_hang_is_named_and_it_ends(site, enter):
     for rank in (waiting, late):
         rank.close()
     assert job.wait() == 0
+
+
+@pytest.mark.slow
+def test_an_incident_that_cannot_be_saved_is_still_pushed_and_its_loss_is_told(site, enter):
+    with contextlib.closing(Collector()) as collector:
+        job = site.start([*enter, *RANKWATCH, "run", "--", PYTHON, PUPPET], alone() | collector.env)
+        (rank,) = site.ranks(1)
+        until(site.states)
+        found = [check for check in site.get("/doctor").json() if check["name"] == "incidents"]
+        assert [check["detail"] for check in found] == [f"{site.incidents} does not answer"]
+        rank.signal(signal.SIGKILL)
+        (trace,) = until(collector.traces, 30)
+        assert trace.root.name == "incident death"
+        told = f"cannot write an incident to {site.incidents} (its file system does not answer)"
+        until(lambda: told in job.output + site.agent_log())
+        assert job.wait() == -signal.SIGKILL
 
 
 def test_start_returns(site, enter):

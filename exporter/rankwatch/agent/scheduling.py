@@ -81,10 +81,14 @@ def in_daemon_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
 
 async def on_disk(work: Callable[..., _T], *arguments: object, within: float = _DISK_TIMEOUT) -> _T:
     """For work on a shared file system. If that hangs, this raises an ``OSError`` in the end."""
+    running = in_daemon_thread(lambda: work(*arguments))
     try:
-        return await asyncio.wait_for(in_daemon_thread(lambda: work(*arguments)), within)
-    except asyncio.TimeoutError:
-        raise TimeoutError(errno.ETIMEDOUT, "its file system does not answer") from None
+        await asyncio.wait([running], timeout=within)  # before 3.12, wait_for can lose a cancel
+    finally:
+        running.cancel()
+    if running.cancelled():
+        raise TimeoutError(errno.ETIMEDOUT, "its file system does not answer")
+    return running.result()
 
 
 class Tasks:
