@@ -15,7 +15,7 @@ from tests.harness.waiting import until
 
 SIZES = [int(size) for size in os.environ.get("SIZES", "8 16384").split()]
 ROUNDS = int(os.environ.get("START_ROUNDS", "5"))
-WINDOW = float(os.environ.get("CPU_WINDOW", "60"))
+WINDOW = float(os.environ.get("CPU_WINDOW", "90"))
 HAS_RECORDER = "import torch.distributed as d; d.distributed_c10d._FR_SELF_RECORDING_BACKENDS"
 # The most CPU time that the probe's thread got between two turns of a loop that wants the GIL.
 MAX_GIL_HOLD = """
