@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
@@ -25,6 +26,7 @@ SEEDS = 32
 
 _TIMEOUT = 3.0
 _MAX_WAIT = 8.0
+_JUST_ENDED = 5.0
 
 
 class Peer(msgspec.Struct, frozen=True, gc=False):
@@ -94,8 +96,11 @@ class Roster:
             self._joined, self._wait, self._next_try = joined, 0.0, 0.0
         local = address, {worker.journal.name for worker in workers.values()}
         has_all = not self.is_seed or len(self.hosts) >= (world_size or 0)
+        if (has_all and local == self._registered) or self._clock() < self._next_try:
+            return
+        # A rank can die before its agent has registered. Later, the store may be another job's.
         has_ended = all(worker.has_ended for worker in workers.values())
-        if (has_all and local == self._registered) or has_ended or self._clock() < self._next_try:
+        if has_ended and (self.secret or not any(map(_has_just_failed, workers.values()))):
             return
         known = dict(self._peers)
         try:
@@ -159,6 +164,11 @@ class Roster:
 def store_address(workers: Mapping[int, Worker]) -> tuple[str, int] | None:
     identities = (worker.info.identity for _, worker in sorted(workers.items()))
     return next((found.store for found in identities if found and found.store), None)
+
+
+def _has_just_failed(worker: Worker) -> bool:
+    ending = worker.outcome and worker.outcome.ending()
+    return bool(ending and ending.is_failure and time.monotonic() - ending.at < _JUST_ENDED)
 
 
 def _read_lines(lines: bytes) -> Iterator[Peer]:
