@@ -2,10 +2,12 @@
 
 import signal
 
+import psutil
+
 from rankwatch.demo.processes import free_port
 from tests.harness.client import blame
 from tests.harness.site import PUPPET, PYTHON, join, rank_variables
-from tests.harness.waiting import becomes
+from tests.harness.waiting import becomes, until
 
 
 def test_the_other_host_learns_that_it_is_dead(site, other_site):
@@ -18,5 +20,6 @@ def test_the_other_host_learns_that_it_is_dead(site, other_site):
     join(ranks)
     ranks[0].begin("dist.new_group([0, 1])")  # as on NCCL, it waits on
     ranks[1].signal(signal.SIGKILL)
+    until(lambda: not psutil.pid_exists(ranks[1].pid))
     late_agent.send_signal(signal.SIGCONT)
     becomes(lambda: blame(site.verdict()), {1: "dead"})
