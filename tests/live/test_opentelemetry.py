@@ -290,8 +290,7 @@ def test_bad_values_are_named_and_the_rest_still_applies(site, collector):
     request = until(lambda: collector.requests)[0]
     assert (request.path, request.headers["good"]) == ("/in", "yes")
     assert collector.pushes()[0].resource["team"] == "a"
-    warnings = "\n".join(service.our_lines("warning"))
-    assert [name for name in bad if name not in warnings] == []
+    becomes(lambda: [name for name in bad if name not in str(service.our_lines("warning"))], [])
     assert SECRET not in service.output
 
 
